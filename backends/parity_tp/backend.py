@@ -1,0 +1,107 @@
+"""The parent's side of the backend."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from parity.adapter import Backend, Finding, InvalidArgument, Job, Observation, require_provided, unavailable_device
+from parity_tp import rank
+from parity_tp.pool import Pool, release, warm_pool
+from parity_tp.rank import Plan
+
+_HOOK_NAMES = ("rank", "world_size", "device", "transport", "mesh")
+
+
+class TensorParallel(Backend):
+    """Runs the candidate on `world_size` ranks, or on a `mesh` such as `{"dp": 2, "tp": 2}`.
+
+    `device` is "cpu" or "cuda", by default CUDA if there is any. `setup` and `teardown` run on each rank around a test
+    item, and may ask for `rank`, `world_size`, `device`, `transport` and `mesh`. A `setup` that does not ask for `mesh`
+    runs before there is a process group, and may create it.
+    """
+
+    name = "tp"
+    checks = ("forward", "backward", "replicas", "round_trip")
+    offers = ("mesh", "rank")
+
+    def __init__(
+        self,
+        world_size: int | None = None,
+        *,
+        mesh: Mapping[str, int] | None = None,
+        device: str | torch.device | None = None,
+        setup: Callable[..., object] | None = None,
+        teardown: Callable[..., object] | None = None,
+    ) -> None:
+        if mesh is not None and not (isinstance(mesh, Mapping) and mesh and all(isinstance(a, str) for a in mesh)):
+            raise InvalidArgument(f"mesh={mesh!r} must name its axes, as in {{'dp': 2, 'tp': 2}}.")
+        self._axes = dict(mesh or {"tp": 2 if world_size is None else world_size})
+        if not all(type(size) is int and size >= 1 for size in self._axes.values()):
+            raise InvalidArgument(
+                f"world_size={world_size!r}, mesh={mesh!r}: each size must be a whole number, 1 or more."
+            )
+        self.world_size = math.prod(self._axes.values())
+        if world_size not in (None, self.world_size):
+            raise InvalidArgument(
+                f"mesh={mesh} has {self.world_size} ranks, not world_size={world_size}. Give only one."
+            )
+        if device is not None and str(device) not in ("cpu", "cuda"):
+            raise InvalidArgument(f"device={device!r} must be 'cpu' or 'cuda'. Choose GPUs with CUDA_VISIBLE_DEVICES.")
+        for name, hook in (("setup", setup), ("teardown", teardown)):
+            if hook is not None and not callable(hook):
+                raise InvalidArgument(f"{name}={hook!r} must be a function, which each rank calls.")
+            if hook is not None:
+                require_provided(hook, _HOOK_NAMES, f"The {name} function", "Give it a default.")
+        self.sizes = {"world_size": self.world_size} | {f"{axis}_size": size for axis, size in self._axes.items()}
+        self._device, self._setup, self._teardown = None if device is None else str(device), setup, teardown
+        self._pool: Pool | None = None
+
+    @property
+    def label(self) -> str:
+        shape = "x".join(f"{axis}{size}" for axis, size in self._axes.items())
+        return shape + (f"-{self._device}" if self._device else "")
+
+    def _plan(self) -> Plan:
+        device = self._device or ("cuda" if torch.cuda.is_available() else "cpu")
+        # NCCL refuses two ranks on one GPU, and gloo can carry CUDA tensors.
+        own_gpus = device == "cuda" and torch.cuda.device_count() >= self.world_size and dist.is_nccl_available()
+        return Plan(tuple(self._axes.items()), device, "nccl" if own_gpus else "gloo", self._setup, self._teardown)
+
+    def unavailable(self) -> str | None:
+        if not (dist.is_available() and dist.is_gloo_available()):
+            return f"torch {torch.__version__} was built without torch.distributed and gloo"
+        return unavailable_device(torch.device(self._device or "cpu"))
+
+    def details(self) -> dict[str, Any]:
+        plan = self._plan()
+        transport = self._pool.transport if self._pool else plan.transport
+        return {"device": plan.device, "transport": transport, "world_size": self.world_size, "mesh": self._axes}
+
+    def load_candidate(self, job: Job) -> Pool:
+        pool = self._pool = warm_pool(self._plan())
+        pool.prepare(job.timeout)
+        pool.workers.call(rank.load, job, timeout=job.timeout, doing="building the candidate")
+        return pool
+
+    def run(self, candidate: Pool, job: Job) -> list[Observation]:
+        workers = candidate.workers
+        ready = workers.call(rank.forward, timeout=job.timeout, doing="the forward pass")
+        # A rank that cannot go backward would leave the others waiting in a collective.
+        return workers.call(rank.backward, all(ready), timeout=job.timeout, doing="the backward pass")
+
+    def findings(self) -> list[Finding]:
+        disagreement = self._pool.disagreement() if self._pool else None
+        return [Finding("collective", disagreement)] if disagreement else []
+
+    def logs(self) -> dict[str, str]:
+        return self._pool.workers.logs() if self._pool else {}
+
+    def finish(self) -> None:
+        pool, self._pool = self._pool, None
+        if pool is not None:
+            release(pool)

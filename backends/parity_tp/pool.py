@@ -1,0 +1,96 @@
+"""Ranks that stay warm, with their process group, across examples and test items."""
+
+from __future__ import annotations
+
+import socket
+import sys
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from parity.adapter import RunError, Workers
+from parity_tp import collectives, rank
+from parity_tp.rank import Plan
+
+_KEPT = 4
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_JOIN_SECONDS = 60.0
+
+
+class Pool:
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.transport = plan, plan.transport
+        self._timeout: float | None = None
+        # A store that a rank started would listen on every interface. Like torchrun, we host it, on our own socket.
+        listener = socket.create_server(("127.0.0.1", 0))
+        port = listener.getsockname()[1]
+        self._store: dist.TCPStore | None = dist.TCPStore(
+            "127.0.0.1", port, is_master=True, wait_for_workers=False, timeout=timedelta(seconds=_JOIN_SECONDS),
+            master_listen_fd=listener.detach(),
+        )  # fmt: skip
+        shared = {
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": str(port),
+            "TORCHELASTIC_USE_AGENT_STORE": "True",
+            "GLOO_SOCKET_IFNAME": _LOOPBACK,
+            "NCCL_SOCKET_IFNAME": _LOOPBACK,
+            "WORLD_SIZE": str(plan.world_size),
+            "LOCAL_WORLD_SIZE": str(plan.world_size),
+        }
+        self.workers = Workers({
+            f"Rank {number}": shared | {"RANK": str(number), "LOCAL_RANK": str(plan.device_of(number).index or 0 if plan.device == "cuda" else number)}
+            for number in range(plan.world_size)
+        })  # fmt: skip
+
+    def prepare(self, timeout: float) -> None:
+        """Get ready for one run: join the ranks if they are new, and otherwise drop what the last run printed."""
+        if self._timeout is None:
+            limit = timeout if self.plan.setup else max(timeout, _JOIN_SECONDS)
+            self.transport = self.workers.call(rank.join, self.plan, self.workers.folder, timeout=limit, doing="setup")[
+                0
+            ]
+        else:
+            self.workers.clear_logs()
+        self._timeout = timeout
+
+    def disagreement(self) -> str | None:
+        return collectives.first_disagreement(self.workers.folder, self.plan.world_size)
+
+    def leave(self) -> bool:
+        """End the item on every rank, and say whether the ranks can serve another."""
+        if not self.workers.alive or self._timeout is None:
+            return False
+        intact = all(self.workers.call(rank.leave, timeout=self._timeout, doing="teardown"))
+        # Whatever a user's hooks set up must not reach the next item, and only a new process is sure to be rid of it.
+        return intact and not (self.plan.setup or self.plan.teardown) and self.disagreement() is None
+
+    def close(self) -> None:
+        self.workers.close()
+        self._store = None
+
+
+_pools: dict[Plan, Pool] = {}
+
+
+def warm_pool(plan: Plan) -> Pool:
+    pool = _pools.pop(plan, None)
+    if pool is not None and not pool.workers.alive:
+        pool.close()
+        pool = None
+    while len(_pools) >= _KEPT:
+        _pools.pop(next(iter(_pools))).close()
+    try:
+        _pools[plan] = pool or Pool(plan)
+    except (OSError, dist.DistError) as error:
+        raise RunError(f"The ranks' rendezvous could not be started on 127.0.0.1: {error}") from None
+    return _pools[plan]
+
+
+def release(pool: Pool) -> None:
+    reusable = False
+    try:
+        reusable = pool.leave()
+    finally:
+        if not reusable:
+            _pools.pop(pool.plan, None)
+            pool.close()

@@ -1,0 +1,99 @@
+"""What runs inside each rank. Only the device and the transport differ between the CPU and CUDA."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+
+from parity.adapter import Execution, Job, Mesh, Observation, asks_for, call_by_name, load_candidate
+from parity_tp.collectives import Recorder
+
+
+@dataclass(frozen=True)
+class Plan:
+    axes: tuple[tuple[str, int], ...]
+    device: str
+    transport: str
+    setup: Callable[..., object] | None
+    teardown: Callable[..., object] | None
+
+    @property
+    def world_size(self) -> int:
+        return math.prod(size for _, size in self.axes)
+
+    def device_of(self, rank: int) -> torch.device:
+        return torch.device("cuda", rank % torch.cuda.device_count()) if self.device == "cuda" else torch.device("cpu")
+
+
+class _Rank:
+    def __init__(self, plan: Plan, folder: Path) -> None:
+        self.plan, self.number = plan, int(os.environ["RANK"])
+        self.device = plan.device_of(self.number)
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+        torch.set_num_threads(max(1, torch.get_num_threads() // plan.world_size))
+        self.recorder = Recorder(folder, self.number)
+        self.offers: dict[str, Any] = {
+            "rank": self.number, "world_size": plan.world_size, "device": self.device, "transport": plan.transport,
+        }  # fmt: skip
+        self.running = contextlib.ExitStack()
+        self.execution: Execution
+        if plan.setup is not None:
+            if asks_for(plan.setup, "mesh"):
+                self._connect()
+            call_by_name(plan.setup, self.offers)
+        self._connect()
+        self.group = dist.group.WORLD
+
+    def _connect(self) -> None:
+        if not dist.is_initialized():
+            dist.init_process_group(self.plan.transport)
+        if "mesh" not in self.offers:
+            names, sizes = zip(*self.plan.axes, strict=True)
+            self.offers["mesh"] = init_device_mesh(self.device.type, sizes, mesh_dim_names=names)
+
+
+_me: _Rank
+
+
+def join(plan: Plan, folder: Path) -> str:
+    """Set this rank up, and return the transport that its process group really uses."""
+    global _me
+    _me = _Rank(plan, folder)
+    carriers = dict(part.split(":") for part in dist.get_backend_config().split(","))
+    return carriers.get(plan.device, plan.transport)
+
+
+def load(job: Job) -> None:
+    _me.recorder.clear()
+    mesh = Mesh(dict(_me.plan.axes), _me.number)
+    subject = load_candidate(job, device=_me.device, mesh=mesh, offers={"mesh": _me.offers["mesh"], "rank": _me.number})
+    _me.execution = Execution(subject, job, device=_me.device, mesh=mesh)
+
+
+def forward() -> bool:
+    _me.running.enter_context(_me.execution).forward()
+    return _me.execution.can_backward()
+
+
+def backward(all_ready: bool) -> Observation:
+    execution = _me.execution
+    del _me.execution
+    with _me.running:
+        return execution.backward() if all_ready else execution.observation
+
+
+def leave() -> bool:
+    """Run the user's teardown, and say whether the process group is still the one that this rank joined."""
+    if _me.plan.teardown is not None:
+        call_by_name(_me.plan.teardown, _me.offers)
+    return dist.is_initialized() and dist.group.WORLD is _me.group

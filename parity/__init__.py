@@ -1,0 +1,55 @@
+"""Show that a candidate computes what a plain PyTorch reference does.
+
+Names load on first use, because pytest imports this package for its plugin in projects that never need torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from parity.adapter.backend import Backend
+    from parity.adapter.local import Local
+    from parity.comparisons.close import assert_close
+    from parity.errors import InvalidArgument, ParityError, ParityFailure, ReplayError, Skip
+    from parity.results.model import Result
+    from parity.running.direct import assert_parity, check
+    from parity.running.replay import load_replay
+    from parity.suite.budgets import Noise, Tolerance
+    from parity.suite.case import Case
+    from parity.suite.dims import Dim
+    from parity.suite.inputs import normal, padding_mask, token_ids, uniform
+    from parity.suite.layouts import Partial, Replicated, Sharded
+    from parity.suite.suite import Suite
+
+__all__ = [
+    "Backend", "Case", "Dim", "InvalidArgument", "Local", "Noise", "ParityError", "ParityFailure", "Partial",
+    "ReplayError", "Replicated", "Result", "Sharded", "Skip", "Suite", "Tolerance", "assert_close", "assert_parity",
+    "check", "load_replay", "normal", "padding_mask", "token_ids", "uniform",
+]  # fmt: skip
+
+_HOMES = {
+    "adapter.backend": ("Backend",),
+    "adapter.local": ("Local",),
+    "comparisons.close": ("assert_close",),
+    "errors": ("InvalidArgument", "ParityError", "ParityFailure", "ReplayError", "Skip"),
+    "results.model": ("Result",),
+    "running.direct": ("assert_parity", "check"),
+    "running.replay": ("load_replay",),
+    "suite.budgets": ("Noise", "Tolerance"),
+    "suite.case": ("Case",),
+    "suite.dims": ("Dim",),
+    "suite.inputs": ("normal", "padding_mask", "token_ids", "uniform"),
+    "suite.layouts": ("Partial", "Replicated", "Sharded"),
+    "suite.suite": ("Suite",),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        for module, names in _HOMES.items():
+            if name in names:
+                return getattr(import_module(f"parity.{module}"), name)
+        raise AttributeError(f"module 'parity' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,17 @@
+"""What a backend is built from. docs/backends.md shows how."""
+
+from parity.adapter.backend import Backend, unavailable_device
+from parity.errors import InvalidArgument, RunError
+from parity.observations.execution import Execution
+from parity.observations.job import Job
+from parity.observations.loading import load_candidate
+from parity.observations.observation import Observation
+from parity.observations.pieces import Mesh
+from parity.results.model import Finding
+from parity.suite.factories import asks_for, call_by_name, require_provided
+from parity.workers.supervisor import Workers
+
+__all__ = [
+    "Backend", "Execution", "Finding", "InvalidArgument", "Job", "Mesh", "Observation", "RunError", "Workers",
+    "asks_for", "call_by_name", "load_candidate", "require_provided", "unavailable_device",
+]  # fmt: skip

@@ -1,0 +1,85 @@
+"""The adapter between parity and a place where candidates run."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from parity.observations.job import Job
+from parity.observations.loading import load_reference
+from parity.observations.observation import Observation
+from parity.observations.subject import Subject
+from parity.results.model import Comparison, Finding
+from parity.suite.budgets import Noise
+
+if TYPE_CHECKING:
+    from parity.running.trial import Trial
+
+
+class Backend(ABC):
+    """Subclass this, set `name`, and write `load_candidate` and `run`. Everything else has a default."""
+
+    name: str
+    """The short name in reports and in `--parity-backend`."""
+    checks: Sequence[str] = ("forward", "backward")
+    dtypes: Sequence[torch.dtype] = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+    emulated: bool = False
+    offers: Sequence[str] = ()
+    """The names that candidate factories may ask for here, beside the usual ones."""
+    sizes: Mapping[str, int] = MappingProxyType({})
+    """Numbers, such as `world_size`, that factories and inputs may use and dims may be multiples of."""
+    noise: Noise = Noise()
+    """Rounding that this backend adds to every candidate."""
+
+    @property
+    def label(self) -> str:
+        """Tells this configuration from others of the same backend, in test ids and tables."""
+        return self.name
+
+    def unavailable(self) -> str | None:
+        """Why this backend cannot run on this machine and what would fix it, or None if it can."""
+        return None
+
+    def details(self) -> dict[str, Any]:
+        """Facts for the result. `device` names what the candidate runs on."""
+        return {"device": "cpu"}
+
+    def load_reference(self, job: Job) -> Subject:
+        return load_reference(job)
+
+    @abstractmethod
+    def load_candidate(self, job: Job) -> Any:
+        """Build the candidate with `job.weights`. Whatever this returns goes to one call of `run`."""
+
+    @abstractmethod
+    def run(self, candidate: Any, job: Job) -> Sequence[Observation]:
+        """Run forward on `job.inputs`, then backward if there are `job.output_grads`. One observation per rank."""
+
+    def compare(self, trial: Trial) -> list[Comparison]:
+        return trial.run_checks()
+
+    def findings(self) -> list[Finding]:
+        """What only the backend knows about why its latest run went wrong."""
+        return []
+
+    def logs(self) -> dict[str, str]:
+        """What its processes printed during the latest run, by the name of the process."""
+        return {}
+
+    def finish(self) -> None:  # noqa: B027
+        """Called at the end of each test item, to release whatever must not reach the next."""
+
+
+def unavailable_device(device: torch.device) -> str | None:
+    """Why torch cannot use `device` here, or None if it can."""
+    if device.type == "cpu":
+        return None
+    module = getattr(torch, device.type, None)
+    count = module.device_count() if module is not None and module.is_available() else 0
+    if (device.index or 0) < count:
+        return None
+    return f"the device {device} was asked for, but torch {torch.__version__} finds {count} {device.type.upper()} devices here"

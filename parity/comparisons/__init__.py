@@ -1,0 +1,1 @@
+"""Turning pairs of tensors into verdicts."""

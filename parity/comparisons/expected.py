@@ -1,0 +1,197 @@
+"""One tensor of the reference: its true value, and the error that rounding accounts for."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from parity.dtypes import rounding_unit
+
+# The budget is the largest of these multiples. docs/verdict.md gives the measurements behind them.
+_ULP_MARGIN = 2.0
+_OWN_MARGIN = 2.5
+_DRAW_MARGIN = 2.5
+# The worst element is a noisier statistic than the RMS.
+_PEAK_MARGIN = 1.5
+# An additive mask's fill value is at least this large, and this many times larger than any real value beside it.
+_FILL_SIZE, _FILL_GAP = 2.0**13, 2.0**6
+_CHUNK = 2**16
+
+
+@dataclass(frozen=True)
+class Size:
+    """How large a tensor, or a difference of two, is."""
+
+    rms: float = 0.0
+    peak: float = 0.0
+
+    def __or__(self, other: Size) -> Size:
+        return Size(max(self.rms, other.rms), max(self.peak, other.peak))
+
+    def __mul__(self, factor: float) -> Size:
+        return Size(self.rms * factor, self.peak * factor)
+
+    def __truediv__(self, other: Size) -> float:
+        pairs = ((self.rms, other.rms), (self.peak, other.peak))
+        return max(mine / theirs if theirs else math.inf if mine else 0.0 for mine, theirs in pairs)
+
+
+def as_real(tensor: torch.Tensor) -> torch.Tensor:
+    """A floating tensor that torch can do arithmetic on: complex values become pairs, and float8 is widened."""
+    if tensor.is_complex():
+        return torch.view_as_real(tensor.resolve_conj())
+    return tensor.float() if tensor.element_size() == 1 else tensor
+
+
+def size_of(values: torch.Tensor, minus: torch.Tensor | None = None, weight: torch.Tensor | None = None) -> Size:
+    """The size of `(values - minus) * weight`, taken in float64 a cache-sized chunk at a time.
+
+    Elements of weight 0 count for nothing. Any other element that is not finite makes the size infinite.
+    """
+    flat = [None if tensor is None else tensor.reshape(-1) for tensor in (values, minus, weight)]
+    norm = peak = 0.0
+    for start in range(0, values.numel(), _CHUNK):
+        chunk, other, factor = (None if tensor is None else tensor[start : start + _CHUNK] for tensor in flat)
+        assert chunk is not None
+        chunk = chunk.double() if other is None else chunk.double() - other
+        if factor is not None:
+            chunk = (chunk * factor).where(factor != 0, 0.0)
+        low, high = (float(end) for end in chunk.aminmax())
+        if not math.isfinite(high - low) and not chunk.isfinite().all():
+            return Size(math.inf, math.inf)
+        largest = max(-low, high)
+        # Squares of extreme values would overflow or vanish.
+        scale = largest if largest and not 1e-100 < largest < 1e100 else 1.0
+        chunk = chunk if scale == 1.0 else chunk / scale
+        norm, peak = math.hypot(norm, scale * math.sqrt(float(chunk @ chunk))), max(peak, largest)
+    count = values.numel() if weight is None else int(weight.count_nonzero())
+    return Size(norm / math.sqrt(max(count, 1)), peak)
+
+
+class Expected:
+    """A floating tensor. `real` is what the reference gave at the tested dtype, and `truth` what it gave in float64.
+
+    `valid` is False at padded positions. `dtype` is the one whose rounding is the least that must be allowed.
+    `number` says that the reference returned a Python float.
+    """
+
+    def __init__(
+        self,
+        real: torch.Tensor,
+        truth: torch.Tensor,
+        valid: torch.Tensor | None,
+        dtype: torch.dtype | None = None,
+        number: bool = False,
+    ) -> None:
+        self.number = number
+        self.real, self.truth, self.dtype = real, as_real(truth).contiguous(), dtype or real.dtype
+        self.valid = valid if valid is None or not real.is_complex() else valid[..., None].expand_as(self.truth)
+        self.weight = None if self.valid is None else self.valid.double()
+        self.size = size_of(self.truth, weight=self.weight)
+        if self.size.peak >= _FILL_SIZE:
+            self.weight = self._weigh()
+            self.size = size_of(self.truth, weight=self.weight)
+        self.own = self.error_of(real)
+        self.draws: list[Size] = []
+
+    def _weigh(self) -> torch.Tensor:
+        """Leave out what is not finite, and scale a mask's fill values down so that they do not drown the rest."""
+        magnitude = self.truth.abs().nan_to_num(0.0, 0.0, 0.0)
+        weight = (self.truth.isfinite() if self.valid is None else self.truth.isfinite() & self.valid).double()
+        magnitude = magnitude * weight
+        fill = magnitude >= _FILL_SIZE
+        rest = float(magnitude.where(~fill, 0.0).max())
+        if fill.any() and 0 < rest * _FILL_GAP < float(magnitude[fill].min()):
+            weight = weight.where(~fill, size_of(magnitude[~fill]).rms / magnitude)
+        return weight
+
+    def error_of(self, actual: torch.Tensor, truth: torch.Tensor | None = None) -> Size:
+        """How far `actual` is from the truth where both are finite. `misplaced` judges the other elements."""
+        actual, truth = as_real(actual), self.truth if truth is None else as_real(truth)
+        error = size_of(actual, truth, self.weight)
+        if math.isinf(error.peak):
+            finite = (actual.isfinite() & truth.isfinite()).double()
+            error = size_of(actual, truth, finite if self.weight is None else finite * self.weight)
+        return error
+
+    def gaps(self, actual: torch.Tensor) -> torch.Tensor:
+        """The error of each element, and 0 where it is not judged by size."""
+        gaps = (as_real(actual).double() - self.truth).nan_to_num(0.0, 0.0, 0.0)
+        return gaps if self.weight is None else gaps * self.weight
+
+    def mostly_finite(self, actual: torch.Tensor) -> bool:
+        """False when both sides overflow nearly everywhere, which agrees but shows nothing."""
+        if math.isfinite(float(as_real(actual).sum())):
+            return True
+        due = self.truth.isfinite() if self.weight is None else self.weight != 0
+        return 2 * int((as_real(actual).isfinite() & due).sum()) >= int(due.sum())
+
+    def misplaced(self, actual: torch.Tensor) -> torch.Tensor | None:
+        """Where `actual` has a NaN or infinity that the reference lacks, or lacks one that it has. None if nowhere."""
+        actual = as_real(actual)
+        if self.weight is None and math.isfinite(
+            float(actual.sum(dtype=torch.promote_types(actual.dtype, torch.float32)))
+        ):
+            return None
+        real = as_real(self.real)
+
+        def like(other: torch.Tensor) -> torch.Tensor:
+            return (actual == other) | (actual.isnan() & other.isnan())
+
+        # Where the reference itself overflows at this dtype, the candidate may too.
+        wrong = torch.where(
+            self.truth.isfinite(), ~actual.isfinite() & real.isfinite(), ~(like(self.truth) | like(real))
+        )
+        wrong = wrong if self.valid is None else wrong & self.valid
+        return wrong if wrong.any() else None
+
+    def budgets(self) -> dict[str, Size]:
+        """Each account of how large an honest error can be, by the words that a message uses for it."""
+        info = torch.finfo(self.dtype)
+        ulp = (self.size | Size(info.tiny, info.tiny)) * rounding_unit(self.dtype)
+        budgets = {
+            f"{_ULP_MARGIN:g} rounding units": ulp * _ULP_MARGIN,
+            f"{_OWN_MARGIN:g}x the reference's own error against float64": self.own * _OWN_MARGIN,
+        }
+        if self.draws:
+            worst = Size(max(draw.rms for draw in self.draws), max(draw.peak for draw in self.draws))
+            budgets[f"{_DRAW_MARGIN:g}x the worst of {len(self.draws)} runs with simulated rounding"] = (
+                worst * _DRAW_MARGIN
+            )
+        return budgets
+
+    def allowed(self) -> Size:
+        budgets = self.budgets().values()
+        return Size(max(budget.rms for budget in budgets), _PEAK_MARGIN * max(budget.peak for budget in budgets))
+
+    def why(self) -> str:
+        return max(self.budgets().items(), key=lambda item: item[1].rms)[0]
+
+    def add_draw(self, lane: torch.Tensor, truth: torch.Tensor) -> None:
+        self.draws.append(self.error_of(lane, truth))
+
+    def may_yet_allow(self, excess: float) -> bool:
+        """Whether more draws could plausibly cover an error that is `excess` times the budget."""
+        sizes = [draw.rms for draw in self.draws]
+        steady = max(sizes, default=0.0) < 1.25 * min(sizes, default=0.0)
+        return excess < (1.5 if steady else 20)
+
+
+class ExpectedExactly:
+    """An integer or boolean tensor. Where rounding can tip an element over a step, it has a range."""
+
+    def __init__(self, real: torch.Tensor, valid: torch.Tensor | None) -> None:
+        self.real, self.valid = real, valid
+        self.low = self.high = real.long()
+
+    def add_draw(self, lane: torch.Tensor, truth: torch.Tensor) -> None:
+        self.low, self.high = torch.minimum(self.low, lane.long()), torch.maximum(self.high, lane.long())
+
+    def wrong(self, actual: torch.Tensor) -> torch.Tensor:
+        outside = (actual.long() < self.low) | (actual.long() > self.high)
+        return outside if self.valid is None else outside & self.valid
+
+    def may_yet_allow(self, excess: float) -> bool:
+        return not torch.equal(self.low, self.high)

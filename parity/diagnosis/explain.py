@@ -1,0 +1,165 @@
+"""Put the findings about one failure together."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+import torch
+
+from parity.comparisons.expected import as_real
+from parity.comparisons.judge import Pair
+from parity.diagnosis.locate import locate
+from parity.diagnosis.patterns import Mismatch
+from parity.diagnosis.reruns import lower_precision, unrepeatable_candidate, wrong_values
+from parity.dtypes import name_of
+from parity.errors import RunError, Skip
+from parity.paths import grad_of
+from parity.results.model import Finding
+from parity.results.text import example_text, listing, ranks_text
+from parity.running.trial import Trial
+
+_HALF = (torch.float16, torch.bfloat16)
+_MOST_TENSORS = 12
+
+
+def explain(trial: Trial, roomy: Callable[[], Trial] | None) -> list[Finding]:
+    """`roomy` runs a somewhat larger example, in which patterns are easier to see than in the shrunk one."""
+    findings = list(_plain_facts(trial))
+    # A rerun may crash where the first run did not, and the failure must be reported all the same.
+    with contextlib.suppress(RunError, Skip):
+        for finding in _from_reruns(trial, roomy):
+            findings.append(finding)
+    return findings
+
+
+def _names(trial: Trial, *problems: str) -> list[str]:
+    return list(dict.fromkeys(c.tensor for c in trial.mismatches if c.problem in problems))
+
+
+def _plain_facts(trial: Trial) -> Iterator[Finding]:
+    if names := _names(trial, "detached"):
+        yield Finding(
+            "gradient_missing",
+            f"Gradients are missing: the candidate's {listing(names)} is cut off from autograd. Look for .detach(), no_grad, or a collective or kernel that has no backward.",
+        )
+    if names := _names(trial, "no_gradient"):
+        yield Finding("gradient_missing", f"A gradient is missing: the candidate never computes {listing(names)}.")
+    for names in trial.reference.ties():
+        separate = [
+            o
+            for o in trial.observations
+            if set(names) <= set(o.parameters or ()) and not any(set(names) <= set(t) for t in o.ties)
+        ]
+        if separate and (_names(trial, "untied") or {*map(grad_of, names)} & {*_names(trial, "values")}):
+            yield Finding(
+                "untied",
+                f"{' and '.join(names)} are tied in the reference but separate in the candidate, so each gets only a part of the gradient.",
+            )
+    if names := _names(trial, "nonfinite"):
+        values = [as_real(pair.actual) for pair in trial.failing_pairs() if pair.path in names]
+        what = (
+            "has NaN"
+            if any(v.isnan().any() for v in values)
+            else "overflows to infinity"
+            if any(v.isinf().any() for v in values)
+            else "lacks the reference's NaN or infinity"
+        )
+        yield Finding("nonfinite", f"The candidate {what} in {listing(names)}.")
+    if disagreement := _ranks_disagree(trial):
+        yield disagreement
+    choices = trial.baseline.choices
+    for dispute in choices.disputes[:1]:
+        yield Finding(
+            "choice",
+            f"The candidate's {dispute.op} chooses otherwise in {dispute.rows} row(s), and not at a near-tie. In row "
+            f"{dispute.row} it takes {dispute.candidate} for {dispute.reference}, against a margin of {dispute.margin:.3g} "
+            f"where noise explains {dispute.allowed:.3g}.",
+        )
+    if choices.unseen_ties:
+        yield Finding(
+            "unseen_choice",
+            f"The reference has {choices.unseen_ties} near-tie(s) in a top-k or argmax, and the candidate's choices there could not be seen. Return its indices as an output, so that the reference can follow them.",
+        )
+
+
+def _ranks_disagree(trial: Trial) -> Finding | None:
+    """Ranks that should hold the same values and differ by more than rounding, or just in bits if that is all."""
+    for pair in trial.failing_pairs():
+        others = [p for p in trial.pairs if p.path == pair.path and p is not pair and p.check == pair.check]
+        failing = {id(p) for p in trial.failing_pairs()}
+        if right := [rank for p in others if id(p) not in failing for rank in p.copy.ranks]:
+            return Finding(
+                "ranks_disagree",
+                f"The ranks disagree: {pair.path} is right on {ranks_text(right)} but not on {ranks_text(pair.copy.ranks)}.",
+            )
+        if any(pair is p for p in wrong_values(trial)) and any(
+            p.structure is None
+            and pair.expected.error_of(p.actual, as_real(pair.actual).double()) / pair.expected.allowed() > 1
+            for p in others
+        ):
+            return Finding(
+                "ranks_disagree",
+                f"The ranks disagree: each has its own value of {pair.path}, which should be replicated.",
+            )
+    if names := _names(trial, "replicas"):
+        return Finding("ranks_disagree", f"The ranks disagree about {listing(names)}, which should be replicated.")
+    return None
+
+
+def _from_reruns(trial: Trial, roomy: Callable[[], Trial] | None) -> Iterator[Finding]:
+    if not _names(trial, "values", "nonfinite"):
+        return
+    if finding := unrepeatable_candidate(trial):
+        yield finding
+        return
+    dtype, at = trial.dtype, ""
+    with contextlib.suppress(RunError, Skip):
+        if roomy is not None and wrong_values(larger := roomy()):
+            sizes = {name: value for name, value in larger.job.options.items() if value != trial.job.options[name]}
+            trial, at = larger, f"At {example_text(sizes)}: "
+    precise = None
+    with contextlib.suppress(RunError, Skip):
+        if dtype in _HALF:
+            widened = trial.variant(dtype=torch.float32)
+            widened.judge()
+            precise = widened
+    explained = False
+    if precise is not None and not precise.mismatches:
+        yield Finding(
+            "precision_only",
+            f"Precision only: the same example passes in float32, so the logic is right, but the candidate loses more in {name_of(dtype)} than the reference does.",
+        )
+        explained = True
+    elif precise is not None:
+        yield Finding("logic", "The same example fails in float32 too, so this is not a matter of precision.")
+        trial = precise
+    elif dtype not in _HALF and (finding := lower_precision(trial)):
+        yield finding
+        explained = True
+    if not explained:
+        pairs = wrong_values(trial)
+        for finding in _patterns(trial, [pair for pair in pairs if pair.check == "forward"] or pairs, at):
+            explained = True
+            yield finding
+    for finding, pair in locate(trial):
+        inner = (
+            None
+            if explained or pair.structure
+            else Mismatch(pair.copy, pair.expected, [], len(trial.observations)).pattern()
+        )
+        yield finding
+        if inner is not None and inner.kind != "confined":
+            yield Finding(inner.kind, f"There, the candidate's is {inner.text}.")
+        # What follows the first divergence is only its echo.
+        explained = True
+
+
+def _patterns(trial: Trial, pairs: list[Pair], at: str) -> Iterator[Finding]:
+    found: dict[Finding | None, list[str]] = {}
+    for path, pair in list({pair.path: pair for pair in reversed(pairs)}.items())[::-1][:_MOST_TENSORS]:
+        others = [p.copy for p in trial.pairs if (p.check, p.path) == (pair.check, path) and p.structure is None]
+        found.setdefault(Mismatch(pair.copy, pair.expected, others, len(trial.observations)).pattern(), []).append(path)
+    for finding, paths in list(found.items())[:3]:
+        if finding is not None:
+            yield Finding(finding.kind, f"{at}{listing(paths)} {'is' if len(paths) == 1 else 'are'} {finding.text}.")

@@ -1,0 +1,86 @@
+"""Find the first module at which the two sides part, by running both again with hooks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+import torch
+
+from parity.comparisons.expected import Expected, as_real, size_of
+from parity.comparisons.judge import Pair, widen_budgets
+from parity.observations.observation import Copy, copies
+from parity.observations.probes import module_of
+from parity.paths import is_grad
+from parity.results.model import Finding
+from parity.results.text import percent
+from parity.running.trial import Trial
+from parity.values.weights import renamed
+
+
+def locate(failed: Trial) -> Iterator[tuple[Finding, Pair]]:
+    """The first divergence going forward and the first going backward, each with the tensor that shows it."""
+    if len(failed.reference.modules) < 2:
+        return
+    case = failed.job.case
+    trial = failed.variant(trace=True, checks=tuple(c for c in failed.job.checks if c in ("forward", "backward")))
+    if failed.baseline.choices.proposals:
+        trial.follow(failed.baseline.choices.proposals)
+    held = [(observation.rank, observation.trace) for observation in trial.observe()]
+    renames = case.modules or (case.weights if isinstance(case.weights, Mapping) else {})
+    events: dict[str, list[Pair]] = {}
+    for key in trial.baseline.observation.trace:
+        module, expected = module_of(key), trial.baseline.expected[key]
+        found = copies(held, key.replace(f"{module}@", f"{renamed(module, renames)}@", 1))
+        if isinstance(expected, Expected) and all(isinstance(copy.value, torch.Tensor) for copy in found):
+            events[key] = _pairs(key, found, expected, inner=bool(module))
+    widen_budgets([pair for pairs in events.values() for pair in pairs], trial.baseline)
+    if not any(module_of(key) for key, pairs in events.items() if pairs):
+        return
+    for backward in (False, True):
+        matched = None
+        for key, pairs in ((key, pairs) for key, pairs in events.items() if pairs and is_grad(key) == backward):
+            wrong = next((pair for pair in pairs if pair.structure or pair.excess() > 1), None)
+            if wrong is not None:
+                yield _finding(trial, key, wrong, matched), wrong
+                break
+            matched = module_of(key) or matched
+
+
+def _pairs(key: str, found: list[Copy], expected: Expected, inner: bool) -> list[Pair]:
+    """Inside a hand-sharded model nothing declares how a tensor is laid out, so any layout that fits is accepted."""
+    values, truth = [as_real(copy.value).double() for copy in found], expected.truth
+
+    def pair(copy: Copy, against: Expected = expected) -> Pair:
+        return Pair("where", key, copy, against, dtypes=(copy.dtype or copy.value.dtype,))
+
+    if all(copy.value.shape == expected.real.shape for copy in found):
+        pairs = [pair(copy) for copy in found]
+        if inner and len(found) > 1 and not expected.real.is_complex():
+            summed = pair(Copy(torch.stack(values).sum(0)))
+            if summed.error.rms < min(each.error.rms for each in pairs):
+                return [summed]
+        return pairs
+    if len(found) > 1 and sum(value.numel() for value in values) == truth.numel() and expected.weight is None:
+        # Shards in an unknown order: each value goes to the place of the truth's value of the same rank.
+        ordered = torch.cat([value.flatten() for value in values]).sort().values
+        placed = torch.empty_like(ordered).index_copy_(0, truth.flatten().argsort(), ordered).view(truth.shape)
+        return [] if expected.real.is_complex() else [pair(Copy(placed))]
+    return []
+
+
+def _finding(trial: Trial, key: str, pair: Pair, matched: str | None) -> Finding:
+    module = module_of(key)
+    kind = type(trial.reference.modules.get(module, trial.reference.target)).__name__
+    name = f"{module} ({kind})" if module else f"the top-level module ({kind})"
+    tensor = key.partition(":")[2].removesuffix(")")
+    scale = size_of(pair.expected.truth, weight=pair.expected.weight).rms
+    size = "not finite" if pair.structure else f"off by {percent(pair.error.rms / scale)}" if scale else "not zero"
+    before = f" The last to match before it is {matched}." if matched and matched != module else ""
+    if is_grad(key):
+        return Finding(
+            "first_backward",
+            f"Going backward, the first gradient to diverge is that of the {tensor} of {name}: {size}.{before}",
+        )
+    return Finding(
+        "first_forward", f"The first module whose output diverges is {name}: its {tensor} is {size}.{before}"
+    )

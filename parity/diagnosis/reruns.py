@@ -1,0 +1,91 @@
+"""Questions about a failure that take another run to answer."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+
+from parity.comparisons.expected import Expected, as_real
+from parity.comparisons.judge import Pair
+from parity.dtypes import name_of
+from parity.results.model import Finding
+from parity.results.text import listing
+from parity.running.trial import Trial
+from parity.suite.budgets import Noise
+from parity.values.seeds import generator
+
+_NUDGE = 0.01
+_FEWEST = 16
+
+
+def wrong_values(trial: Trial) -> list[Pair]:
+    return [pair for pair in trial.failing_pairs() if pair.structure is None and isinstance(pair.expected, Expected)]
+
+
+def _twin(pair: Pair, other: Trial) -> Pair | None:
+    same = (p for p in other.pairs if (p.check, p.path, p.copy.ranks) == (pair.check, pair.path, pair.copy.ranks))
+    return next((p for p in same if p.structure is None), None)
+
+
+def unrepeatable_candidate(trial: Trial) -> Finding | None:
+    again = trial.again(attempt=1)
+    moved = [
+        pair.path
+        for pair in wrong_values(trial)
+        if (twin := _twin(pair, again))
+        and pair.expected.error_of(twin.actual, as_real(pair.actual).double()) / pair.expected.allowed() > 1
+    ]
+    if not moved:
+        return None
+    return Finding(
+        "nondeterministic",
+        f"{listing(list(dict.fromkeys(moved)))} differs between two runs of the candidate on the same values. Look for "
+        "dropout left on, uninitialized memory, or a race.",
+    )
+
+
+def lower_precision(trial: Trial) -> Finding | None:
+    """Whether the candidate rounds more coarsely than was asked.
+
+    An error of the right size is not enough, since a slightly wrong formula has one too. The candidate must be seen to
+    compute in that dtype, or its error must be rounding by nature: unrelated to the error at a nearby input.
+    """
+    pairs = wrong_values(trial)
+    if len(pairs) != len(trial.failing_pairs()) or any(
+        pair.error.rms > 0.3 * pair.expected.size.rms > pair.expected.allowed().rms for pair in pairs
+    ):
+        return None
+    coarser = [torch.float32] * (trial.dtype == torch.float64) + [torch.float16, torch.bfloat16]
+    seen = [dtype for dtype in coarser if any(dtype in o.dtypes for o in trial.observe(probe=True, output_grads={}))]
+    if not pairs or not (seen or _is_rounding(trial, pairs)):
+        return None
+    for dtype in seen or coarser:
+        case = replace(trial.job.case, noise=trial.job.case.noise | Noise(arithmetic=dtype))
+        if all(comparison.passed for comparison in trial.variant(case=case).judge(trial.observations)):
+            name = "float16 or TF32" if dtype == torch.float16 and not seen else name_of(dtype)
+            return Finding(
+                "lower_precision",
+                f"The candidate is right to {name} accuracy, where {name_of(trial.dtype)} was asked. If that is "
+                "intended (autocast, TF32), declare it with noise=parity.Noise(...).",
+            )
+    return None
+
+
+def _is_rounding(trial: Trial, pairs: list[Pair]) -> bool:
+    def nudged(name: str, tensor: torch.Tensor) -> torch.Tensor:
+        if not tensor.is_floating_point():
+            return tensor
+        factor = 1 - _NUDGE * torch.rand(tensor.shape, generator=generator(trial.job.seed, f"nudge {name}"))
+        return tensor.detach() * factor.to(tensor)
+
+    first = {id(tensor): name for name, tensor in trial.job.weights.items()}
+    weights = {name: nudged(first[id(tensor)], tensor) for name, tensor in trial.job.weights.items()}
+    nearby = trial.variant(inputs=trial.job.inputs.map(nudged), weights=weights).again()
+    pair = max(pairs, key=lambda pair: (pair.check == "forward", pair.actual.numel()))
+    twin = _twin(pair, nearby)
+    if twin is None or pair.actual.numel() < _FEWEST:
+        return False
+    here, there = (p.expected.gaps(p.actual).flatten() for p in (pair, twin))
+    alike_in_size = 0.3 < float(here.norm() / there.norm()) < 3
+    return alike_in_size and float(here @ there) < 0.7 * float(here.norm() * there.norm())

@@ -1,0 +1,74 @@
+"""Every exception that parity raises."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Iterable
+from difflib import get_close_matches
+from pathlib import Path
+from typing import TYPE_CHECKING
+from unittest import SkipTest
+
+if TYPE_CHECKING:
+    from parity.results.model import Result
+
+
+class ParityError(Exception):
+    """Base class of parity's errors."""
+
+
+class InvalidArgument(ParityError, ValueError):
+    """A suite, case or call is malformed."""
+
+
+class ReplayError(ParityError):
+    """A replay bundle is missing, damaged, foreign or too new."""
+
+
+class Skip(ParityError, SkipTest):
+    """Raise this in a factory to skip the item, with the reason as the message."""
+
+
+class RunError(ParityError):
+    """An example could not be run, so there is no verdict on its numbers.
+
+    `detail` holds tracebacks and the like. `shrinkable` says that trying smaller examples is cheap and may help.
+    """
+
+    def __init__(self, reason: str, detail: str = "", shrinkable: bool = False) -> None:
+        super().__init__(reason, detail, shrinkable)
+        self.reason, self.detail, self.shrinkable = reason, detail, shrinkable
+
+    def __str__(self) -> str:
+        return f"{self.reason}\n{self.detail}".strip()
+
+
+class ParityFailure(AssertionError):
+    """`assert_parity` did not pass. `result` is what `check` would have returned."""
+
+    def __init__(self, result: Result) -> None:
+        super().__init__(result)
+        self.result = result
+
+
+def suggest(name: object, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name."""
+    known = list(known)
+    close = get_close_matches(str(name), known, n=1)
+    return (f"Did you mean {close[0]!r}? " if close else "") + f"Known: {', '.join(known) or 'none'}."
+
+
+def as_run_error(error: BaseException, culprit: str) -> BaseException:
+    """What to raise in place of `error`, which came out of code that `culprit` ("The reference") names."""
+    # pytest.skip and importorskip raise a BaseException, which only the plugin may import.
+    if isinstance(error, SkipTest) or type(error).__name__ == "Skipped":
+        return Skip(str(error))
+    if isinstance(error, RunError | KeyboardInterrupt):
+        return error
+    if isinstance(error, InvalidArgument):
+        return RunError(str(error))
+    report = traceback.TracebackException.from_exception(error)
+    ours = str(Path(__file__).parent) + "/"
+    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(ours)] or report.stack
+    headline = next(iter(str(error).strip().splitlines()), "")
+    return RunError(f"{culprit} raised {type(error).__name__}: {headline}", "".join(report.format()), shrinkable=True)

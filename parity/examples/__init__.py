@@ -1,0 +1,1 @@
+"""Choosing what to run: sizes and a seed. Only `search` knows Hypothesis."""

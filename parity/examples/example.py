@@ -1,0 +1,67 @@
+"""One point in a suite's space of shapes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from parity.errors import InvalidArgument
+from parity.suite.dims import Sizes, allowed_values
+
+
+@dataclass(frozen=True)
+class Example:
+    """The value of each dim, and the seed that every weight, input and incoming gradient is drawn from."""
+
+    dims: Mapping[str, int]
+    seed: int
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return math.prod(value or 1 for value in self.dims.values()), sum(self.dims.values())
+
+    def as_dict(self) -> dict[str, int]:
+        return {**self.dims, "seed": self.seed}
+
+
+@dataclass(frozen=True)
+class Space:
+    """The dims of a suite, with the grid options and backend sizes that they may be multiples of."""
+
+    dims: Mapping[str, Sizes]
+    known: Mapping[str, Any]
+
+    def pick(self, choose: Callable[[Sequence[int]], int], given: Mapping[str, int] | None = None) -> dict[str, int]:
+        """Settle the dims in order: the `given` ones as they are, the rest by choosing among the allowed values."""
+        dims: dict[str, int] = {}
+        for name, sizes in self.dims.items():
+            if given and name in given:
+                dims[name] = given[name]
+            else:
+                dims[name] = choose(allowed_values(name, sizes, {**self.known, **dims}))
+        return dims
+
+    def pinned(self, given: Mapping[str, int], seed: int) -> Example:
+        """Dims that are not `given` take their smallest value."""
+        return Example(self.pick(lambda values: values[0], given), given.get("seed", seed))
+
+    def roomy(self, example: Example) -> Example:
+        """`example` with each dim raised to a few elements, since a 1 x 1 tensor shows no pattern."""
+        large = {name: value for name, value in example.dims.items() if value >= 6}
+        try:
+            dims = self.pick(lambda values: next((value for value in values if value >= 6), values[-1]))
+        except InvalidArgument:
+            return example
+        # A dim that depends on a raised one may keep its value only if that is still allowed.
+        for name, value in large.items():
+            if value > dims[name] and self._allows({**dims, name: value}):
+                dims[name] = value
+        return Example(dims, example.seed)
+
+    def _allows(self, dims: Mapping[str, int]) -> bool:
+        try:
+            return all(dims[n] in allowed_values(n, sizes, {**self.known, **dims}) for n, sizes in self.dims.items())
+        except InvalidArgument:
+            return False

@@ -1,0 +1,1 @@
+"""Running one side of an example and recording what it did."""

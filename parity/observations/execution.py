@@ -1,0 +1,204 @@
+"""One forward and backward pass of a torch module or function."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import zlib
+from collections.abc import Iterable
+from types import TracebackType
+from typing import Any, Self
+
+import torch
+
+from parity.observations.job import Job
+from parity.observations.observation import Observation, output_leaves
+from parity.observations.pieces import Mesh, distributed_like, dtensor_piece, is_dtensor
+from parity.observations.probes import Probe, tracing
+from parity.observations.subject import Subject, is_plain
+from parity.paths import grad_of
+from parity.suite.case import Side, StateDict
+from parity.suite.layouts import layout_of
+from parity.values.inputs import is_mask
+from parity.values.seeds import seeded
+
+AFTER_CALL = " after the call"
+CAPTURED = "captured parameter "
+
+
+def wants_gradient(job: Job, path: str, tensor: torch.Tensor) -> bool:
+    """Whether the gradient of this input is to be compared."""
+    differentiable = tensor.is_floating_point() or tensor.is_complex()
+    return (
+        "backward" in job.checks
+        and differentiable
+        and not job.case.ignores(grad_of(path))
+        and not is_mask(path, tensor)
+    )
+
+
+class Execution:
+    """Runs `subject` on the job's inputs. Use it as a context manager, and call `forward`, then `backward`.
+
+    With a `mesh`, inputs and incoming gradients are sharded as the case declares, and results come back as pieces.
+    """
+
+    side: Side = "candidate"
+
+    def __init__(
+        self, subject: Subject, job: Job, *, device: torch.device | None = None, mesh: Mesh | None = None
+    ) -> None:
+        if device is None and not subject.given:
+            device = next((parameter.device for parameter in subject.parameters.values()), None)
+        self.subject, self.job, self.device, self.mesh = subject, job, device, mesh
+        self.observation = Observation(rank=None if mesh is None else mesh.rank)
+        self._stack = contextlib.ExitStack()
+        self._sources: StateDict = {}
+        self._outputs: dict[str, Any] = {}
+
+    def __enter__(self) -> Self:
+        subject, job = self.subject, self.job
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(subject.borrowed() if subject.shared else subject.cleanup)
+            if subject.given or (subject.shared and job.cast_buffers):
+                subject.cast(job.dtype, job.cast_buffers)
+            subject.prepare(self.device, job.case.train)
+            stack.enter_context(seeded(job.seed + job.attempt))
+            stack.enter_context(torch.set_grad_enabled("backward" in job.checks))
+            if "torch._dynamo" in sys.modules:
+                # Past its limit torch.compile runs the eager code in silence, and drawn shapes soon get there.
+                stack.enter_context(
+                    torch._dynamo.config.patch(recompile_limit=10**6, accumulated_recompile_limit=10**6)
+                )
+            if torch.cuda.is_initialized() and torch.backends.cudnn.allow_tf32 and not job.case.noise.tf32:
+                # cuDNN alone uses TF32 without being asked.
+                stack.callback(setattr, torch.backends.cudnn, "allow_tf32", True)
+                torch.backends.cudnn.allow_tf32 = False
+            if job.trace:
+                stack.enter_context(tracing(subject, self._trace))
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
+        self._stack.close()
+
+    def run(self) -> Observation:
+        """Both passes, for a caller that has nothing to do between them."""
+        with self:
+            self.forward()
+            return self.backward()
+
+    def forward(self) -> Observation:
+        job, observation = self.job, self.observation
+        observation.parameters, observation.ties = list(self.subject.parameters), self.subject.ties()
+        if "round_trip" in job.checks:
+            observation.weights = {name: self._export(name, name, t) for name, t in self.subject.weights().items()}
+        inputs = job.inputs.map(self._feed)
+        fed = inputs.tensors()
+        versions = {path: tensor._version for path, tensor in fed.items()}
+        probe = Probe()
+        with probe if job.probe else contextlib.nullcontext():
+            self._outputs = output_leaves(self._call(inputs.args, inputs.kwargs))
+        observation.choices, observation.dtypes = [indices.cpu() for indices in probe.choices], probe.dtypes
+        observation.outputs = {path: self._export(path, path, value) for path, value in self._outputs.items()}
+        for path, tensor in fed.items():
+            # What the reference writes into its arguments is a result too.
+            if path + AFTER_CALL in job.shapes or (self.side == "reference" and tensor._version != versions[path]):
+                observation.outputs[path + AFTER_CALL] = self._export(path, path, tensor)
+        observation.detached = [
+            path for path in job.output_grads if not getattr(self._outputs.get(path), "requires_grad", True)
+        ]
+        return observation
+
+    def can_backward(self) -> bool:
+        """Whether every output that should take a gradient can. Ranks must all agree before any of them starts."""
+        return len(self._roots()) == len(self.job.output_grads)
+
+    def backward(self) -> Observation:
+        roots = self._roots()
+        if not roots or not self.can_backward():
+            return self.observation
+        parameters = self.subject.parameters | self._stray_parameters([output for output, _ in roots])
+        torch.autograd.backward([output for output, _ in roots], [grad for _, grad in roots])
+        for table, sources in (("input_grads", self._sources), ("weight_grads", parameters)):
+            # A tied parameter is reported under its first name only.
+            first = {id(t): name for name, t in reversed(sources.items())}
+            named = {name: t for name, t in sources.items() if first[id(t)] == name and t.is_leaf}
+            grads = {name: self._export(grad_of(name), name, t.grad, copy=False) for name, t in named.items()}
+            setattr(self.observation, table, grads)
+        return self.observation
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        call = self.job.case.caller(self.side)
+        return self.subject.target(*args, **kwargs) if call is None else call(self.subject.target, *args, **kwargs)
+
+    def _feed(self, path: str, tensor: torch.Tensor) -> torch.Tensor:
+        source = _copy(self._own_part(path, tensor.detach()), self.device)
+        if not wants_gradient(self.job, path, tensor):
+            return source
+        self._sources[path] = source.requires_grad_()
+        # Autograd refuses in-place changes to a leaf, and the subject may make them.
+        return _copy(source, None)
+
+    def _own_part(self, path: str, whole: torch.Tensor) -> torch.Tensor:
+        layout = layout_of(self.job.case.layout, path)
+        return whole if self.mesh is None or layout is None else self.mesh.split(whole, layout, path)
+
+    def _roots(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        roots = []
+        for path, whole in self.job.output_grads.items():
+            output = self._outputs.get(path)
+            if isinstance(output, torch.Tensor) and output.requires_grad:
+                grad = whole if is_dtensor(output) else self._own_part(grad_of(path), whole)
+                if grad.shape == output.shape:
+                    grad = grad.to(output.device, output.dtype, copy=True)
+                    roots.append((output, distributed_like(grad, output) if is_dtensor(output) else grad))
+        return roots
+
+    def _stray_parameters(self, outputs: Iterable[torch.Tensor]) -> StateDict:
+        """Parameters that a function reaches by a way that inspection missed. Their values are their names."""
+        if not self.subject.given:
+            return {}
+        known, strays = {id(parameter) for parameter in self.subject.state().values()}, {}
+        pending, seen = [output.grad_fn for output in outputs], set()
+        while pending:
+            node = pending.pop()
+            if node is not None and node not in seen:
+                seen.add(node)
+                pending += [parent for parent, _ in node.next_functions]
+                leaf = getattr(node, "variable", None)
+                if type(leaf) is torch.nn.Parameter and id(leaf) not in known:
+                    digest = zlib.crc32(leaf.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+                    name = f"{CAPTURED}{tuple(leaf.shape)} {digest:08x}"
+                    strays[name + "'" * sum(other.startswith(name) for other in strays)] = leaf
+                    self._stack.callback(setattr, leaf, "grad", leaf.grad)
+                    leaf.grad = None
+        return strays
+
+    def _trace(self, key: str, tensor: torch.Tensor) -> None:
+        self.observation.trace[key] = self._snapshot(tensor)
+
+    def _export(self, path: str, primal: str, value: Any, copy: bool = True) -> Any:
+        value = self._snapshot(value, copy)
+        layout, shape = layout_of(self.job.case.layout, path), self.job.shapes.get(primal)
+        if self.mesh is None or layout is None or shape is None or not isinstance(value, torch.Tensor):
+            return value
+        return self.mesh.piece(value, shape, layout, path)
+
+    def _snapshot(self, value: Any, copy: bool = True) -> Any:
+        """`value` on the CPU, as a `copy` if in-place work may still reach it."""
+        if not isinstance(value, torch.Tensor):
+            return value
+        if is_dtensor(value):
+            return dtensor_piece(value)
+        value = value.detach().to_dense()
+        return (value.clone() if copy or not is_plain(value) else value).cpu()
+
+
+def _copy(tensor: torch.Tensor, device: torch.device | None) -> torch.Tensor:
+    """A copy with the same strides, since a kernel may get only non-contiguous inputs wrong."""
+    if tensor.layout is not torch.strided or tensor.is_contiguous() or 0 in tensor.stride():
+        return tensor.to(device or tensor.device, copy=True)
+    fresh = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device or tensor.device)
+    return fresh.copy_(tensor)

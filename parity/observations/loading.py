@@ -1,0 +1,179 @@
+"""Build the two sides of a case from its factories, and load the example's weights into them."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import inspect
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from parity.errors import RunError
+from parity.observations.job import Job
+from parity.observations.pieces import Mesh, distributed_like, is_dtensor
+from parity.observations.subject import Subject
+from parity.suite.case import Case, Side, StateDict
+from parity.suite.factories import asks_for, call_by_name
+from parity.suite.layouts import layout_of
+from parity.values.seeds import seeded
+from parity.values.weights import redrawn, replaceable, to_candidate
+
+CPU = torch.device("cpu")
+
+
+class Given:
+    """Stands where a factory would, for a module or function that comes with its own weights."""
+
+    def __init__(self, subject: Subject) -> None:
+        self.subject = subject
+
+    def __call__(self) -> Callable[..., Any]:
+        return self.subject.target
+
+
+def _build(job: Job, side: Side, provided: Mapping[str, Any], seed: int) -> Subject:
+    factory = getattr(job.case, side)
+    provided = {**job.options, "dtype": job.dtype, "device": CPU, **provided}
+    with contextlib.ExitStack() as cleanup:
+        with seeded(seed):
+            if inspect.isgeneratorfunction(factory):
+                target = cleanup.enter_context(call_by_name(contextlib.contextmanager(factory), provided))
+            else:
+                target = call_by_name(factory, provided)
+        if not callable(target):
+            raise RunError(
+                f"The {side} factory returned a {type(target).__name__}. It must return the module or function to call."
+            )
+        subject = Subject(target)
+        subject.cleanup = cleanup.pop_all()
+    return subject
+
+
+def _cast(subject: Subject, job: Job, side: Side, keep: set[int] | None = None) -> None:
+    """A factory that asks for `dtype` and uses it decides for itself which parameters have it."""
+    decides = asks_for(getattr(job.case, side), "dtype")
+    if not (decides and any(p.dtype == job.dtype and id(p) not in (keep or ()) for p in subject.parameters.values())):
+        subject.cast(job.dtype, job.cast_buffers, keep or ())
+
+
+# What a second build revealed about each case's reference: the names seen, those to redraw, and whether it is cached.
+_surveys: weakref.WeakKeyDictionary[Case, dict[tuple[str, ...], tuple[set[str], bool]]] = weakref.WeakKeyDictionary()
+
+
+def survey(job: Job, reference: Subject) -> tuple[set[str], bool]:
+    """Which of the reference's weights to redraw, and whether its factory hands out one cached object."""
+    known = _surveys.setdefault(job.case, {})
+    names = tuple(reference.parameters)
+    if names not in known:
+        other = _build(job, "reference", {}, job.seed + 1)
+        with other.cleanup:
+            cached = bool({id(p) for p in other.parameters.values()} & {id(p) for p in reference.parameters.values()})
+            redraw = job.case.redraw
+            chosen = (
+                replaceable(reference.parameters, other.parameters) if redraw is None else set(names if redraw else ())
+            )
+        if chosen:
+            chosen |= {name for name in reference.stored if name.endswith(("running_mean", "running_var"))}
+        known[names] = chosen, cached
+    return known[names]
+
+
+def load_reference(job: Job) -> Subject:
+    """The reference, on the CPU in the tested dtype, with the job's weights or else with newly drawn ones."""
+    if isinstance(job.case.reference, Given):
+        return job.case.reference.subject
+    subject = _build(job, "reference", {}, job.seed)
+    chosen, cached = survey(job, subject)
+    if cached:
+        subject = Subject(copy.deepcopy(subject.target))
+    with torch.no_grad():
+        for name, tensor in {id(t): (name, t) for name, t in reversed(subject.weights().items())}.values():
+            if name in chosen and tensor.is_floating_point():
+                tensor.copy_(redrawn(name, tensor, job.seed))
+    _cast(subject, job, "reference")
+    if job.weights:
+        _copy_in(subject.weights(), job.weights)
+    subject.shared = True
+    return subject
+
+
+def load_candidate(
+    job: Job, *, device: torch.device = CPU, mesh: Mesh | None = None, offers: Mapping[str, Any] | None = None
+) -> Subject:
+    """The candidate with the job's weights. Its factory may ask for any of the `offers` by name."""
+    case, provided = job.case, {**(offers or {}), "device": device}
+    if isinstance(case.candidate, Given):
+        return case.candidate.subject
+    if not asks_for(case.candidate, "reference"):
+        subject = _build(job, "candidate", provided, job.seed)
+        _cast(subject, job, "candidate")
+        _load_by_name(subject, job, mesh)
+        return subject
+    before = _private_reference(job, device)
+    subject = _build(job, "candidate", {**provided, "reference": before.target}, job.seed)
+    subject.cleanup.enter_context(before.cleanup)
+    # The factory may have replaced the reference's parameters in place, as parallelize_module does.
+    after = Subject(before.target)
+    _cast(subject, job, "candidate", keep={id(tensor) for tensor in before.state().values()})
+    subject.adopt_names(before, after, parameters=case.weights is None)
+    return subject
+
+
+def _private_reference(job: Job, device: torch.device) -> Subject:
+    subject = _build(job, "reference", {}, job.seed)
+    if job.cached_reference:
+        subject = Subject(copy.deepcopy(subject.target))
+    _cast(subject, job, "reference")
+    _copy_in(subject.weights(), job.weights)
+    subject.prepare(device, job.case.train)
+    return subject
+
+
+def _copy_in(targets: StateDict, values: StateDict) -> None:
+    shapes = [{name: tuple(tensor.shape) for name, tensor in table.items()} for table in (targets, values)]
+    if shapes[0] != shapes[1]:
+        differing = sorted({name for name, _ in shapes[0].items() ^ shapes[1].items()})
+        raise RunError(
+            f"The reference that was built does not fit this example's weights, at: {', '.join(differing)}. "
+            "Its factory must build the same model whenever it is given the same dims."
+        )
+    with torch.no_grad():
+        for name, target in targets.items():
+            target.copy_(values[name])
+
+
+def _load_by_name(subject: Subject, job: Job, mesh: Mesh | None) -> None:
+    values, targets = to_candidate(job.weights, job.case.weights), subject.state()
+    loaded = {id(targets[name]) for name in values if name in targets}
+    used = {id(value) for name, value in values.items() if name in targets}
+    lacking = [
+        name for name, value in values.items() if id(value) not in used and isinstance(value, torch.nn.Parameter)
+    ]
+    if callable(job.case.weights):
+        lacking = [
+            name for name, value in values.items() if id(value) not in used and name not in job.weights
+        ] + lacking
+    unloaded = [name for name, tensor in subject.parameters.items() if id(tensor) not in loaded]
+    if lacking or unloaded:
+        problems = [f"it lacks {', '.join(dict.fromkeys(lacking))}"] if lacking else []
+        problems += [f"nothing was loaded into {', '.join(unloaded)}"] if unloaded else []
+        raise RunError(
+            f"The candidate's weights do not match the reference's: {', and '.join(problems)}. Map the names with "
+            "Case(weights=...), or let the factory ask for `reference` and copy the weights itself."
+        )
+    with torch.no_grad():
+        for name in values.keys() & targets.keys():
+            value, target, layout = values[name].detach(), targets[name], layout_of(job.case.layout, name)
+            if mesh is not None and layout is not None and not is_dtensor(target):
+                mesh.piece(target, tuple(value.shape), layout, name)
+                value = mesh.split(value, layout, name)
+            if value.shape != target.shape:
+                raise RunError(
+                    f"The candidate's {name} has the shape {tuple(target.shape)}, but the weight for it has "
+                    f"{tuple(value.shape)}. Convert it with Case(weights=...), or declare its shards with layout=.",
+                    shrinkable=True,
+                )
+            target.copy_(distributed_like(value, target) if is_dtensor(target) else value)

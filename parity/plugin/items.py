@@ -1,0 +1,85 @@
+"""Suites as pytest collectors, and experiments as pytest items."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import shlex
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from parity.dtypes import name_of
+from parity.errors import ParityError, ParityFailure
+from parity.plugin.options import OPTIONS
+from parity.plugin.session import RESULT
+from parity.running.experiment import Experiment, Settings, option_text
+from parity.suite.suite import Suite
+
+
+class SuiteCollector(pytest.Collector):
+    def __init__(self, *, suite: Suite, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.suite = suite
+
+    def collect(self) -> Iterator[SuiteItem]:
+        suite, names = self.suite, Counter[str]()
+        for case, backend, dtype, point in itertools.product(
+            suite.cases, suite.backends, suite.dtypes, suite.grid_points()
+        ):
+            options = [f"{name}={option_text(value)}" for name, value in point.items()]
+            name = f"{case.name}[{'-'.join([backend.label, name_of(dtype), *options])}]".replace("::", ":")
+            names[name] += 1
+            name += f"{names[name]}" * (names[name] > 1)
+            experiment = Experiment(f"{self.nodeid}::{name}", self.name, case, backend, dtype, point)
+            yield SuiteItem.from_parent(self, name=name, suite=suite, experiment=experiment)
+
+
+class SuiteItem(pytest.Item):
+    def __init__(self, *, suite: Suite, experiment: Experiment, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.suite, self.experiment = suite, experiment
+        self.stash[RESULT] = experiment.blank_result()
+        self.add_marker(pytest.mark.parity(backend=experiment.backend.name, dtype=name_of(experiment.dtype)))
+        for mark in experiment.case.marks:
+            self.add_marker(mark)
+
+    def runtest(self) -> None:
+        result = self.stash[RESULT] = self.experiment.run_suite(self.suite, self._settings())
+        if result.status == "skipped":
+            pytest.skip(result.reason)
+        if result.status == "known_fault":
+            pytest.xfail(result.reason)
+        if not result.passed:
+            raise ParityFailure(result)
+
+    def _settings(self) -> Settings:
+        config, options = self.config, self.config.stash[OPTIONS]
+        here = config.invocation_params.dir
+        if options.report is not None:
+            folder = options.report / "replays"
+        elif hasattr(config, "cache"):
+            folder = config.cache.mkdir("parity-replays")
+        else:
+            folder = Path(tempfile.gettempdir(), "parity-replays")
+        item = f"{os.path.relpath(self.path, here)}::{self.nodeid.partition('::')[2]}"
+        return Settings(
+            timeout=options.timeout,
+            seed=options.seed,
+            examples=options.examples,
+            replay=options.replay,
+            replay_folder=folder.relative_to(here) if folder.is_relative_to(here) and Path.cwd() == here else folder,
+            command=f"pytest {shlex.quote(item)}",
+        )
+
+    def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
+        if isinstance(excinfo.value, ParityFailure | ParityError):
+            return str(excinfo.value)
+        return super().repr_failure(excinfo, style)
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, 0, f"{self.experiment.suite_name}::{self.name}"

@@ -1,0 +1,118 @@
+"""Command-line options and their ini twins."""
+
+from __future__ import annotations
+
+import random
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from parity.dtypes import canonical_name
+
+SEED_FOR_WORKERS = "parity_seed"
+
+
+@dataclass(frozen=True)
+class Options:
+    report: Path | None = None
+    backend: tuple[str, ...] = ()
+    dtype: tuple[str, ...] = ()
+    require: tuple[str, ...] = ()
+    examples: int | None = None
+    seed: int = 0
+    timeout: float = 120.0
+    replay: dict[str, int] | Path | None = None
+
+
+OPTIONS = pytest.StashKey[Options]()
+
+_LISTS = ("backend", "dtype", "require")
+_HELP = {
+    "report": ("DIR", "write index.html, report.json and replay bundles to this folder"),
+    "backend": ("NAME", "run only these backends, by name (tp) or label (tp2); repeat it or use commas"),
+    "dtype": ("DTYPE", "run only these dtypes; repeat it or use commas"),
+    "require": ("BACKEND", "fail if an item of this backend is skipped, or if none runs"),
+    "examples": ("N", "examples to draw per item, beside the pinned ones (default: the suite's, or 20)"),
+    "seed": ("SEED", "a whole number, or 'random' (default: 0)"),
+    "timeout": ("SECONDS", "the limit for each step of a candidate (default: 120)"),
+    "replay": ("EXAMPLE", "run only this example: a replay bundle's path, or sizes as in batch=1,seq=3,seed=7"),
+}
+
+
+def add_options(parser: pytest.Parser) -> None:
+    group = parser.getgroup("parity", "parity suites")
+    for name, (metavar, text) in _HELP.items():
+        group.addoption(f"--parity-{name}", metavar=metavar, help=text, action="append" if name in _LISTS else "store")
+        parser.addini(f"parity_{name}", help=text, default="")
+
+
+def _count(text: str) -> int:
+    if not text.isdigit():
+        raise ValueError("Give a whole number, 0 or more.")
+    return int(text)
+
+
+def _seconds(text: str) -> float:
+    if not re.fullmatch(r"\d+\.?\d*|\.\d+", text) or not 0 < float(text) < 1e6:
+        raise ValueError("Give a number of seconds, above 0 and below a million.")
+    return float(text)
+
+
+def _words(text: str) -> tuple[str, ...]:
+    return tuple(text.replace(",", " ").split())
+
+
+def _folder(path: Path) -> Path:
+    if blocker := next((part for part in (path, *path.parents) if part.exists() and not part.is_dir()), None):
+        raise ValueError(f"{blocker} is a file. Give a folder.")
+    return path
+
+
+def read_options(config: pytest.Config) -> Options:
+    values: dict[str, Any] = {}
+    for name in _HELP:
+        given = config.getoption(f"parity_{name}")
+        # As with pytest's own options, a path in the ini file is relative to that file's project.
+        base = config.rootpath if given is None else config.invocation_params.dir
+        text = ",".join(given) if isinstance(given, list) else given or _ini(config, f"parity_{name}")
+        readers: dict[str, Callable[[str], Any]] = {
+            "report": lambda text, base=base: _folder(base / Path(text).expanduser()),  # type: ignore[misc]
+            "dtype": lambda text: tuple(map(canonical_name, _words(text))),
+            "examples": _count,
+            "seed": lambda text: random.SystemRandom().randrange(10**6) if text == "random" else _count(text),
+            "timeout": _seconds,
+            "replay": lambda text, base=base: _replay(text, base),  # type: ignore[misc]
+        }
+        try:
+            if text:
+                values[name] = readers.get(name, _words)(text.strip())
+        except ValueError as error:
+            source = f"parity_{name} in the ini file" if given is None else f"--parity-{name}"
+            raise pytest.UsageError(f"{source} is {text!r}. {error}") from None
+    if hasattr(config, "workerinput"):
+        values["seed"] = config.workerinput[SEED_FOR_WORKERS]
+    return Options(**values)
+
+
+def _ini(config: pytest.Config, name: str) -> str:
+    try:
+        value = config.getini(name)
+    except TypeError as error:
+        raise pytest.UsageError(f'{error}. Write it as a string, such as {name} = "5".') from None
+    return ",".join(value) if isinstance(value, list) else str(value)
+
+
+def _replay(text: str, base: Path) -> dict[str, int] | Path:
+    if re.fullmatch(r"\w+=\d+([ ,]+\w+=\d+)*", text):
+        return {name: int(value) for name, value in re.findall(r"(\w+)=(\d+)", text)}
+    from parity import ReplayError, load_replay
+
+    try:
+        load_replay(base / text)
+    except ReplayError as error:
+        raise ValueError(str(error)) from None
+    return base / text

@@ -1,0 +1,140 @@
+"""Selects items, carries their results across xdist, and reports at the end."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from dataclasses import replace
+from importlib import metadata
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from parity.errors import suggest
+from parity.plugin.options import OPTIONS, SEED_FOR_WORKERS
+
+if TYPE_CHECKING:
+    from parity.results.model import Result
+
+RESULT: pytest.StashKey[Result] = pytest.StashKey()
+_COLOURS = {
+    "passed": "green",
+    "failed": "red",
+    "error": "red",
+    "inconclusive": "yellow",
+    "skipped": "yellow",
+    "known_fault": "purple",
+}
+
+
+def _is_of(result: Result, backends: tuple[str, ...]) -> bool:
+    return result.backend in backends or result.backend_label in backends
+
+
+class Reporter:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config, self._options = config, config.stash[OPTIONS]
+        self._results: dict[str, Result] = {}
+        self._problems: list[str] = []
+        self._page: str | None = None
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        node.workerinput[SEED_FOR_WORKERS] = self._options.seed
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        options = self._options
+        results = {item: item.stash[RESULT] for item in items if RESULT in item.stash}
+        unwanted = [
+            item
+            for item, result in results.items()
+            if (options.backend and not _is_of(result, options.backend))
+            or (options.dtype and result.dtype not in options.dtype)
+        ]
+        if unwanted:
+            self._config.hook.pytest_deselected(items=unwanted)
+            items[:] = [item for item in items if item not in set(unwanted)]
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
+        report = yield
+        result = item.stash.get(RESULT, None)
+        if result is None or (report.when == "teardown" and report.passed):
+            return report
+        if report.when == "setup" and report.passed:
+            # This stands if the process dies before it can send the real result.
+            result = replace(
+                result, status="error", reason="The item did not finish: its process ended or was interrupted."
+            )
+        elif report.skipped and not hasattr(report, "wasxfail"):
+            result = replace(result, status="skipped", reason=report.longrepr[2].removeprefix("Skipped: "))
+        elif call.excinfo is not None and (result.passed or not result.reason):
+            result = replace(result, status="error", reason=call.excinfo.exconly())
+        if result.status == "skipped" and _is_of(result, self._options.require):
+            reason = f"--parity-require names {result.backend}, but this item would have been skipped: {result.reason}"
+            result, report.outcome, report.longrepr = replace(result, status="failed", reason=reason), "failed", reason
+        report.parity_result = result.to_dict()
+        return report
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if (data := getattr(report, "parity_result", None)) is not None:
+            from parity.results.model import Result
+
+            self._results[report.nodeid] = Result.from_dict(data)
+
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
+        options, results = self._options, list(self._results.values())
+        if hasattr(self._config, "workerinput") or self._config.option.collectonly:
+            return
+        cut_short = (
+            exitstatus in (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.INTERNAL_ERROR)
+            or session.shouldfail
+            or session.shouldstop
+        )
+        if not cut_short:
+            self._problems += self._unmet(results)
+        if options.report is not None:
+            from parity.reports.files import environment, write_report
+
+            try:
+                self._page = str(
+                    write_report(options.report, results, environment(options.seed), complete=not cut_short)
+                )
+            except OSError as error:
+                self._problems.append(
+                    f"The report could not be written to {options.report}: {error}. Free some space or choose another folder."
+                )
+        if self._problems and exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def _unmet(self, results: list[Result]) -> list[str]:
+        """A misspelled backend would otherwise select or require nothing, and the run would stay green."""
+        options, problems = self._options, []
+        ran = {name for result in results for name in (result.backend, result.backend_label)}
+        if {*options.require, *options.backend} <= ran:
+            return []
+        known = sorted(ran | set(metadata.entry_points(group="parity.backends").names))
+        for option, names in (("require", options.require), ("backend", options.backend)):
+            for name in names:
+                if name not in (ran if option == "require" else known):
+                    hint = "Check the paths and filters that select items." if name in known else suggest(name, known)
+                    problems.append(f"--parity-{option} names {name!r}, but no item of that backend ran. {hint}")
+        return problems
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if not (self._results or self._problems or self._page):
+            return
+        terminalreporter.section(f"parity (seed {self._options.seed})")
+        if self._results:
+            import shutil
+
+            from parity.reports.terminal import summary
+
+            for line in summary(list(self._results.values()), shutil.get_terminal_size().columns):
+                for text, status in line:
+                    terminalreporter.write(text, **({_COLOURS[status]: True} if status else {}))
+                terminalreporter.write("\n")
+        for problem in self._problems:
+            terminalreporter.write_line(problem, red=True)
+        if self._page:
+            terminalreporter.write_line(f"Report: {self._page}")

@@ -1,0 +1,1 @@
+"""What the reference computes, how exactly, and how far rounding alone can move it."""

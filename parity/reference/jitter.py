@@ -1,0 +1,68 @@
+"""Rounding errors as another correct implementation might have made them."""
+
+from __future__ import annotations
+
+import math
+import random
+
+import torch
+
+from parity.dtypes import rounding_unit
+from parity.suite.budgets import INTEGER_LEVELS, Noise
+
+_TF32_UNIT = 2.0**-11
+# Adding n terms one by one errs like n/2 roundings, and in a tree like log n. With the verdict's margin on top, this
+# many terms per rounding admits the worst order.
+_TERMS_PER_ROUNDING = 8
+
+
+class Jitter:
+    """One draw of rounding errors, applied to float64 values."""
+
+    def __init__(self, seed: int, noise: Noise) -> None:
+        self._random = random.Random(seed)
+        self._noise = noise
+
+    def unit(self, dtype: torch.dtype, terms: float = 1.0, product: bool = False) -> float:
+        """The relative error of an op that returns `dtype` and sums so many `terms`."""
+        noise = self._noise
+        # A float64 lane cannot show less than a few of its own roundings.
+        unit = max(rounding_unit(dtype), 2.0**-51)
+        running = min(unit, rounding_unit(torch.float32))
+        if noise.arithmetic is not None:
+            unit = max(unit, rounding_unit(noise.arithmetic))
+        if noise.tf32 and product and dtype == torch.float32:
+            unit = max(unit, _TF32_UNIT)
+        if noise.accumulate is not None:
+            running = max(running, rounding_unit(noise.accumulate))
+        return math.sqrt(unit**2 + (terms - 1) / _TERMS_PER_ROUNDING * running**2)
+
+    def round(self, values: torch.Tensor, dtype: torch.dtype, unit: float) -> torch.Tensor:
+        """`values` with relative errors of size `unit`.
+
+        They are really rounded, to a grid of random scale. So equal values get equal errors, zeros stay zeros, and
+        float16 loses its subnormals, all as in a real run.
+        """
+        if values.is_complex():
+            return torch.complex(self.round(values.real, dtype, unit), self.round(values.imag, dtype, unit))
+        grid = torch.float16 if torch.float16 in (dtype, self._noise.arithmetic) else torch.float32
+        scale = 2 ** self._random.uniform(-0.5, 0.5)
+        scaled = values * scale
+        error = scaled.to(grid).double().sub_(scaled).nan_to_num_(0.0, 0.0, 0.0)
+        return torch.add(values, error, alpha=unit / rounding_unit(grid) / scale)
+
+    def quantize(self, weight: torch.Tensor) -> torch.Tensor:
+        """`weight` as the declared format would store it, with one scale for the whole tensor."""
+        stored = str(self._noise.weights)
+        if stored not in INTEGER_LEVELS:
+            return self.round(weight, torch.float32, rounding_unit(getattr(torch, stored)))
+        step = weight.abs().max() / INTEGER_LEVELS[stored]
+        return weight + step * (torch.rand(weight.shape, generator=self._stream()).to(weight) - 0.5)
+
+    def transmit(self, values: torch.Tensor) -> torch.Tensor:
+        """`values` after the declared wire codec."""
+        size = self._noise.wire * values.nan_to_num(0.0, 0.0, 0.0).abs().square().mean().sqrt()
+        return values + size * torch.randn(values.shape, generator=self._stream()).to(values)
+
+    def _stream(self) -> torch.Generator:
+        return torch.Generator().manual_seed(self._random.getrandbits(32))

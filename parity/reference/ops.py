@@ -1,0 +1,116 @@
+"""What the shadow run needs to know about each ATen operator."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# These move, pick or flip values, and round nothing.
+_EXACT = _names("""
+    _to_copy copy clone contiguous cat stack index index_select gather embedding take masked_select masked_scatter
+    masked_fill index_fill index_copy scatter where fill zero tril triu flip roll repeat repeat_interleave
+    constant_pad_nd reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d slice_backward
+    select_backward diagonal_backward slice_scatter select_scatter diag_embed pixel_shuffle pixel_unshuffle im2col
+    _unsafe_index upsample_nearest1d upsample_nearest2d upsample_nearest3d neg abs relu threshold threshold_backward
+    hardtanh hardtanh_backward clamp clamp_min clamp_max maximum minimum fmax fmin max min amax amin aminmax topk sort
+    kthvalue median cummax cummin max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d sign sgn round
+    floor ceil trunc nan_to_num copysign complex conj_physical unsafe_split unsafe_chunk split_with_sizes_copy
+""")
+# These jump at some value of an operand, so that a rounding error there has an effect of order one.
+_STEPS = _names("""
+    threshold threshold_backward leaky_relu_backward hardtanh_backward hardswish_backward hardsigmoid_backward
+    elu_backward _prelu_kernel_backward hardshrink hardshrink_backward softshrink_backward sign sgn round floor ceil
+    trunc frac remainder fmod heaviside gt ge lt le
+""")
+# Element by element, though torch does not tag them so.
+_ELEMENTWISE = _names("""
+    gelu gelu_backward silu silu_backward mish mish_backward softplus softplus_backward elu elu_backward leaky_relu
+    leaky_relu_backward hardswish hardswish_backward hardsigmoid hardsigmoid_backward log_sigmoid_forward
+    log_sigmoid_backward glu glu_backward rsub _prelu_kernel native_dropout_backward _to_copy copy clone masked_fill
+""")
+# Beside the elementwise ones, these take the masks and indices of a jittered run in place of the real run's.
+_FOLLOW_LANE = _names("""
+    sum max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d max_pool2d_with_indices_backward
+    max_pool3d_with_indices_backward adaptive_max_pool2d_backward
+""")
+_PRODUCTS = _names("mm bmm addmm baddbmm addbmm mv addmv dot vdot _grouped_mm _addmm_activation")
+_VALUELESS = _names("""
+    empty_like zeros_like ones_like full_like rand_like randn_like randint_like new_empty new_empty_strided new_zeros
+    new_ones new_full _unsafe_view lift_fresh isnan isinf _assert_async _assert_tensor_metadata
+""")
+CHOICES = _names("argmax argmin max min topk sort")
+
+
+@dataclass(frozen=True)
+class Op:
+    name: str
+    arguments: tuple[Any, ...]
+    written: tuple[str, ...]
+    """The arguments that it changes in place."""
+    passive: bool
+    """It makes views, or its result does not depend on its operands' values."""
+    exact: bool
+    step: bool
+    elementwise: bool
+    follows_lane: bool
+    product: bool
+    seeded: bool
+
+    def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """The value of every argument by name, defaults included."""
+        defaults = {argument.name: argument.default_value for argument in self.arguments}
+        return defaults | dict(zip(defaults, args, strict=False)) | kwargs
+
+    def draws(self, bound: dict[str, Any]) -> bool:
+        """Whether this call draws random numbers. Attention and recurrent kernels do only with dropout."""
+        return self.seeded and bool(bound.get("dropout_p", bound.get("dropout", True)))
+
+
+@functools.cache
+def describe(func: Any) -> Op:
+    schema = func._schema
+    name = schema.name.partition("::")[2].removesuffix("_")
+    aten = schema.name.startswith("aten::")
+    elementwise = torch.Tag.pointwise in func.tags or name in _ELEMENTWISE or name in _STEPS
+    return Op(
+        name=name if aten else schema.name,
+        arguments=tuple(schema.arguments),
+        written=tuple(a.name for a in schema.arguments if a.alias_info is not None and a.alias_info.is_write),
+        passive=func.is_view or torch.Tag.inplace_view in func.tags or (aten and name in _VALUELESS),
+        exact=aten and name in _EXACT and "reduce" not in schema.overload_name,
+        step=aten and name in _STEPS,
+        elementwise=elementwise,
+        follows_lane=elementwise or name in _FOLLOW_LANE,
+        product=name in _PRODUCTS or "convolution" in name,
+        seeded=torch.Tag.nondeterministic_seeded in func.tags,
+    )
+
+
+def terms(op: Op, operands: Sequence[torch.Tensor], results: Sequence[torch.Tensor], bound: dict[str, Any]) -> float:
+    """About how many terms each element of the result is a sum of."""
+    sizes = sorted((max(operand.numel(), 1) for operand in operands), reverse=True)
+    out = max(min(result.numel() for result in results), 1) if results else 1
+    if op.name in _PRODUCTS:
+        return operands[-2].shape[-1]
+    if op.product:
+        # An (m, k) by (k, n) product has mk * kn / mn = k^2, and a convolution is such a product.
+        return max(math.sqrt(sizes[0] * sizes[1] / out), sizes[0] / out)
+    if (
+        isinstance(bound.get("dim"), int)
+        and operands[0].ndim > bound["dim"] >= -operands[0].ndim
+        and "index" not in bound
+    ):
+        return operands[0].shape[bound["dim"]]
+    if "attention" in op.name:
+        return max(operands[0].shape[-2:] + operands[2].shape[-2:])
+    return max(sizes[0] / out, 1.0)

@@ -1,0 +1,49 @@
+"""Put a declared wire codec's noise on whatever crosses the candidate's boundary, in both directions."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from parity.errors import RunError, suggest
+from parity.observations.subject import Subject
+from parity.paths import Inputs, leaves, map_tensors
+from parity.reference.jitter import Jitter
+from parity.reference.shadow import Shadow
+from parity.suite.budgets import Noise
+
+
+def wired(
+    call: Callable[[tuple[Any, ...], dict[str, Any]], Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    subject: Subject,
+    shadow: Shadow,
+    noise: Noise,
+) -> Any:
+    def sent(tensor: torch.Tensor) -> torch.Tensor:
+        received = tensor.clone()
+        shadow.disturb(received, Jitter.transmit)
+        return received
+
+    def cross(_: str, tensor: torch.Tensor) -> torch.Tensor:
+        if not tensor.is_floating_point():
+            return tensor
+        received = sent(tensor)
+        if received.requires_grad:
+            received.register_hook(sent)
+        return received
+
+    def cross_all(output: Any) -> Any:
+        return map_tensors(output, leaves(output, ""), cross)
+
+    with contextlib.ExitStack() as hooks:
+        for name in noise.wire_after:
+            if name not in subject.modules:
+                raise RunError(f"Noise(wire_after=...) names the module {name!r}. {suggest(name, subject.modules)}")
+            hooks.enter_context(subject.modules[name].register_forward_hook(lambda _, __, output: cross_all(output)))
+        inputs = Inputs(args, kwargs).map(cross)
+        return cross_all(call(inputs.args, inputs.kwargs))

@@ -1,0 +1,1 @@
+"""Results as a terminal table, JSON and HTML. Nothing here imports torch."""

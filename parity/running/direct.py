@@ -1,0 +1,122 @@
+"""Parity without a suite: one call, on modules and inputs that the user already has."""
+
+from __future__ import annotations
+
+import contextlib
+import getpass
+import os
+import re
+import shlex
+import shutil
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+from parity import dtypes
+from parity.adapter.backend import Backend
+from parity.adapter.local import Local
+from parity.errors import InvalidArgument, ParityFailure
+from parity.observations.loading import Given
+from parity.observations.subject import Subject
+from parity.paths import Inputs
+from parity.results.model import Result
+from parity.running.experiment import Experiment, Settings
+from parity.suite.budgets import Noise
+from parity.suite.case import Call, Case, Tolerances, WeightMapping
+
+_KEPT_REPLAYS = 20
+
+
+def check(
+    reference: Callable[..., Any],
+    candidate: Callable[..., Any],
+    args: Sequence[Any] | torch.Tensor = (),
+    kwargs: Mapping[str, Any] | None = None,
+    dtype: torch.dtype | str | None = None,
+    backend: Backend | None = None,
+    *,
+    checks: Sequence[str] | None = None,
+    weights: WeightMapping | None = None,
+    call: Call | None = None,
+    tolerance: Tolerances | None = None,
+    noise: Noise | None = None,
+    train: bool = False,
+    ignore: Sequence[str] = (),
+    missing_grads: Literal["fail", "zero"] = "fail",
+    modules: Mapping[str, str] | None = None,
+    seed: int = 0,
+    timeout: float = 120.0,
+) -> Result:
+    """Compare two modules or functions, forward and backward, with the weights that they have. Neither is modified.
+
+    `dtype` casts parameters and floating inputs on both sides. This raises only for invalid arguments: look at
+    `passed`, or print the result. The keyword options are those of `Case`.
+    """
+    __tracebackhide__ = True
+    for name, side in (("reference", reference), ("candidate", candidate)):
+        if not callable(side) or isinstance(side, type):
+            raise InvalidArgument(
+                f"{name}={side!r:.80} must be a module or a function. To compare tensors, use parity.assert_close."
+            )
+    if not isinstance(args, tuple | list | torch.Tensor):
+        raise InvalidArgument(
+            f"args is a {type(args).__name__}, but must be a tuple of arguments. Write args=(x,), or use kwargs=."
+        )
+    if not (kwargs is None or isinstance(kwargs, Mapping)):
+        raise InvalidArgument(f"kwargs is a {type(kwargs).__name__}, but must be a dict of keyword arguments.")
+    if not (backend is None or isinstance(backend, Backend)):
+        raise InvalidArgument(f"backend={backend!r} must be a Backend instance, such as parity.Local('cpu').")
+    if not (isinstance(seed, int) and seed >= 0 and isinstance(timeout, int | float) and timeout > 0):
+        raise InvalidArgument(
+            f"seed={seed!r} must be a whole number, 0 or more, and timeout={timeout!r} above 0 seconds."
+        )
+    if isinstance(checks, Sequence) and "round_trip" in checks:
+        raise InvalidArgument("round_trip builds a fresh reference, which takes a factory. Use a Suite.")
+    inputs = Inputs((args,) if isinstance(args, torch.Tensor) else tuple(args), dict(kwargs or {}))
+    first, second = Subject(reference, given=True), Subject(candidate, given=True)
+    second.adopt_names(first, parameters=weights is None)
+    case = Case(
+        " vs ".join(getattr(side, "__name__", type(side).__name__) for side in (candidate, reference)),
+        Given(first),
+        Given(second),
+        inputs,
+        checks=checks,
+        weights=weights,
+        call=call,
+        tolerance=tolerance,
+        noise=Noise() if noise is None else noise,
+        train=train,
+        ignore=ignore,
+        missing_grads=missing_grads,
+        modules=modules or {},
+    )
+    floating = (t.dtype for t in (*first.parameters.values(), *inputs.tensors().values()) if t.is_floating_point())
+    test = re.sub(r" \(\w+\)$", "", os.environ.get("PYTEST_CURRENT_TEST", ""))
+    experiment = Experiment(
+        id=test or case.name,
+        suite_name="check",
+        case=case,
+        backend=backend or Local(),
+        dtype=None if dtype is None else dtypes.resolve(dtype),
+        native_dtype=next(floating, torch.float32),
+    )
+    folder = Path(tempfile.gettempdir()) / f"parity-replays-{getpass.getuser()}"
+    command = f"pytest {shlex.quote(test)}" if test else None
+    result = experiment.run_once(Settings(timeout=timeout, seed=seed, replay_folder=folder, command=command))
+    if result.failure is not None:
+        with contextlib.suppress(OSError):
+            for stale in sorted(folder.iterdir(), key=lambda path: -path.stat().st_mtime)[_KEPT_REPLAYS:]:
+                shutil.rmtree(stale)
+    return result
+
+
+def assert_parity(reference: Callable[..., Any], candidate: Callable[..., Any], *args: Any, **kwargs: Any) -> Result:
+    """`check`, raising `ParityFailure` (an AssertionError) unless the result is a pass."""
+    __tracebackhide__ = True
+    result = check(reference, candidate, *args, **kwargs)
+    if not result.passed:
+        raise ParityFailure(result)
+    return result

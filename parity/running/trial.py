@@ -1,0 +1,163 @@
+"""One example on one backend: the reference's baseline, the candidate's observations, and their comparison."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from parity.adapter.backend import Backend
+from parity.comparisons.checks import CHECKS
+from parity.comparisons.judge import Pair, widen_budgets
+from parity.errors import RunError, as_run_error
+from parity.observations.job import Job
+from parity.observations.loading import Given, survey
+from parity.observations.observation import Observation
+from parity.observations.pieces import Piece
+from parity.reference.baseline import Baseline
+from parity.results.model import Comparison
+from parity.values.inputs import rounded
+from parity.values.weights import to_candidate
+
+
+class Trial:
+    """Making one runs the reference. `judge` runs the candidate."""
+
+    def __init__(self, backend: Backend, job: Job) -> None:
+        self.backend, self.noise = backend, backend.noise | job.case.noise
+        self.observations: list[Observation] = []
+        self.pairs: list[Pair] = []
+        self.comparisons: list[Comparison] = []
+        self.notes: list[str] = []
+        try:
+            self._run_reference(job)
+        except RunError as error:
+            if job.cast_buffers or job.dtype in (None, torch.float32) or not error.shrinkable:
+                raise
+            try:
+                self._run_reference(replace(job, cast_buffers=True))
+            except RunError:
+                raise error from None
+            self.notes.append("All buffers were cast to the tested dtype, because the reference cannot run otherwise.")
+
+    def _run_reference(self, job: Job) -> None:
+        try:
+            self.reference = self.backend.load_reference(job)
+            if not isinstance(job.case.reference, Given):
+                redrawn, cached = survey(job, self.reference)
+                job = replace(job, weights=self.reference.weights(), cached_reference=cached)
+                if self.reference.parameters and not redrawn:
+                    self.notes = ["The reference's own weights were used, not redrawn."]
+        except BaseException as error:
+            raise as_run_error(error, "The reference's factory") from None
+        self.baseline = Baseline(self.reference, job, self.noise)
+        outputs = {path: self.baseline.expected[path] for path in self.baseline.observation.outputs}
+        tensors = job.inputs.tensors() | {path: e.real for path, e in outputs.items() if hasattr(e, "real")}
+        if job.case.layout:
+            tensors |= to_candidate(job.weights, job.case.weights)
+        shapes = {path: tuple(t.shape) for path, t in tensors.items() if isinstance(t, torch.Tensor)}
+        self.job = replace(job, output_grads=self.baseline.job.output_grads, shapes=shapes)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype under test, also where the subjects were left in their own."""
+        tensors = (*self.reference.parameters.values(), *self.job.inputs.tensors().values())
+        return self.job.dtype or next((t.dtype for t in tensors if t.is_floating_point()), torch.float32)
+
+    def close(self) -> None:
+        self.reference.cleanup.close()
+
+    def variant(self, **changes: Any) -> Trial:
+        """The same example with some of its job changed. A new `dtype` keeps the values."""
+        job = replace(self.job, **changes)
+        if job.dtype != self.job.dtype:
+            job = replace(job, inputs=job.inputs.map(lambda _, tensor: rounded(tensor, job.dtype)), output_grads={})
+        return Trial(self.backend, job)
+
+    def observe(self, **changes: Any) -> list[Observation]:
+        """Load and run a fresh candidate."""
+        job, backend = replace(self.job, **changes), self.backend
+        try:
+            candidate = backend.load_candidate(job)
+        except BaseException as error:
+            raise as_run_error(error, f"Loading the candidate on the backend {backend.name!r}") from None
+        try:
+            observations = backend.run(candidate, job)
+        except BaseException as error:
+            raise as_run_error(error, "The candidate") from None
+        if not (
+            isinstance(observations, Sequence)
+            and observations
+            and all(isinstance(o, Observation) for o in observations)
+        ):
+            raise RunError(
+                f"{type(backend).__name__}.run of the backend {backend.name!r} returned {observations!r:.80}. "
+                "It must return a list with one Observation per rank."
+            )
+        return list(observations)
+
+    def judge(self, observations: list[Observation] | None = None) -> list[Comparison]:
+        self.observations = observations or self.observe()
+        self.comparisons = self.backend.compare(self)
+        return self.comparisons
+
+    @property
+    def mismatches(self) -> list[Comparison]:
+        return [comparison for comparison in self.comparisons if not comparison.passed]
+
+    def failing_pairs(self) -> list[Pair]:
+        failing = {(c.check, c.tensor, tuple(c.ranks)) for c in self.mismatches}
+        return [pair for pair in self.pairs if (pair.check, pair.path, pair.copy.ranks) in failing]
+
+    def run_checks(self) -> list[Comparison]:
+        """What `Backend.compare` does by default."""
+        found = self._collect()
+        if (
+            self.baseline.choices.made
+            and any(pair.excess() > 1 for pair in self.pairs)
+            and (choices := self._choices())
+        ):
+            self.follow(choices)
+            found = self._collect()
+        widen_budgets(self.pairs, self.baseline)
+        return [item.comparison() if isinstance(item, Pair) else item for item in found]
+
+    def follow(self, choices: Sequence[torch.Tensor]) -> None:
+        """Run the reference again, making the candidate's `choices` wherever they are near-ties."""
+        self.baseline = Baseline(self.reference, self.job, self.noise, choices)
+
+    def again(self, **changes: Any) -> Trial:
+        """A copy with the `pairs` of another run of the candidate, which are not judged."""
+        other = copy.copy(self)
+        other.job = replace(self.job, checks=tuple(c for c in self.job.checks if c in ("forward", "backward")))
+        other.observations = other.observe(**changes)
+        other._collect()
+        return other
+
+    def _collect(self) -> list[Pair | Comparison]:
+        found = [item for name in self.job.checks for item in CHECKS[name].compare(self)]
+        self.pairs = [item for item in found if isinstance(item, Pair)]
+        return found
+
+    def _choices(self) -> list[torch.Tensor]:
+        """Whatever shows what the candidate chose: its integer outputs, and the top-k calls that it made."""
+        runs = self.observations
+        if not any(observation.choices for observation in runs):
+            with contextlib.suppress(RunError):
+                runs = self.observe(probe=True, output_grads={})
+        outputs = [[o.local if isinstance(o, Piece) else o for o in run.outputs.values()] for run in self.observations]
+        by_rank = [
+            [o for o in values if isinstance(o, torch.Tensor) and o.dtype in (torch.int32, torch.int64)] + run.choices
+            for values, run in zip(outputs, runs, strict=True)
+        ]
+        # Ranks that split the rows between them each made a part of one choice.
+        joined = [
+            torch.cat(parts)
+            for parts in zip(*by_rank, strict=False)
+            if len(parts) > 1 and parts[0].ndim and len({part.shape[1:] for part in parts}) == 1
+        ]
+        return by_rank[0] + joined

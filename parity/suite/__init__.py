@@ -1,0 +1,1 @@
+"""What users declare: suites, cases, dims, inputs, layouts and budgets."""

@@ -1,0 +1,107 @@
+"""One reference, one candidate, and how to call and compare them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Literal
+
+import torch
+
+from parity.errors import InvalidArgument, suggest
+from parity.paths import grad_of, matches
+from parity.suite.budgets import Noise, Tolerance, as_tolerances
+from parity.suite.factories import Factory
+from parity.suite.layouts import Layout, validate_layouts
+
+CHECK_NAMES = ("forward", "backward", "replicas", "round_trip", "decode", "generate")
+Side = Literal["reference", "candidate"]
+StateDict = dict[str, torch.Tensor]
+WeightMapping = Mapping[str, str] | Callable[[StateDict], Mapping[str, torch.Tensor]]
+Call = Callable[..., Any] | Mapping[Side, Callable[..., Any]]
+Tolerances = Tolerance | Literal["exact"] | Mapping[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """A candidate that should compute what a reference does. See docs/suites.md for each option."""
+
+    name: str
+    reference: Factory
+    candidate: Factory
+    inputs: Any
+    _: KW_ONLY
+    checks: Sequence[str] | None = None
+    weights: WeightMapping | None = None
+    call: Call | None = None
+    tolerance: Tolerances | None = None
+    noise: Noise = field(default_factory=Noise)
+    train: bool = False
+    redraw: bool | None = None
+    layout: Mapping[str, Layout] = field(default_factory=dict)
+    ignore: Sequence[str] = ()
+    missing_grads: Literal["fail", "zero"] = "fail"
+    modules: Mapping[str, str] = field(default_factory=dict)
+    known_fault: str | None = None
+    marks: Sequence[Any] = ()
+
+    def __post_init__(self) -> None:
+        __tracebackhide__ = True
+        if not isinstance(self.name, str) or not self.name.strip():
+            raise InvalidArgument(f"A case's first argument is its name, a non-empty string, not {self.name!r}.")
+        try:
+            self._validate_callables()
+            self._validate_options()
+        except InvalidArgument as error:
+            raise InvalidArgument(f"Case {self.name!r}: {error}") from None
+
+    def _validate_callables(self) -> None:
+        for side in ("reference", "candidate"):
+            factory = getattr(self, side)
+            if isinstance(factory, torch.nn.Module) or not callable(factory):
+                raise InvalidArgument(
+                    f"{side} is a {type(factory).__name__}, but must be a function that builds the module, such as "
+                    "`lambda hidden: nn.Linear(hidden, 4)`. To compare modules that you have, call parity.check."
+                )
+        if isinstance(self.call, Mapping):
+            if not set(self.call) <= {"reference", "candidate"} or not all(map(callable, self.call.values())):
+                raise InvalidArgument(f"call={self.call!r} may map only 'reference' and 'candidate', to functions.")
+        elif self.call is not None and not callable(self.call):
+            raise InvalidArgument(f"call={self.call!r} must be a function of the module and the inputs.")
+        if not (self.weights is None or callable(self.weights) or _is_renaming(self.weights)):
+            raise InvalidArgument(
+                "weights must be a dict from the reference's names to the candidate's, or a function from the "
+                "reference's state dict to the candidate's."
+            )
+
+    def _validate_options(self) -> None:
+        for name in ("checks", "ignore", "marks"):
+            value = getattr(self, name)
+            if isinstance(value, str) or not (value is None or isinstance(value, Sequence)):
+                raise InvalidArgument(f"{name}={value!r} must be a list. Write {name}=[{value!r}].")
+        if self.checks is not None and not self.checks:
+            raise InvalidArgument("checks is empty, so nothing would be compared. Name a check or leave it out.")
+        for check in self.checks or ():
+            if check not in CHECK_NAMES:
+                raise InvalidArgument(f"There is no check {check!r}. {suggest(check, CHECK_NAMES)}")
+        if not isinstance(self.noise, Noise):
+            raise InvalidArgument(f"noise={self.noise!r} must be a parity.Noise, such as parity.Noise(tf32=True).")
+        if self.missing_grads not in ("fail", "zero"):
+            raise InvalidArgument(f"missing_grads={self.missing_grads!r} must be 'fail' or 'zero'.")
+        if not _is_renaming(self.modules):
+            raise InvalidArgument("modules must be a dict from the reference's module names to the candidate's.")
+        if self.known_fault is not None and not (isinstance(self.known_fault, str) and self.known_fault.strip()):
+            raise InvalidArgument(f"known_fault={self.known_fault!r} must be a sentence that says what is wrong.")
+        as_tolerances(self.tolerance)
+        validate_layouts(self.layout)
+
+    def caller(self, side: Side) -> Callable[..., Any] | None:
+        return self.call.get(side) if isinstance(self.call, Mapping) else self.call
+
+    def ignores(self, path: str) -> bool:
+        """Ignoring a tensor ignores its gradient too."""
+        return any(matches(pattern, path) or matches(grad_of(pattern), path) for pattern in self.ignore)
+
+
+def _is_renaming(value: object) -> bool:
+    return isinstance(value, Mapping) and all(isinstance(name, str) for pair in value.items() for name in pair)

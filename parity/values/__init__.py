@@ -1,0 +1,1 @@
+"""The weights, inputs and incoming gradients of an example, all drawn from its seed."""

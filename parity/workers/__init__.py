@@ -1,0 +1,1 @@
+"""Local worker processes: starting, calling with a deadline, logs and clean-up."""

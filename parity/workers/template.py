@@ -1,0 +1,113 @@
+"""The process that workers are forked from: `python -m parity.workers.template FD`.
+
+It imports torch once and never runs an op, because a process that has run one hangs when forked. It ends with its
+parent, and takes its workers along.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import faulthandler
+import importlib
+import json
+import os
+import select
+import shutil
+import signal
+import socket
+import sys
+import time
+import traceback
+from typing import Any, NoReturn
+
+from parity.errors import as_run_error
+from parity.workers import channel, shipping
+
+
+_PRELOAD = ("parity.adapter", "parity.suite.suite", "torch._dynamo", "torch.distributed.tensor.parallel")
+_PR_SET_PDEATHSIG = 1
+
+
+def main(control: socket.socket, folder: str) -> None:
+    parent, children = os.getppid(), set[int]()
+    for name in _PRELOAD:
+        with contextlib.suppress(ImportError):
+            importlib.import_module(name)
+    try:
+        while os.getppid() == parent:
+            if not select.select([control], [], [], 0.5)[0]:
+                continue
+            mark, descriptors, _, _ = socket.recv_fds(control, 1, 1)
+            if not mark:
+                return
+            request = json.loads(channel.receive(control)[0])
+            if "end" in request:
+                children.discard(request["end"])
+                answer = _end(request["end"])
+            elif answer := os.fork():
+                children.add(answer)
+                os.close(descriptors[0])
+            else:
+                control.close()
+                _become_worker(socket.socket(fileno=descriptors[0]), request)
+            channel.send(control, [str(answer).encode()])
+    finally:
+        for child in children:
+            _end(child)
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _end(child: int) -> int:
+    """Kill a worker and whatever it started, and return its exit code. Until it is reaped, its id cannot be reused."""
+    for kill in (os.killpg, os.kill):
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            kill(child, signal.SIGKILL)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+def _become_worker(connection: socket.socket, request: dict[str, Any]) -> NoReturn:
+    try:
+        os.setpgid(0, 0)
+        if sys.platform == "linux":
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        log, stacks = (os.open(request[name], os.O_WRONLY | os.O_CREAT | os.O_APPEND) for name in ("log", "stacks"))
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+        faulthandler.enable(stacks, all_threads=False)
+        faulthandler.register(signal.SIGUSR1, stacks, all_threads=True)
+        os.environ.clear()
+        os.environ.update(request["environment"], PARITY_WORKER="1")
+        _serve(connection, request["name"])
+    except (EOFError, ConnectionError):
+        os._exit(0)
+    except BaseException:
+        traceback.print_exc()
+    os._exit(1)
+
+
+def _serve(connection: socket.socket, name: str) -> None:
+    finder = shipping.SourceFinder()
+    sys.meta_path.insert(0, finder)
+    while True:
+        header, *frames = channel.receive(connection)
+        context = json.loads(header)
+        sys.path[:] = context["path"]
+        finder.sources |= context["sources"]
+        try:
+            os.chdir(context["folder"])
+            function, args = shipping.loads(frames)
+            del frames
+            # Imports are done, so the call's own time limit starts now.
+            channel.send(connection, [])
+            reply = shipping.dumps((None, function(*args)))[0]
+        except BaseException as error:
+            reply = shipping.dumps((time.time(), as_run_error(error, name)))[0]
+        function = args = None
+        channel.send(connection, reply)
+        del reply
+
+
+if __name__ == "__main__":
+    main(socket.socket(fileno=int(sys.argv[1])), sys.argv[2])
+    os._exit(0)
