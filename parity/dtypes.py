@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING
 
 from parity.errors import InvalidArgument, suggest
@@ -38,6 +39,7 @@ def resolve(dtype: object) -> torch.dtype:
     return resolved
 
 
+@functools.cache
 def rounding_unit(dtype: torch.dtype) -> float:
     """The largest relative error of one rounding to `dtype`."""
     import torch

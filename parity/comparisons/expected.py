@@ -95,6 +95,8 @@ class Expected:
             self.size = size_of(self.truth, weight=self.weight)
         self.own = self.error_of(real)
         self.draws: list[Size] = []
+        self.coarsened = False
+        """Some of the draws rounded every op to `dtype`."""
 
     def _weigh(self) -> torch.Tensor:
         """Leave out what is not finite, and scale a mask's fill values down so that they do not drown the rest."""
@@ -171,6 +173,10 @@ class Expected:
 
     def add_draw(self, lane: torch.Tensor, truth: torch.Tensor) -> None:
         self.draws.append(self.error_of(lane, truth))
+
+    def is_blank(self) -> bool:
+        """Whether the tensor is of half precision and zero in theory: its truth is lost in its noise."""
+        return self.dtype.itemsize == 2 and self.size.rms * 100 < self.allowed().rms
 
     def may_yet_allow(self, excess: float) -> bool:
         """Whether more draws could plausibly cover an error that is `excess` times the budget."""

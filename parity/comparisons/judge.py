@@ -175,7 +175,17 @@ def judge_by_tolerance(
 def widen_budgets(pairs: Sequence[Pair], baseline: Baseline) -> None:
     """Simulate rounding until every pair fits its budget, or it is plain that one never will."""
     while not baseline.exhausted and not baseline.unrepeatable:
-        over = [(pair, excess) for pair in pairs if (excess := pair.excess()) > 1]
-        if not over or (baseline.settled and not all(pair.expected.may_yet_allow(excess) for pair, excess in over)):
+        over = [(pair.expected, excess) for pair in pairs if (excess := pair.excess()) > 1]
+        # A tensor that is zero in theory is all cancellation. What is left of it depends on which intermediate was
+        # rounded to its dtype first, and no fault can hide there, so the reference's wider parts set it no standard.
+        blank = [e for e, _ in over if baseline.draws and isinstance(e, Expected) and e.is_blank() and not e.coarsened]
+        if not over:
             return
-        baseline.draw()
+        if blank:
+            baseline.draw(only=blank)
+            for expected in blank:
+                expected.coarsened = True
+        elif baseline.settled and not all(expected.may_yet_allow(excess) for expected, excess in over):
+            return
+        else:
+            baseline.draw()

@@ -143,12 +143,18 @@ class Baseline:
     def exhausted(self) -> bool:
         return not self._shadowed or self.draws >= MOST_DRAWS
 
-    def draw(self) -> None:
-        """Add some runs with simulated rounding to the budget of every tensor."""
+    def draw(self, only: Sequence[Expected] = ()) -> None:
+        """Add some runs with simulated rounding to the budget of every tensor.
+
+        With `only`, just those tensors get them, and every op rounds to their dtype, also those kept in a wider one.
+        """
         if not self._shadowed:
             return
-        for path, seen in _by_path(self._run(self._lanes, self.noise)).items():
+        noise = self.noise | Noise(arithmetic=only[0].dtype) if only else self.noise
+        for path, seen in _by_path(self._run(self._lanes, noise)).items():
             expected = self.expected.get(path)
+            if only and not any(expected is chosen for chosen in only):
+                continue
             if not (isinstance(seen, _Seen) and isinstance(expected, Expected | ExpectedExactly)):
                 continue
             if seen.lanes[0].shape != expected.real.shape:
@@ -158,7 +164,7 @@ class Baseline:
                 expected.add_draw(lane, seen.lanes[0])
             if not self.noise.autocast and self._moved(expected, torch.as_tensor(seen.real, dtype=expected.real.dtype)):
                 self.unrepeatable = self.unrepeatable or path
-        self.draws += self._lanes
+        self.draws += 0 if only else self._lanes
 
     @staticmethod
     def _moved(expected: Expected | ExpectedExactly, again: torch.Tensor) -> bool:

@@ -1,0 +1,207 @@
+"""How often the verdict raises a false alarm, misses a fault, or names the wrong kind, beside the usual rules.
+
+Run `python -m benchmarks.verdicts`. The exit code is 1 if a target is missed.
+"""
+
+from __future__ import annotations
+
+import argparse
+import math
+import multiprocessing
+import sys
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, replace
+
+import torch
+
+from benchmarks.catalog import Entry
+from benchmarks.catalog.faults import FAULTS as LOCAL_FAULTS
+from benchmarks.catalog.rewrites import REWRITES
+from benchmarks.catalog.rules import RIVALS, verdicts
+from parity.comparisons.expected import Expected
+from parity.dtypes import name_of
+from parity.examples.example import Example, Space
+from parity.examples.search import Next, search
+from parity.running.experiment import Experiment, Settings
+from parity.running.trial import Trial
+
+FAULTS = LOCAL_FAULTS
+ENTRIES = {entry.name: entry for entry in (*REWRITES, *FAULTS)}
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+OURS = "parity"
+KINDS = {
+    "scaled", "offset", "permuted", "confined", "partial", "zeros", "ranks_disagree", "gradient_missing", "nonfinite",
+    "nondeterministic", "precision_only", "lower_precision", "untied",
+}  # fmt: skip
+VISIBLE = 0.03
+
+
+@dataclass
+class Run:
+    entry: str
+    dtype: str
+    example: Example
+    passes: dict[str, bool]
+    error: float
+    """The candidate's largest relative RMS error against the truth, over the tensors that are not zero in theory."""
+    usage: float
+    floor_holds: bool | None
+    """Whether the same outputs fail once they are off by twice their detection floor."""
+
+
+def experiment_for(entry: Entry, dtype: torch.dtype) -> Experiment:
+    return Experiment(entry.name, "verdicts", entry.suite(dtype).cases[0], entry.backend, dtype)
+
+
+def run_examples(name: str, dtype: torch.dtype, count: int, seed: int) -> list[Run]:
+    """Judge `count` examples, drawn as a suite draws them."""
+    entry, runs = ENTRIES[name], []
+    experiment = experiment_for(entry, dtype)
+
+    def judge(example: Example) -> Next:
+        trial = Trial(entry.backend, experiment.job(example, timeout=600))
+        trial.judge()
+        passes = {OURS: not trial.mismatches} | verdicts(trial)
+        usage = max((comparison.usage or 0 for comparison in trial.comparisons), default=0)
+        runs.append(
+            Run(
+                name,
+                name_of(dtype),
+                example,
+                passes,
+                _error(trial),
+                usage,
+                _floor_holds(trial) if entry in REWRITES and len(runs) % 8 == 7 else None,
+            )
+        )
+        return Next.GO_ON
+
+    space = Space(entry.suite(dtype).dims, entry.backend.sizes)
+    search(space, [], count, zlib.crc32(f"{seed} {name} {dtype}".encode()), judge)
+    entry.backend.finish()
+    return runs
+
+
+def _error(trial: Trial) -> float:
+    if any(comparison.problem not in (None, "values", "replicas") for comparison in trial.comparisons):
+        return math.inf
+    pairs = [pair for pair in trial.pairs if isinstance(pair.expected, Expected)]
+    real = [pair for pair in pairs if pair.expected.own.rms < pair.expected.size.rms and pair.expected.size.rms > 1e-12]
+    return max((pair.error.rms / pair.expected.size.rms for pair in real), default=0.0)
+
+
+def _floor_holds(trial: Trial) -> bool | None:
+    floors = {c.tensor: c.allowed for c in trial.comparisons if c.check == "forward" and c.informative and c.allowed}
+    if trial.mismatches or not floors:
+        return None
+    observed = trial.observations[0]
+    outputs = {
+        path: (value.double() * (1 + 2 * floors[path])).to(value.dtype) if path in floors else value
+        for path, value in observed.outputs.items()
+    }
+    return not all(comparison.passed for comparison in trial.judge([replace(observed, outputs=outputs)]))
+
+
+def run_suite(name: str, seed: int) -> tuple[str, str, set[str]]:
+    """The status and the named kinds, from a suite with default settings."""
+    entry = ENTRIES[name]
+    result = experiment_for(entry, entry.dtype).run_suite(entry.suite(entry.dtype), Settings(timeout=600, seed=seed))
+    return (
+        name,
+        result.status,
+        {finding.kind for finding in (result.failure.findings if result.failure else ())} & KINDS,
+    )
+
+
+def _share(runs: Sequence[Run], holds: Callable[[Run], bool]) -> str:
+    return f"{100 * sum(map(holds, runs)) / len(runs):.2f}%" if runs else "-"
+
+
+def print_table(correct: list[Run], visible: list[Run]) -> None:
+    groups = [[run for run in correct if run.dtype == name_of(dtype)] for dtype in DTYPES]
+    caught = [[run for run in visible if run.dtype == name_of(dtype)] for dtype in DTYPES[1:]]
+    print("| rule | false alarms: fp32 | fp16 | bf16 | faults over 3% caught: fp16 | bf16 |\n|---|---|---|---|---|---|")
+    for rule in (OURS, *RIVALS):
+        cells = [_share(runs, lambda run: not run.passes[rule]) for runs in (*groups, *caught)]  # noqa: B023
+        print(f"| {rule} | {' | '.join(cells)} |")
+    print(f"| examples | {' | '.join(str(len(runs)) for runs in (*groups, *caught))} |\n")
+
+
+def report(correct: list[Run], faulty: list[Run], suites: list[tuple[str, str, set[str]]]) -> bool:
+    visible = [run for run in faulty if run.error > VISIBLE]
+    alarms, misses = [run for run in correct if not run.passes[OURS]], [run for run in visible if run.passes[OURS]]
+    owed = [(name, kinds) for name, _, kinds in suites if ENTRIES[name].kinds and ENTRIES[name].nameable]
+    unnamed = [name for name, kinds in owed if ENTRIES[name].kinds[0] not in kinds]
+    wrong = [f"{name}: {', '.join(extra)}" for name, _, kinds in suites if (extra := kinds - set(ENTRIES[name].kinds))]
+    uncaught = [f"{name}: {status}" for name, status, _ in suites if status != "failed"]
+    floors = [run for run in correct if run.floor_holds is not None]
+    for heading, lines in {
+        "False alarm": [f"{r.entry}, {r.dtype}, {r.example.as_dict()}: {r.usage:.2f}x the budget" for r in alarms],
+        "Missed": [
+            f"{r.entry}, {r.dtype}, {r.example.as_dict()}: error {r.error:.1%}, {r.usage:.2f}x the budget"
+            for r in misses
+        ],
+        "Not caught by its suite": uncaught,
+        "Kind not named": unnamed,
+        "Wrong kind": wrong,
+    }.items():
+        for line in lines:
+            print(f"{heading}: {line}")
+    print()
+    print_table(correct, visible)
+    targets = [
+        (f"false alarms on {len({r.entry for r in correct})} rewrites", len(alarms), len(correct), 0, 0.001),
+        ("half-precision runs with an error over 3% caught", len(visible) - len(misses), len(visible), 0.95, 1),
+        ("faults caught by a default suite", len(suites) - len(uncaught), len(suites), 1, 1),
+        ("right kind named", len(owed) - len(unnamed), len(owed), 0.8, 1),
+        ("wrong kind named", len(wrong), len(suites), 0, 0.05),
+        (
+            "outputs off by twice their detection floor caught",
+            sum(bool(r.floor_holds) for r in floors),
+            len(floors),
+            0,
+            1,
+        ),
+    ]
+    met = True
+    for what, count, total, low, high in targets:
+        if total:
+            target = f" (target: at most {high:.1%})" if high < 1 else f" (target: at least {low:.0%})" if low else ""
+            print(f"{what}: {count} of {total}, {count / total:.2%}{target}")
+            met &= low <= count / total <= high
+    return met
+
+
+def main(arguments: Iterable[str]) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--examples", type=int, default=40, help="per rewrite and dtype; faults get half as many")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--only", default="", help="run the entries whose name contains this")
+    parser.add_argument("--parts", default="rewrites,faults,suites")
+    options = parser.parse_args(list(arguments))
+    rewrites, faults, suites = (
+        [entry.name for entry in entries if options.only in entry.name and part in options.parts]
+        for part, entries in (("rewrites", REWRITES), ("faults", FAULTS), ("suites", FAULTS))
+    )
+    with ProcessPoolExecutor(
+        mp_context=multiprocessing.get_context("spawn"), initializer=torch.set_num_threads, initargs=(1,)
+    ) as pool:
+        correct = [
+            pool.submit(run_examples, name, dtype, options.examples, options.seed)
+            for name in rewrites
+            for dtype in DTYPES
+        ]
+        faulty = [
+            pool.submit(run_examples, name, dtype, options.examples // 2, options.seed)
+            for name in faults
+            for dtype in DTYPES[1:]
+        ]
+        judged = [pool.submit(run_suite, name, options.seed) for name in suites]
+        runs = [[run for job in jobs for run in job.result()] for jobs in (correct, faulty)]
+        return 0 if report(runs[0], runs[1], [job.result() for job in judged]) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
