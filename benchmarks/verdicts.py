@@ -16,9 +16,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from benchmarks.catalog import Entry
-from benchmarks.catalog.faults import FAULTS as LOCAL_FAULTS
-from benchmarks.catalog.rewrites import REWRITES
+from benchmarks.catalog import Entry, faults, ranks, rewrites
 from benchmarks.catalog.rules import RIVALS, verdicts
 from parity.comparisons.expected import Expected
 from parity.dtypes import name_of
@@ -27,7 +25,8 @@ from parity.examples.search import Next, search
 from parity.running.experiment import Experiment, Settings
 from parity.running.trial import Trial
 
-FAULTS = LOCAL_FAULTS
+REWRITES = rewrites.REWRITES + ranks.REWRITES
+FAULTS = faults.FAULTS + ranks.FAULTS
 ENTRIES = {entry.name: entry for entry in (*REWRITES, *FAULTS)}
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 OURS = "parity"
@@ -57,7 +56,7 @@ def experiment_for(entry: Entry, dtype: torch.dtype) -> Experiment:
 
 def run_examples(name: str, dtype: torch.dtype, count: int, seed: int) -> list[Run]:
     """Judge `count` examples, drawn as a suite draws them."""
-    entry, runs = ENTRIES[name], []
+    entry, runs = ENTRIES[name], list[Run]()
     experiment = experiment_for(entry, dtype)
 
     def judge(example: Example) -> Next:
@@ -181,7 +180,7 @@ def main(arguments: Iterable[str]) -> int:
     parser.add_argument("--only", default="", help="run the entries whose name contains this")
     parser.add_argument("--parts", default="rewrites,faults,suites")
     options = parser.parse_args(list(arguments))
-    rewrites, faults, suites = (
+    right, wrong, suites = (
         [entry.name for entry in entries if options.only in entry.name and part in options.parts]
         for part, entries in (("rewrites", REWRITES), ("faults", FAULTS), ("suites", FAULTS))
     )
@@ -189,13 +188,11 @@ def main(arguments: Iterable[str]) -> int:
         mp_context=multiprocessing.get_context("spawn"), initializer=torch.set_num_threads, initargs=(1,)
     ) as pool:
         correct = [
-            pool.submit(run_examples, name, dtype, options.examples, options.seed)
-            for name in rewrites
-            for dtype in DTYPES
+            pool.submit(run_examples, name, dtype, options.examples, options.seed) for name in right for dtype in DTYPES
         ]
         faulty = [
             pool.submit(run_examples, name, dtype, options.examples // 2, options.seed)
-            for name in faults
+            for name in wrong
             for dtype in DTYPES[1:]
         ]
         judged = [pool.submit(run_suite, name, options.seed) for name in suites]

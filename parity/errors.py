@@ -58,6 +58,11 @@ def suggest(name: object, known: Iterable[str]) -> str:
     return (f"Did you mean {close[0]!r}? " if close else "") + f"Known: {', '.join(known) or 'none'}."
 
 
+def is_plumbing(file: str) -> bool:
+    """Whether a traceback reads better without the frames of this file."""
+    return file.startswith((f"{Path(__file__).parent}/", "<frozen")) or file.endswith("torch/nn/modules/module.py")
+
+
 def as_run_error(error: BaseException, culprit: str) -> BaseException:
     """What to raise in place of `error`, which came out of code that `culprit` ("The reference") names."""
     # pytest.skip and importorskip raise a BaseException, which only the plugin may import.
@@ -68,7 +73,6 @@ def as_run_error(error: BaseException, culprit: str) -> BaseException:
     if isinstance(error, InvalidArgument):
         return RunError(str(error))
     report = traceback.TracebackException.from_exception(error)
-    ours = str(Path(__file__).parent) + "/"
-    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(ours)] or report.stack
+    report.stack[:] = [frame for frame in report.stack if not is_plumbing(frame.filename)] or report.stack
     headline = next(iter(str(error).strip().splitlines()), "")
     return RunError(f"{culprit} raised {type(error).__name__}: {headline}", "".join(report.format()), shrinkable=True)

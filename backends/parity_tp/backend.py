@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -22,7 +22,8 @@ class TensorParallel(Backend):
 
     `device` is "cpu" or "cuda", by default CUDA if there is any. `setup` and `teardown` run on each rank around a test
     item, and may ask for `rank`, `world_size`, `device`, `transport` and `mesh`. A `setup` that does not ask for `mesh`
-    runs before there is a process group, and may create it.
+    runs before there is a process group, and may create it. Such items get new ranks, which start sooner if the
+    modules that they need are named in `preload`.
     """
 
     name = "tp"
@@ -37,6 +38,7 @@ class TensorParallel(Backend):
         device: str | torch.device | None = None,
         setup: Callable[..., object] | None = None,
         teardown: Callable[..., object] | None = None,
+        preload: Sequence[str] = (),
     ) -> None:
         if mesh is not None and not (isinstance(mesh, Mapping) and mesh and all(isinstance(a, str) for a in mesh)):
             raise InvalidArgument(f"mesh={mesh!r} must name its axes, as in {{'dp': 2, 'tp': 2}}.")
@@ -59,6 +61,7 @@ class TensorParallel(Backend):
                 require_provided(hook, _HOOK_NAMES, f"The {name} function", "Give it a default.")
         self.sizes = {"world_size": self.world_size} | {f"{axis}_size": size for axis, size in self._axes.items()}
         self._device, self._setup, self._teardown = None if device is None else str(device), setup, teardown
+        self._preload = (preload,) if isinstance(preload, str) else tuple(preload)
         self._pool: Pool | None = None
 
     @property
@@ -70,7 +73,14 @@ class TensorParallel(Backend):
         device = self._device or ("cuda" if torch.cuda.is_available() else "cpu")
         # NCCL refuses two ranks on one GPU, and gloo can carry CUDA tensors.
         own_gpus = device == "cuda" and torch.cuda.device_count() >= self.world_size and dist.is_nccl_available()
-        return Plan(tuple(self._axes.items()), device, "nccl" if own_gpus else "gloo", self._setup, self._teardown)
+        return Plan(
+            tuple(self._axes.items()),
+            device,
+            "nccl" if own_gpus else "gloo",
+            self._setup,
+            self._teardown,
+            self._preload,
+        )
 
     def unavailable(self) -> str | None:
         if not (dist.is_available() and dist.is_gloo_available()):

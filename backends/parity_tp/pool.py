@@ -24,7 +24,7 @@ class Pool:
         # A store that a rank started would listen on every interface. Like torchrun, we host it, on our own socket.
         listener = socket.create_server(("127.0.0.1", 0))
         port = listener.getsockname()[1]
-        self._store: dist.TCPStore | None = dist.TCPStore(
+        self._store: object = dist.TCPStore(  # type: ignore[attr-defined]
             "127.0.0.1", port, is_master=True, wait_for_workers=False, timeout=timedelta(seconds=_JOIN_SECONDS),
             master_listen_fd=listener.detach(),
         )  # fmt: skip
@@ -37,10 +37,11 @@ class Pool:
             "WORLD_SIZE": str(plan.world_size),
             "LOCAL_WORLD_SIZE": str(plan.world_size),
         }
-        self.workers = Workers({
-            f"Rank {number}": shared | {"RANK": str(number), "LOCAL_RANK": str(plan.device_of(number).index or 0 if plan.device == "cuda" else number)}
+        environments = {
+            f"Rank {number}": shared | {"RANK": str(number), "LOCAL_RANK": str(plan.local_rank(number))}
             for number in range(plan.world_size)
-        })  # fmt: skip
+        }
+        self.workers = Workers(environments, plan.preload)
 
     def prepare(self, timeout: float) -> None:
         """Get ready for one run: join the ranks if they are new, and otherwise drop what the last run printed."""

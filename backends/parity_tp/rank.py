@@ -25,20 +25,23 @@ class Plan:
     transport: str
     setup: Callable[..., object] | None
     teardown: Callable[..., object] | None
+    preload: tuple[str, ...]
 
     @property
     def world_size(self) -> int:
         return math.prod(size for _, size in self.axes)
 
-    def device_of(self, rank: int) -> torch.device:
-        return torch.device("cuda", rank % torch.cuda.device_count()) if self.device == "cuda" else torch.device("cpu")
+    def local_rank(self, rank: int) -> int:
+        """Libraries take this for the index of the GPU, which ranks share when they outnumber the GPUs."""
+        return rank % torch.cuda.device_count() if self.device == "cuda" else rank
 
 
 class _Rank:
     def __init__(self, plan: Plan, folder: Path) -> None:
         self.plan, self.number = plan, int(os.environ["RANK"])
-        self.device = plan.device_of(self.number)
-        if self.device.type == "cuda":
+        self.device = torch.device(plan.device)
+        if plan.device == "cuda":
+            self.device = torch.device("cuda", plan.local_rank(self.number))
             torch.cuda.set_device(self.device)
         torch.set_num_threads(max(1, torch.get_num_threads() // plan.world_size))
         self.recorder = Recorder(folder, self.number)

@@ -112,35 +112,94 @@ def frozen_gain(reference: Any) -> Any:
 
 
 EXPERTS = {"experts": (3, 16)}
-FAR_APART = {"stride": 256}
 OFFSET = parity.normal("batch seq hidden", mean=8.0, std=1.0)
 
 REPORTED = [
-    decoders("soft-cap left out", {"attend": fused_attention}, {"attend": partial(attention, cap=30.0)}, source="huggingface/transformers#32865"),
-    decoders("causal mask lost without padding", {"attend": lambda q, k, v, allowed: fused_attention(q, k, v, allowed if not allowed[..., -1, :].all() else allowed | True)},
-             inputs=(X, parity.padding_mask("batch seq")), kinds=("confined",), nameable=False, source="huggingface/transformers#48769"),
-    Entry("rotary table rounded by .to()", lambda hidden: Decoder(hidden, Recipe(**FAR_APART)), lambda hidden, dtype: Decoder(hidden, Recipe(**FAR_APART)).to(dtype),  # type: ignore[arg-type]
-          dtype=BF16, kinds=("precision_only",), source="NVIDIA-NeMo/Automodel#2549"),
+    decoders(
+        "soft-cap left out",
+        {"attend": fused_attention},
+        {"attend": partial(attention, cap=30.0)},
+        source="huggingface/transformers#32865",
+    ),
+    decoders(
+        "causal mask lost without padding",
+        {
+            "attend": lambda q, k, v, allowed: fused_attention(
+                q, k, v, allowed if not allowed[..., -1, :].all() else allowed | True
+            )
+        },
+        inputs=(X, parity.padding_mask("batch seq")),
+        kinds=("confined",),
+        nameable=False,
+        source="huggingface/transformers#48769",
+    ),
+    Entry(
+        "rotary table rounded by .to()",
+        lambda hidden: Decoder(hidden, Recipe(stride=256)),
+        lambda hidden, dtype: Decoder(hidden, Recipe(stride=256)).to(dtype),
+        dtype=BF16,
+        kinds=("precision_only",),
+        source="NVIDIA-NeMo/Automodel#2549",
+    ),
     decoders("erf GELU for tanh GELU", {"activation": F.gelu}, source="huggingface/transformers#29402"),
     decoders("built-in norm epsilon", {"eps": 1e-5}, source="NVIDIA-NeMo/Megatron-Bridge#5712"),
     decoders("default rotary base", {"base": 1e4}, {"base": 1e6}, source="sgl-project/SpecForge@1712b656"),
-    Entry("balance loss doubled", Experts, SecondChoicesCountTwice, dims=EXPERTS, kinds=("scaled",), source="laekov/fastmoe@5f8e399"),
-    Entry("idle experts get no gradient", Experts, IdleExpertsGetNoGradient, dims=EXPERTS, kinds=("gradient_missing",), source="NVIDIA-NeMo/Automodel#2995"),
-    after("codec loses the mean", lambda y: y - y.mean().detach(), kinds=("offset",), source="learning-at-home/hivemind@1f54faf8"),
-    after("codec drops requires_grad", Tensor.detach, kinds=("gradient_missing",), source="learning-at-home/hivemind#591"),
+    Entry(
+        "balance loss doubled",
+        Experts,
+        SecondChoicesCountTwice,
+        dims=EXPERTS,
+        kinds=("scaled",),
+        source="laekov/fastmoe@5f8e399",
+    ),
+    Entry(
+        "idle experts get no gradient",
+        Experts,
+        IdleExpertsGetNoGradient,
+        dims=EXPERTS,
+        kinds=("gradient_missing",),
+        source="NVIDIA-NeMo/Automodel#2995",
+    ),
+    after(
+        "codec loses the mean",
+        lambda y: y - y.mean().detach(),
+        kinds=("offset",),
+        source="learning-at-home/hivemind@1f54faf8",
+    ),
+    after(
+        "codec drops requires_grad", Tensor.detach, kinds=("gradient_missing",), source="learning-at-home/hivemind#591"
+    ),
     after("codec returns float32", Tensor.float, dtype=BF16, source="learning-at-home/hivemind#591"),
-    Entry("a span's backward skipped", lambda hidden: Decoder(hidden, Recipe(layers=2)), skips_a_span, source="bigscience-workshop/petals@a59facc"),
-]  # fmt: skip
+    Entry(
+        "a span's backward skipped",
+        lambda hidden: Decoder(hidden, Recipe(layers=2)),
+        skips_a_span,
+        source="bigscience-workshop/petals@a59facc",
+    ),
+]
 
 PLANTED = [
     decoders("no rotary embedding", {"rotate": lambda x, *_: x}),
-    decoders("positions stretched by 5%", {"rotate": lambda x, positions, frequencies: rotate(x, positions * 1.05, frequencies)}),
-    decoders("scores not scaled", {"attend": lambda q, k, v, allowed: attention(q * math.sqrt(q.shape[-1]), k, v, allowed)}),
-    decoders("mask sees one token ahead", {"attend": lambda q, k, v, allowed: attention(q, k, v, torch.ones_like(allowed).tril(1))}, kinds=("confined",), nameable=False),
+    decoders(
+        "positions stretched by 5%",
+        {"rotate": lambda x, positions, frequencies: rotate(x, positions * 1.05, frequencies)},
+    ),
+    decoders(
+        "scores not scaled", {"attend": lambda q, k, v, allowed: attention(q * math.sqrt(q.shape[-1]), k, v, allowed)}
+    ),
+    decoders(
+        "mask sees one token ahead",
+        {"attend": lambda q, k, v, allowed: attention(q, k, v, torch.ones_like(allowed).tril(1))},
+        kinds=("confined",),
+        nameable=False,
+    ),
     decoders("layer norm for RMS norm", {"norm": layer_norm}),
     decoders("SiLU for GELU", {"activation": F.silu}),
     decoders("residual branch 10% too large", {"residual": partial(torch.add, alpha=1.1)}),
-    decoders("activation's gradient is ReLU's", {"activation": lambda x: backward_as(F.gelu(x, approximate="tanh"), x.relu())}),
+    decoders(
+        "activation's gradient is ReLU's",
+        {"activation": lambda x: backward_as(F.gelu(x, approximate="tanh"), x.relu())},
+    ),
     after("output 5% too large", lambda y: 1.05 * y, kinds=("scaled",)),
     after("gradient doubled", lambda y: backward_as(y, 2 * y), kinds=("scaled",)),
     after("constant added", lambda y: y + 0.25, kinds=("offset",)),
@@ -149,21 +208,72 @@ PLANTED = [
     after("last tile not written", without_last_tile, kinds=("confined",)),
     after("last token repeats the first", lambda y: torch.cat([y[:, :-1], y[:, :1]], 1), kinds=("confined",)),
     after("dropout left on", lambda y: F.dropout(y, 0.1), kinds=("nondeterministic",)),
-    Entry("experts 10% too large", Experts, lambda hidden, experts: ScaledExperts(hidden, experts, split_linear), dims={"experts": [16, 64]}, kinds=("scaled",)),
+    Entry(
+        "experts 10% too large",
+        Experts,
+        lambda hidden, experts: ScaledExperts(hidden, experts, split_linear),
+        dims={"experts": [16, 64]},
+        kinds=("scaled",),
+    ),
     Entry("frozen norm gain", decoder, frozen_gain, kinds=("gradient_missing",)),
-    linear("bias left out", lambda x, weight, bias: F.linear(x, weight, backward_as(0 * bias, bias)), kinds=("offset",)),
+    linear(
+        "bias left out", lambda x, weight, bias: F.linear(x, weight, backward_as(0 * bias, bias)), kinds=("offset",)
+    ),
     linear("weight transposed", lambda x, weight, bias: F.linear(x, weight.T, bias)),
-    linear("weight gradient transposed", lambda x, weight, bias: F.linear(x, backward_as(weight, weight.T), bias), kinds=("permuted",)),
-    functions("softmax without the maximum", lambda x: (30 * x).softmax(-1), unstable_softmax, kinds=("nonfinite", "precision_only")),
+    linear(
+        "weight gradient transposed",
+        lambda x, weight, bias: F.linear(x, backward_as(weight, weight.T), bias),
+        kinds=("permuted",),
+    ),
+    functions(
+        "softmax without the maximum",
+        lambda x: (30 * x).softmax(-1),
+        unstable_softmax,
+        kinds=("nonfinite", "precision_only"),
+    ),
     functions("biased variance", lambda x: x.var(-1), lambda x: x.var(-1, correction=0), kinds=("scaled",)),
-    functions("label smoothing left out", lambda x, y: F.cross_entropy(x.mT, y, label_smoothing=0.1), lambda x, y: F.cross_entropy(x.mT, y), inputs=LOGITS, dims=VOCAB),
+    functions(
+        "label smoothing left out",
+        lambda x, y: F.cross_entropy(x.mT, y, label_smoothing=0.1),
+        lambda x, y: F.cross_entropy(x.mT, y),
+        inputs=LOGITS,
+        dims=VOCAB,
+    ),
     decoders("undeclared TF32 (emulated)", {"linear": tf32_linear}, kinds=("lower_precision",)),
     Entry("undeclared autocast", decoder, under_autocast, kinds=("lower_precision",)),
     # These lower a precision that the reference keeps high.
-    decoders("rotary angles in half precision", {"rotate": narrow_angles}, {"stride": 16}, dtype=BF16, kinds=("precision_only",)),
-    functions("one-pass variance in half precision", two_pass_variance, one_pass_variance, inputs=OFFSET, dtype=BF16, kinds=("precision_only",)),
-    functions("running sum in half precision", lambda x: x.sum(-1), narrow_running_sum, inputs=parity.uniform("batch terms"), dims={"terms": (1, 1500)}, dtype=BF16, kinds=("precision_only",)),
-    functions("attention scores in half precision", wide_attention, lambda q, k, v: (q @ k.mT).softmax(-1) @ v, inputs=QKV, dtype=BF16, kinds=("precision_only",)),
-]  # fmt: skip
+    decoders(
+        "rotary angles in half precision",
+        {"rotate": narrow_angles},
+        {"stride": 16},
+        dtype=BF16,
+        kinds=("precision_only",),
+    ),
+    functions(
+        "one-pass variance in half precision",
+        two_pass_variance,
+        one_pass_variance,
+        inputs=OFFSET,
+        dtype=BF16,
+        kinds=("precision_only",),
+    ),
+    functions(
+        "running sum in half precision",
+        lambda x: x.sum(-1),
+        narrow_running_sum,
+        inputs=parity.uniform("batch terms"),
+        dims={"terms": (1, 1500)},
+        dtype=BF16,
+        kinds=("precision_only",),
+    ),
+    functions(
+        "attention scores in half precision",
+        wide_attention,
+        lambda q, k, v: (q @ k.mT).softmax(-1) @ v,
+        inputs=QKV,
+        dtype=BF16,
+        kinds=("precision_only",),
+    ),
+]
 
 FAULTS = REPORTED + PLANTED

@@ -158,7 +158,7 @@ def decoder(hidden: int) -> Decoder:
     return Decoder(hidden, Recipe())
 
 
-def fft_convolution(x: Tensor, kernel: Tensor) -> Tensor:
+def fft_convolution(x: Tensor, kernel: Tensor) -> Any:
     size = 2 * x.shape[-1]
     product = torch.fft.rfft(x.float(), size) * torch.fft.rfft(kernel.float(), size)
     return torch.fft.irfft(product, size)[..., : x.shape[-1]].to(x.dtype)
@@ -178,41 +178,124 @@ VOCAB = {"vocab": (2, 300)}
 
 REWRITES = [
     decoders("split sums in every linear layer", {"linear": split_linear}),
-    Entry("eight-way split sum", lambda hidden: nn.Linear(8 * hidden, 16), lambda reference: lambda x: split_linear(x, reference.weight, reference.bias, 8), parity.normal("batch seq 8*hidden")),
-    functions("term-by-term sum", lambda x: x.sum(-1), running_sum, inputs=parity.normal("batch terms"), dims={"terms": (1, 1500)}),
+    Entry(
+        "eight-way split sum",
+        lambda hidden: nn.Linear(8 * hidden, 16),
+        lambda reference: lambda x: split_linear(x, reference.weight, reference.bias, 8),
+        parity.normal("batch seq 8*hidden"),
+    ),
+    functions(
+        "term-by-term sum",
+        lambda x: x.sum(-1),
+        running_sum,
+        inputs=parity.normal("batch terms"),
+        dims={"terms": (1, 1500)},
+    ),
     decoders("fused attention", {"attend": fused_attention}),
     decoders("eager attention against a fused reference", {"attend": attention}, {"attend": fused_attention}),
-    functions("bare fused attention", lambda q, k, v: attention(q, k, v, causal(q.shape[2])), partial(F.scaled_dot_product_attention, is_causal=True), inputs=QKV),
+    functions(
+        "bare fused attention",
+        lambda q, k, v: attention(q, k, v, causal(q.shape[2])),
+        partial(F.scaled_dot_product_attention, is_causal=True),
+        inputs=QKV,
+    ),
     decoders("tiled attention", {"attend": tiled_attention}),
     decoders("one token at a time", {"attend": one_token_at_a_time}, dims={"seq": (1, 12)}),
     decoders("key bias with a zero gradient", {"attend": fused_attention}, {"rotate": lambda x, *_: x}),
-    decoders("undefined outputs at padding", {"attend": fused_attention}, inputs=(X, parity.padding_mask("batch seq", side="left"))),
+    decoders(
+        "undefined outputs at padding",
+        {"attend": fused_attention},
+        inputs=(X, parity.padding_mask("batch seq", side="left")),
+    ),
     decoders("rotary embedding as a complex product", {"rotate": rotate_as_complex}, {"stride": 64}),
     decoders("built-in RMS norm", {"norm": lambda x, weight, eps: F.rms_norm(x, weight.shape, weight, eps)}),
     decoders("layer norm by hand", {"norm": layer_norm_by_hand}, {"norm": layer_norm}),
     decoders("GELU by its formula", {"activation": gelu_formula}),
-    decoders("stack of eight blocks", {"attend": fused_attention, "linear": partial(split_linear, parts=2)}, {"layers": 8}, dims={"seq": (1, 9), "hidden": [8, 16, 32]}),
+    decoders(
+        "stack of eight blocks",
+        {"attend": fused_attention, "linear": partial(split_linear, parts=2)},
+        {"layers": 8},
+        dims={"seq": (1, 9), "hidden": [8, 16, 32]},
+    ),
     Entry("float32 intermediates", decoder, in_float32),
-    functions("torch.compile", norm_and_gate, torch.compile(norm_and_gate, dynamic=True), inputs=(parity.normal("rows hidden"),) * 2, dims={"rows": (2, 99)}),
+    functions(
+        "torch.compile",
+        norm_and_gate,
+        torch.compile(norm_and_gate, dynamic=True),
+        inputs=(parity.normal("rows hidden"),) * 2,
+        dims={"rows": (2, 99)},
+    ),
     Entry("activation checkpointing", decoder, lambda reference: partial(checkpoint, reference, use_reentrant=False)),
-    functions("chunked cross entropy", lambda logits, labels: F.cross_entropy(logits.flatten(0, 1), labels.flatten()), chunked_loss, inputs=LOGITS, dims=VOCAB),
-    functions("mean squared error", F.mse_loss, lambda a, b: ((a - b).float().norm() ** 2 / a.numel()).to(a.dtype), inputs=(X, X)),
+    functions(
+        "chunked cross entropy",
+        lambda logits, labels: F.cross_entropy(logits.flatten(0, 1), labels.flatten()),
+        chunked_loss,
+        inputs=LOGITS,
+        dims=VOCAB,
+    ),
+    functions(
+        "mean squared error",
+        F.mse_loss,
+        lambda a, b: ((a - b).float().norm() ** 2 / a.numel()).to(a.dtype),
+        inputs=(X, X),
+    ),
     functions("one-element dot product", torch.dot, lambda a, b: (a * b).sum(), inputs=(parity.normal("seq"),) * 2),
-    functions("one-element polynomial", lambda x: x**3 - 2 * x**2 + x - 0.3, lambda x: ((x - 2) * x + 1) * x - 0.3, inputs=parity.normal("")),
-    functions("softmax by hand", lambda x: x.softmax(-1), lambda x: (x.float() - x.float().logsumexp(-1, keepdim=True)).exp().to(x.dtype)),
+    functions(
+        "one-element polynomial",
+        lambda x: x**3 - 2 * x**2 + x - 0.3,
+        lambda x: ((x - 2) * x + 1) * x - 0.3,
+        inputs=parity.normal(""),
+    ),
+    functions(
+        "softmax by hand",
+        lambda x: x.softmax(-1),
+        lambda x: (x.float() - x.float().logsumexp(-1, keepdim=True)).exp().to(x.dtype),
+    ),
     functions("SiLU by hand", F.silu, lambda x: x * x.sigmoid()),
     functions("cumulative sum as a product", lambda x: x.cumsum(-1), lambda x: x @ causal(x.shape[-1]).T.to(x.dtype)),
-    functions("convolution by FFT", direct_convolution, fft_convolution, inputs=(parity.normal("batch seq"), parity.normal("seq"))),
+    functions(
+        "convolution by FFT",
+        direct_convolution,
+        fft_convolution,
+        inputs=(parity.normal("batch seq"), parity.normal("seq")),
+    ),
     Entry("ReLU near its kink", lambda hidden: mlp(hidden, nn.ReLU()), with_split_sums),
     Entry("clamp near its kinks", lambda hidden: mlp(hidden, nn.Hardtanh()), with_split_sums),
     Entry("merged low-rank adapter", Lora, lambda reference: reference.merged),
-    Entry("folded batch norm", lambda hidden: nn.Sequential(nn.Conv1d(hidden, 6, 3, padding=1), nn.BatchNorm1d(6)), folded_batch_norm, parity.normal("batch hidden seq")),
+    Entry(
+        "folded batch norm",
+        lambda hidden: nn.Sequential(nn.Conv1d(hidden, 6, 3, padding=1), nn.BatchNorm1d(6)),
+        folded_batch_norm,
+        parity.normal("batch hidden seq"),
+    ),
     Entry("unrolled LSTM", lambda hidden: nn.LSTM(hidden, 8, batch_first=True), unrolled_lstm, dims={"seq": (1, 10)}),
-    Entry("embedding as a product", lambda vocab, hidden: nn.Embedding(vocab, hidden), lambda reference, vocab: lambda ids: F.one_hot(ids, vocab).to(reference.weight.dtype) @ reference.weight, parity.token_ids("batch seq"), VOCAB),
-    Entry("near-ties among experts", Experts, lambda hidden, experts: DenseExperts(hidden, experts, split_linear), dims={"experts": (2, 16)}),
-    Entry("near-ties among greedy tokens", nn.Linear, lambda reference: reference, parity.normal("batch seq in_features"), {"in_features": (4, 64), "out_features": (2, 500)},
-          {"call": {"reference": lambda head, x: head(x).argmax(-1), "candidate": lambda head, x: split_linear(x, head.weight, head.bias).max(-1).indices}}),
-]  # fmt: skip
+    Entry(
+        "embedding as a product",
+        lambda vocab, hidden: nn.Embedding(vocab, hidden),
+        lambda reference, vocab: lambda ids: F.one_hot(ids, vocab).to(reference.weight.dtype) @ reference.weight,
+        parity.token_ids("batch seq"),
+        VOCAB,
+    ),
+    Entry(
+        "near-ties among experts",
+        Experts,
+        lambda hidden, experts: DenseExperts(hidden, experts, split_linear),
+        dims={"experts": (2, 16)},
+    ),
+    Entry(
+        "near-ties among greedy tokens",
+        nn.Linear,
+        lambda reference: reference,
+        parity.normal("batch seq in_features"),
+        {"in_features": (4, 64), "out_features": (2, 500)},
+        {
+            "call": {
+                "reference": lambda head, x: head(x).argmax(-1),
+                "candidate": lambda head, x: split_linear(x, head.weight, head.bias).max(-1).indices,
+            }
+        },
+    ),
+]
 
 
 def tf32_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

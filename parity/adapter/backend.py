@@ -82,4 +82,7 @@ def unavailable_device(device: torch.device) -> str | None:
     count = module.device_count() if module is not None and module.is_available() else 0
     if (device.index or 0) < count:
         return None
-    return f"the device {device} was asked for, but torch {torch.__version__} finds {count} {device.type.upper()} devices here"
+    return (
+        f"the device {device} was asked for, but torch {torch.__version__} finds {count} {device.type.upper()} "
+        "devices here"
+    )

@@ -35,7 +35,7 @@ def assert_close(
 ) -> None:
     """Assert that `|actual - expected| <= atol + rtol * |expected|`, with torch's defaults and verdicts."""
     __tracebackhide__ = True
-    checks = {"check_device": check_device, "check_dtype": check_dtype, "check_layout": check_layout}
+    checks: dict[str, Any] = {"check_device": check_device, "check_dtype": check_dtype, "check_layout": check_layout}
     options: dict[str, Any] = {
         "allow_subclasses": allow_subclasses,
         "equal_nan": equal_nan,
@@ -85,7 +85,7 @@ def _plainly_close(actual: Any, expected: Any, rtol: float | None, atol: float |
     if not (isinstance(rtol, int | float) and isinstance(atol, int | float) and rtol >= 0 and atol >= 0):
         return False
     for one, other in zip(*(t.detach().view(-1).split(_CHUNK) for t in (actual, expected)), strict=True):
-        if one.numel() and not (one - other).abs_().sub_((other * rtol).abs_().add_(atol)).max() < 0:
-            if not torch.isclose(one, other, rtol=rtol, atol=atol).all():
-                return False
+        inside = not one.numel() or (one - other).abs_().sub_((other * rtol).abs_().add_(atol)).max() < 0
+        if not (inside or torch.isclose(one, other, rtol=rtol, atol=atol).all()):
+            return False
     return True

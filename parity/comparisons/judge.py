@@ -116,7 +116,8 @@ class Pair:
             at = first_of(wrong)
             result.problem = "values"
             result.detail = (
-                f"{int(wrong.sum())} of {wrong.numel()} elements differ, first at {at}: {self.actual[at].item()}, where "
+                f"{int(wrong.sum())} of {wrong.numel()} elements differ, first at {at}: {self.actual[at].item()}, "
+                "where "
                 f"the reference has {expected.real[at].item()}. Integers must be equal, except at a near-tie."
             )
 
@@ -134,8 +135,10 @@ class Pair:
         result.problem = "values"
         result.detail = (
             f"RMS error {error.rms:.3g}{relative}, allowed {allowed.rms:.3g}: {expected.why()}.\n"
-            f"Worst element at {at} of {tuple(gap.shape)}: {actual[at].item():.7g} for {expected.truth[at].item():.7g}, "
-            f"off by {error.peak:.3g}, allowed {allowed.peak:.3g} ({int((gap > allowed.peak).sum())} of {gap.numel()} exceed that)."
+            f"Worst element at {at} of {tuple(gap.shape)}: {actual[at].item():.7g} for "
+            f"{expected.truth[at].item():.7g}, "
+            f"off by {error.peak:.3g}, allowed {allowed.peak:.3g} ({int((gap > allowed.peak).sum())} of {gap.numel()} "
+            "exceed that)."
         )
 
 

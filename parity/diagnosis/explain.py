@@ -41,7 +41,8 @@ def _plain_facts(trial: Trial) -> Iterator[Finding]:
     if names := _names(trial, "detached"):
         yield Finding(
             "gradient_missing",
-            f"Gradients are missing: the candidate's {listing(names)} is cut off from autograd. Look for .detach(), no_grad, or a collective or kernel that has no backward.",
+            f"Gradients are missing: the candidate's {listing(names)} is cut off from autograd. Look for .detach(), "
+            "no_grad, or a collective or kernel that has no backward.",
         )
     if names := _names(trial, "no_gradient"):
         yield Finding("gradient_missing", f"A gradient is missing: the candidate never computes {listing(names)}.")
@@ -54,7 +55,8 @@ def _plain_facts(trial: Trial) -> Iterator[Finding]:
         if separate and (_names(trial, "untied") or {*map(grad_of, names)} & {*_names(trial, "values")}):
             yield Finding(
                 "untied",
-                f"{' and '.join(names)} are tied in the reference but separate in the candidate, so each gets only a part of the gradient.",
+                f"{' and '.join(names)} are tied in the reference but separate in the candidate, so each gets only a "
+                "part of the gradient.",
             )
     if names := _names(trial, "nonfinite"):
         values = [as_real(pair.actual) for pair in trial.failing_pairs() if pair.path in names]
@@ -73,13 +75,15 @@ def _plain_facts(trial: Trial) -> Iterator[Finding]:
         yield Finding(
             "choice",
             f"The candidate's {dispute.op} chooses otherwise in {dispute.rows} row(s), and not at a near-tie. In row "
-            f"{dispute.row} it takes {dispute.candidate} for {dispute.reference}, against a margin of {dispute.margin:.3g} "
+            f"{dispute.row} it takes {dispute.candidate} for {dispute.reference}, against a margin of "
+            f"{dispute.margin:.3g} "
             f"where noise explains {dispute.allowed:.3g}.",
         )
     if choices.unseen_ties:
         yield Finding(
             "unseen_choice",
-            f"The reference has {choices.unseen_ties} near-tie(s) in a top-k or argmax, and the candidate's choices there could not be seen. Return its indices as an output, so that the reference can follow them.",
+            f"The reference has {choices.unseen_ties} near-tie(s) in a top-k or argmax, and the candidate's choices "
+            "there could not be seen. Return its indices as an output, so that the reference can follow them.",
         )
 
 
@@ -91,7 +95,8 @@ def _ranks_disagree(trial: Trial) -> Finding | None:
         if right := [rank for p in others if id(p) not in failing for rank in p.copy.ranks]:
             return Finding(
                 "ranks_disagree",
-                f"The ranks disagree: {pair.path} is right on {ranks_text(right)} but not on {ranks_text(pair.copy.ranks)}.",
+                f"The ranks disagree: {pair.path} is right on {ranks_text(right)} but not on "
+                f"{ranks_text(pair.copy.ranks)}.",
             )
         if any(pair is p for p in wrong_values(trial)) and any(
             p.structure is None
@@ -128,7 +133,8 @@ def _from_reruns(trial: Trial, roomy: Callable[[], Trial] | None) -> Iterator[Fi
     if precise is not None and not precise.mismatches:
         yield Finding(
             "precision_only",
-            f"Precision only: the same example passes in float32, so the logic is right, but the candidate loses more in {name_of(dtype)} than the reference does.",
+            "Precision only: the same example passes in float32, so the logic is right, but the candidate loses more "
+            f"in {name_of(dtype)} than the reference does.",
         )
         explained = True
     elif precise is not None:

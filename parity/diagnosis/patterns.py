@@ -56,7 +56,8 @@ class Mismatch:
             if self.world_size > 1 and self._explains(self.actual - exact * self.truth, max(exact, 1)):
                 return Finding(
                     "scaled",
-                    f"the reference scaled by {exact:.4g}, which is {words}: a sum or mean over ranks is applied once too often or too seldom",
+                    f"the reference scaled by {exact:.4g}, which is {words}: a sum or mean over ranks is applied once "
+                    "too often or too seldom",
                 )
         varied = self.truth.count_nonzero() >= _FEWEST and not self._explains(self.gaps - self.gaps.mean())
         if varied and self._explains(self.actual - factor * self.truth, max(abs(factor), 1)):
@@ -68,7 +69,8 @@ class Mismatch:
         if len(parts) > 1 and self._explains(self.expected.gaps(torch.stack(parts).sum(0))):
             return Finding(
                 "partial",
-                "only a partial sum on each rank: the ranks' values add up to the reference, so an all-reduce is missing",
+                "only a partial sum on each rank: the ranks' values add up to the reference, so an all-reduce is "
+                "missing",
             )
         return None
 

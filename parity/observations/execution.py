@@ -160,7 +160,8 @@ class Execution:
         """Parameters that a function reaches by a way that inspection missed. Their values are their names."""
         if not self.subject.given:
             return {}
-        known, strays = {id(parameter) for parameter in self.subject.state().values()}, {}
+        known = {id(parameter) for parameter in self.subject.state().values()}
+        strays: StateDict = {}
         pending, seen = [output.grad_fn for output in outputs], set()
         while pending:
             node = pending.pop()

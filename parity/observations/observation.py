@@ -92,8 +92,9 @@ def copies(held: Iterable[tuple[int | None, Mapping[str, Any]]], name: str) -> l
         if isinstance(value, Piece):
             groups.setdefault(value.ranks, []).append(value)
         else:
-            ranks = () if rank is None else (rank,)
-            found.append(Copy(value, ranks, getattr(value, "dtype", None), absent=name not in table))
+            found.append(
+                Copy(value, () if rank is None else (rank,), getattr(value, "dtype", None), absent=name not in table)
+            )
     for ranks, pieces in groups.items():
         if len(pieces) == len(ranks) and len({piece.shape for piece in pieces}) == 1:
             odd = next((p.local.dtype for p in pieces if p.local.dtype != pieces[0].local.dtype), None)

@@ -76,7 +76,8 @@ class Mesh:
         due = tuple(len(positions[dim]) if dim in positions else size for dim, size in enumerate(shape))
         if tuple(local.shape) != due:
             raise RunError(
-                f"{path} is declared {layout}: of the full shape {shape}, rank {self.rank} of {self} should hold {due}, "
+                f"{path} is declared {layout}: of the full shape {shape}, rank {self.rank} of {self} should hold "
+                f"{due}, "
                 f"but it holds {tuple(local.shape)}. Correct the case's layout, or the candidate.",
                 shrinkable=True,
             )

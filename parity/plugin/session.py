@@ -102,7 +102,8 @@ class Reporter:
                 )
             except OSError as error:
                 self._problems.append(
-                    f"The report could not be written to {options.report}: {error}. Free some space or choose another folder."
+                    f"The report could not be written to {options.report}: {error}. Free some space or choose another "
+                    "folder."
                 )
         if self._problems and exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
             session.exitstatus = pytest.ExitCode.TESTS_FAILED

@@ -229,7 +229,8 @@ class Baseline:
                 widest = dtypes.name_of(dtype)
                 break
         self.notes = [
-            f"The reference cannot be followed op by op, so its truth is a plain run in {widest} and no rounding is simulated. ({reason})"
+            f"The reference cannot be followed op by op, so its truth is a plain run in {widest} and no rounding is "
+            f"simulated. ({reason})"
         ]
         return observation
 

@@ -110,7 +110,7 @@ def terms(op: Op, operands: Sequence[torch.Tensor], results: Sequence[torch.Tens
         and operands[0].ndim > bound["dim"] >= -operands[0].ndim
         and "index" not in bound
     ):
-        return operands[0].shape[bound["dim"]]
+        return operands[0].size(int(bound["dim"]))
     if "attention" in op.name:
         return max(operands[0].shape[-2:] + operands[2].shape[-2:])
     return max(sizes[0] / out, 1.0)

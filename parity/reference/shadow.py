@@ -63,7 +63,7 @@ class _Twin:
 class Shadow(TorchDispatchMode):
     def __init__(self, jitters: Sequence[Jitter], choices: Choices, persist: bool) -> None:
         """`persist` says to try narrower dtypes for an op that has no float64 kernel."""
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.jitters, self._choices, self._persist = jitters, choices, persist
         self._twins: weakref.WeakKeyDictionary[torch.UntypedStorage, _Twin] = weakref.WeakKeyDictionary()
         self.numbers: dict[float, list[float]] = {}

@@ -268,12 +268,14 @@ def _no_verdict(trial: Trial) -> str | None:
         return None
     if baseline.unrepeatable:
         return (
-            f"The reference is not repeatable: two runs with the same inputs and seeds differ in {baseline.unrepeatable}. "
+            "The reference is not repeatable: two runs with the same inputs and seeds differ in "
+            f"{baseline.unrepeatable}. "
             "Remove its source of chance or of state, such as an unseeded generator or a global counter."
         )
     if baseline.random:
         return (
-            f"The reference is not repeatable: it draws random numbers ({listing(sorted(baseline.random))}), and from the "
+            f"The reference is not repeatable: it draws random numbers ({listing(sorted(baseline.random))}), and from "
+            "the "
             "same seed the candidate gives other values. Turn its randomness off, or pass the noise in as an input."
         )
     return None

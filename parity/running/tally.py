@@ -88,7 +88,10 @@ class Tally:
             check in (self._case.checks or ()) and check in _AGAINST_THE_REFERENCE for check in empty
         ):
             result.status = "inconclusive"
-            result.reason = f"Nothing was shown by {empty[0]}: {CHECKS[empty[0]].nothing}, so a candidate that gives zeros would pass too."
+            result.reason = (
+                f"Nothing was shown by {empty[0]}: {CHECKS[empty[0]].nothing}, so a candidate that gives zeros would "
+                "pass too."
+            )
             return
         result.status = "passed"
         result.tensors = [tensor for tensor in tensors if tensor.check in core]

@@ -23,7 +23,7 @@ START_SECONDS = 300.0
 class Launcher:
     """Forks and ends workers. Its `folder` is removed when this process ends, however that happens."""
 
-    def __init__(self) -> None:
+    def __init__(self, preload: tuple[str, ...]) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="parity-"))
         self._control, theirs = socket.socketpair()
         self._control.settimeout(START_SECONDS)
@@ -34,7 +34,16 @@ class Launcher:
         }
         with theirs, (self.folder / "template.log").open("wb") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-u", "-P", "-m", "parity.workers.template", str(theirs.fileno()), self.folder],
+                [
+                    sys.executable,
+                    "-u",
+                    "-P",
+                    "-m",
+                    "parity.workers.template",
+                    str(theirs.fileno()),
+                    self.folder,
+                    *preload,
+                ],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -82,11 +91,11 @@ class Launcher:
                 self._process.wait(5)
 
 
-_launcher: Launcher | None = None
+_launchers: dict[tuple[str, ...], Launcher] = {}
 
 
-def shared_launcher() -> Launcher:
-    global _launcher
-    if _launcher is None or not _launcher.alive:
-        _launcher = Launcher()
-    return _launcher
+def shared_launcher(preload: tuple[str, ...]) -> Launcher:
+    """Each set of preloaded modules has its own template, so that what an import does reaches no other worker."""
+    if preload not in _launchers or not _launchers[preload].alive:
+        _launchers[preload] = Launcher(preload)
+    return _launchers[preload]

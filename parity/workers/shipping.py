@@ -22,25 +22,18 @@ _OUT_OF_BAND = 2**16
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO, buffers: list[memoryview]) -> None:
-        super().__init__(
-            file, protocol=5, buffer_callback=lambda b: b.raw().nbytes < _OUT_OF_BAND or buffers.append(b.raw())
-        )
+        def in_band(buffer: pickle.PickleBuffer) -> bool:
+            if buffer.raw().nbytes >= _OUT_OF_BAND:
+                buffers.append(buffer.raw())
+            return buffer.raw().nbytes < _OUT_OF_BAND
+
+        super().__init__(file, protocol=5, buffer_callback=in_band)
         self.sources: dict[str, str] = {}
 
     def reducer_override(self, obj: Any) -> Any:
-        if (
-            type(obj) is torch.Tensor
-            and obj.is_cpu
-            and obj.layout is torch.strided
-            and not (obj.is_quantized or obj.is_nested)
-        ):
-            if (
-                obj.is_contiguous()
-                and obj.numel()
-                and not (obj.requires_grad or vars(obj) or obj.is_conj() or obj.is_neg())
-            ):
-                raw = obj.as_strided((obj.numel(),), (1,)).view(torch.uint8).numpy()
-                return _tensor, (pickle.PickleBuffer(raw), obj.dtype, tuple(obj.shape))  # type: ignore[arg-type]
+        if type(obj) in (torch.Tensor, torch.nn.Parameter) and _is_raw(obj):
+            raw: Any = obj.detach().as_strided((obj.numel(),), (1,)).view(torch.uint8).numpy()
+            return _tensor, (pickle.PickleBuffer(raw), obj.dtype, tuple(obj.shape), type(obj), obj.requires_grad)
         if isinstance(obj, FunctionType | type | ModuleType):
             name = obj.__name__ if isinstance(obj, ModuleType) else obj.__module__
             file = getattr(sys.modules.get(name), "__file__", None)
@@ -49,8 +42,20 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(obj)
 
 
-def _tensor(buffer: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
-    return torch.frombuffer(buffer, dtype=dtype).view(shape)
+def _is_raw(tensor: torch.Tensor) -> bool:
+    """Whether its bytes, dtype and shape say all there is to say about `tensor`."""
+    if not (tensor.is_cpu and tensor.layout is torch.strided) or tensor.is_quantized or tensor.is_nested:
+        return False
+    return tensor.numel() > 0 and tensor.is_contiguous() and not (vars(tensor) or tensor.is_conj() or tensor.is_neg())
+
+
+def _tensor(buffer: Any, dtype: torch.dtype, shape: tuple[int, ...], kind: type, requires_grad: bool) -> torch.Tensor:
+    tensor = torch.frombuffer(buffer, dtype=dtype).view(shape).detach()
+    return (
+        torch.nn.Parameter(tensor, requires_grad)
+        if kind is torch.nn.Parameter
+        else tensor.requires_grad_(requires_grad)
+    )
 
 
 def dumps(value: object) -> tuple[Frames, dict[str, str]]:

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from parity.errors import RunError
+from parity.errors import RunError, is_plumbing
 from parity.workers import channel, shipping
 from parity.workers.deadline import RAISE_THE_LIMIT
 from parity.workers.launcher import START_SECONDS, shared_launcher
@@ -42,16 +42,17 @@ class Workers:
     """One process per entry of `environments`, which maps its name ("Rank 0") to its extra environment variables.
 
     After any error the processes are ended, since their state is then unknown, and `alive` is False. They also end
-    with this process. `folder` is scratch space that lasts until `close`.
+    with this process. `folder` is scratch space that lasts until `close`. The modules in `preload` are imported
+    once, in the process that workers are forked from.
     """
 
-    def __init__(self, environments: Mapping[str, Mapping[str, str]]) -> None:
+    def __init__(self, environments: Mapping[str, Mapping[str, str]], preload: Sequence[str] = ()) -> None:
         if "PARITY_WORKER" in os.environ:
             raise RunError(
                 "A worker was asked to start workers while it imported your module. Move the call of parity.check "
                 "from the module's top level into a function."
             )
-        self._launcher = shared_launcher()
+        self._launcher = shared_launcher(tuple(preload))
         self.folder = Path(tempfile.mkdtemp(dir=self._launcher.folder))
         self._workers: list[_Worker] = []
         self._sources: dict[str, tuple[str, int]] = {}
@@ -160,7 +161,8 @@ class Workers:
             error = RunError(f"{first.name} died in {doing}: it {how}.", f"{first.name} was at:\n{_stack(first)}")
         if not isinstance(error, RunError):
             return error
-        places += [f"Then {getattr(other, 'reason', f'{worker.name} died')}" for _, worker, other in failures[1:]]
+        if others := [worker.name for _, worker, _ in failures[1:]]:
+            places.append(f"{', '.join(others)} failed after that.")
         return RunError(error.reason, "\n".join(filter(None, [error.detail, *places])), error.shrinkable)
 
     def logs(self) -> dict[str, str]:
@@ -207,8 +209,7 @@ def _tail(path: Path) -> str:
 def _stack(worker: _Worker) -> str:
     """The worker's main thread as faulthandler dumped it, innermost call last and without parity's own frames."""
     threads = _tail(worker.stacks).split("most recent call first")
-    ours = (str(Path(__file__).parents[1]) + os.sep, "<frozen runpy>")
     frames = [
-        line for line in threads[-1].splitlines() if line.startswith("  File ") and not any(o in line for o in ours)
+        line for line in threads[-1].splitlines() if line.startswith('  File "') and not is_plumbing(line.split('"')[1])
     ]
     return "\n".join(reversed(frames[:_STACK_FRAMES])) or "  (it left no stack)"

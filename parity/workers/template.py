@@ -1,4 +1,4 @@
-"""The process that workers are forked from: `python -m parity.workers.template FD`.
+"""The process that workers are forked from: `python -m parity.workers.template FD FOLDER [MODULE ...]`.
 
 It imports torch once and never runs an op, because a process that has run one hangs when forked. It ends with its
 parent, and takes its workers along.
@@ -24,15 +24,15 @@ from typing import Any, NoReturn
 from parity.errors import as_run_error
 from parity.workers import channel, shipping
 
-
 _PRELOAD = ("parity.adapter", "parity.suite.suite", "torch._dynamo", "torch.distributed.tensor.parallel")
 _PR_SET_PDEATHSIG = 1
 
 
-def main(control: socket.socket, folder: str) -> None:
+def main(control: socket.socket, folder: str, preload: list[str]) -> None:
     parent, children = os.getppid(), set[int]()
-    for name in _PRELOAD:
-        with contextlib.suppress(ImportError):
+    for name in (*_PRELOAD, *preload):
+        # A worker that needs a module that cannot be imported will say so itself.
+        with contextlib.suppress(Exception):
             importlib.import_module(name)
     try:
         while os.getppid() == parent:
@@ -109,5 +109,5 @@ def _serve(connection: socket.socket, name: str) -> None:
 
 
 if __name__ == "__main__":
-    main(socket.socket(fileno=int(sys.argv[1])), sys.argv[2])
+    main(socket.socket(fileno=int(sys.argv[1])), sys.argv[2], sys.argv[3:])
     os._exit(0)
