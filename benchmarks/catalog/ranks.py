@@ -135,7 +135,7 @@ class FusedProjection(nn.Module):
 
 
 class TwoExperts(nn.Module):
-    """The sign of the first feature picks the expert. In parallel, each rank holds one expert and brings half of the batch."""
+    """The first feature's sign picks the expert. In parallel, each rank holds one expert and half of the batch."""
 
     def __init__(self, hidden: int, parallel: bool = False, faulty: bool = False) -> None:
         super().__init__()

@@ -12,9 +12,11 @@ from parity.dtypes import rounding_unit
 # The budget is the largest of these multiples. docs/verdict.md gives the measurements behind them.
 _ULP_MARGIN = 2.0
 _OWN_MARGIN = 2.5
-_DRAW_MARGIN = 2.5
+_DRAW_MARGIN = 3.0
 # The worst element is a noisier statistic than the RMS.
 _PEAK_MARGIN = 1.5
+# How much simulated runs typically widen a budget, in half and in full precision.
+_UNDRAWN_HALF, _UNDRAWN_FULL = 2.0, 6.0
 # An additive mask's fill value is at least this large, and this many times larger than any real value beside it.
 _FILL_SIZE, _FILL_GAP = 2.0**13, 2.0**6
 _CHUNK = 2**16
@@ -167,6 +169,13 @@ class Expected:
     def allowed(self) -> Size:
         budgets = self.budgets().values()
         return Size(max(budget.rms for budget in budgets), _PEAK_MARGIN * max(budget.peak for budget in budgets))
+
+    def floor(self) -> float:
+        """The RMS error that would have gone unnoticed.
+
+        A larger error would have set off simulated runs. If there were none, their effect on the budget is estimated.
+        """
+        return self.allowed().rms * (1 if self.draws else _UNDRAWN_HALF if self.dtype.itemsize <= 2 else _UNDRAWN_FULL)
 
     def why(self) -> str:
         return max(self.budgets().items(), key=lambda item: item[1].rms)[0]

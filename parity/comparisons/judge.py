@@ -126,7 +126,7 @@ class Pair:
         result.usage = error / allowed
         result.informative = size / allowed > 1 and expected.mostly_finite(self.actual)
         if size.rms:
-            result.error, result.allowed = error.rms / size.rms, allowed.rms / size.rms
+            result.error, result.allowed = error.rms / size.rms, expected.floor() / size.rms
         if result.usage <= 1:
             return
         actual, gap = as_real(self.actual), expected.gaps(self.actual).abs()

@@ -22,6 +22,8 @@ class Mismatch:
     """A copy of the candidate's tensor whose values are wrong. Findings say "it" for the tensor."""
 
     def __init__(self, copy: Copy, expected: Expected, others: Sequence[Copy], world_size: int) -> None:
+        if isinstance(copy.value, float):
+            copy = Copy(torch.tensor(copy.value, dtype=torch.float64), copy.ranks)
         self.copy, self.expected, self.others, self.world_size = copy, expected, others, world_size
         self.allowed = expected.allowed()
         self.gaps = expected.gaps(copy.value)
@@ -65,7 +67,7 @@ class Mismatch:
         return None
 
     def _unsummed(self) -> Finding | None:
-        parts = [as_real(copy.value).double() for copy in self.others if copy.value.shape == self.copy.value.shape]
+        parts = [as_real(copy.value).double() for copy in self.others if isinstance(copy.value, torch.Tensor)]
         if len(parts) > 1 and self._explains(self.expected.gaps(torch.stack(parts).sum(0))):
             return Finding(
                 "partial",

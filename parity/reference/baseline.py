@@ -85,6 +85,8 @@ class _Run(Execution):
                         if getattr(output, "requires_grad", False) and not self.job.case.ignores(grad_of(path))
                     }
                 self.job = dataclasses.replace(self.job, output_grads=grads)
+            if self._shadow is not None:
+                self._shadow.going_backward = True
             return self.backward()
 
 
@@ -207,7 +209,12 @@ class Baseline:
         try:
             observation = run.observe(self._masks)
         except BaseException as error:
-            raise as_run_error(error, "The reference") from None
+            blamed = as_run_error(error, "The reference")
+            if isinstance(blamed, RunError) and "not differentiable with respect to" in blamed.reason:
+                blamed.reason += (
+                    " Every floating input gets a gradient unless it is listed, as in ignore=['grad(input[1])']."
+                )
+            raise blamed from None
         self.job = dataclasses.replace(self.job, output_grads=self.job.output_grads or run.job.output_grads)
         return observation
 

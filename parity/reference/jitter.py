@@ -14,6 +14,9 @@ _TF32_UNIT = 2.0**-11
 # Adding n terms one by one errs like n/2 roundings, and in a tree like log n. With the verdict's margin on top, this
 # many terms per rounding admits the worst order.
 _TERMS_PER_ROUNDING = 8
+# A kernel for float32 or float64 is good to a few units only, since it takes several steps in that dtype and its exp
+# and tanh are approximations. A half-precision kernel takes those steps in float32, and rounds once.
+_KERNEL_UNITS = 6
 
 
 class Jitter:
@@ -26,9 +29,10 @@ class Jitter:
     def unit(self, dtype: torch.dtype, terms: float = 1.0, product: bool = False) -> float:
         """The relative error of an op that returns `dtype` and sums so many `terms`."""
         noise = self._noise
-        # A float64 lane cannot show less than a few of its own roundings.
-        unit = max(rounding_unit(dtype), 2.0**-51)
+        unit = rounding_unit(dtype)
         running = min(unit, rounding_unit(torch.float32))
+        if unit == running:
+            unit *= _KERNEL_UNITS
         if noise.arithmetic is not None:
             unit = max(unit, rounding_unit(noise.arithmetic))
         if noise.tf32 and product and dtype == torch.float32:

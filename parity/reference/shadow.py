@@ -58,6 +58,8 @@ class _Twin:
     dtype: torch.dtype
     nbytes: int
     lanes: Lanes
+    narrowed: torch.dtype | None = None
+    """The narrower dtype that it was cast to. A kernel may keep only that copy for its backward pass."""
 
 
 class Shadow(TorchDispatchMode):
@@ -72,6 +74,7 @@ class Shadow(TorchDispatchMode):
         """The ops that did not run in float64, with the dtype that they ran in."""
         self.random: set[str] = set()
         self.met_steps = False
+        self.going_backward = False
 
     @staticmethod
     def paused() -> contextlib.AbstractContextManager[None]:
@@ -150,6 +153,8 @@ class Shadow(TorchDispatchMode):
             self._resync(call.written)
             return
         truths = {key: held[0] for key, held in lanes.items()}
+        # An in-place op is about to overwrite the truth that the other lanes' errors are measured from.
+        before = {key: truth.clone() for key, truth in truths.items()} if call.written and call.steps else truths
         computed = [self._compute(call, truths)]
         if computed[0] is None or not all(map(is_plain, results)):
             self._resync(call.written)
@@ -160,15 +165,18 @@ class Shadow(TorchDispatchMode):
         floats = [t for t in call.operands if is_inexact(t)]
         sums = bool(self.jitters and floats) and not (op.exact or op.elementwise) and any(map(is_inexact, results))
         terms = ops.terms(op, floats, results, call.bound) if sums else 1.0
+        kept = {id(t): self._kept_in(t) for t in floats} if sums else {}
+        if op.name == "_to_copy" and rounds[0] and not self.going_backward and self._views(floats[0]):
+            self._twins[floats[0].untyped_storage()].narrowed = results[0].dtype
         for index, jitter in enumerate(self.jitters, start=1):
             values = {key: held[index] for key, held in lanes.items()}
             if sums:
                 # A sum errs by the size of its terms, not of its result, so the terms are jittered too.
                 for t in floats:
                     if not any(t is target for target in call.written):
-                        unit = jitter.unit(t.dtype, terms, op.product) / math.sqrt(min(len(floats), 2))
-                        values[id(t)] = jitter.round(values[id(t)], t.dtype, unit)
-            _reach_steps(call, truths, values, -1 if index % 2 else 1)
+                        unit = jitter.unit(kept[id(t)], terms, op.product) / math.sqrt(min(len(floats), 2))
+                        values[id(t)] = jitter.round(values[id(t)], kept[id(t)], unit)
+            _reach_steps(call, before, values, -1 if index % 2 else 1)
             lane = self._compute(call, values) or computed[0]
             computed.append([
                 jitter.round(value, real.dtype, jitter.unit(real.dtype, terms)) if rounded else value
@@ -185,6 +193,10 @@ class Shadow(TorchDispatchMode):
                         view.copy_(value)
             elif not any(real.untyped_storage() is t.untyped_storage() for t in call.operands):
                 self._store(real, values_)
+
+    def _kept_in(self, tensor: torch.Tensor) -> torch.dtype:
+        twin = self._twins.get(tensor.untyped_storage()) if self.going_backward else None
+        return twin.narrowed if twin is not None and twin.narrowed is not None else tensor.dtype
 
     def _compute(self, call: _Call, values: dict[int, torch.Tensor]) -> Any:
         """The call's results on one lane's `values`, in the widest dtype that the op accepts, or None."""
@@ -268,6 +280,11 @@ class _Call:
     written: list[torch.Tensor]
     results: list[torch.Tensor]
 
+    @property
+    def steps(self) -> bool:
+        to_integer = self.op.name == "_to_copy" and not is_inexact(self.results[0])
+        return self.op.step or to_integer or self.op.name == "relu"
+
     def repeat(self, values: dict[int, torch.Tensor], widen: Callable[[torch.dtype], torch.dtype]) -> Lanes:
         def change(value: Any) -> Any:
             if isinstance(value, torch.dtype):
@@ -299,8 +316,7 @@ class _Call:
 def _reach_steps(call: _Call, truths: dict[int, torch.Tensor], values: dict[int, torch.Tensor], sign: int) -> None:
     """Enlarge a lane's error in the operands that decide on which side of a step an element falls."""
     op = call.op
-    to_integer = op.name == "_to_copy" and not is_inexact(call.results[0])
-    if not (op.step or to_integer or op.name == "relu"):
+    if not call.steps:
         return
     for operand in call.operands[1:] if op.name.endswith("backward") else call.operands:
         if operand.is_floating_point():

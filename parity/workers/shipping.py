@@ -5,10 +5,11 @@ from __future__ import annotations
 import importlib.machinery
 import importlib.util
 import io
+import marshal
 import pickle
 import sys
 import sysconfig
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -34,6 +35,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if type(obj) in (torch.Tensor, torch.nn.Parameter) and _is_raw(obj):
             raw: Any = obj.detach().as_strided((obj.numel(),), (1,)).view(torch.uint8).numpy()
             return _tensor, (pickle.PickleBuffer(raw), obj.dtype, tuple(obj.shape), type(obj), obj.requires_grad)
+        if isinstance(obj, CodeType):
+            # cloudpickle would drop the file name, which tracebacks and call sites need.
+            return marshal.loads, (marshal.dumps(obj),)
         if isinstance(obj, FunctionType | type | ModuleType):
             name = obj.__name__ if isinstance(obj, ModuleType) else obj.__module__
             file = getattr(sys.modules.get(name), "__file__", None)

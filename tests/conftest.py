@@ -1,0 +1,45 @@
+import json
+
+import pytest
+import torch
+
+import parity
+from parity.running.experiment import Experiment, Settings
+
+
+@pytest.fixture(autouse=True)
+def _repeatable():
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Runs one case as the plugin would, and returns its result."""
+
+    def run(reference, candidate, inputs=None, *, dims=None, backend=None, dtype=torch.float32, **options):
+        settings = {"examples": 4, "timeout": 60, "replay_folder": tmp_path}
+        settings |= {name: options.pop(name) for name in ("examples", "timeout", "seed", "replay") if name in options}
+        pinned = options.pop("pinned", ())
+        case = parity.Case("case", reference, candidate, inputs or parity.normal("rows hidden"), **options)
+        backend = backend or parity.Local()
+        dims = {"rows": (1, 9), "hidden": (2, 12)} if dims is None else dims
+        suite = parity.Suite([case], dims=dims, backends=[backend], examples=pinned)
+        return Experiment("test.py::suite::case", "suite", case, backend, dtype).run_suite(suite, Settings(**settings))
+
+    return run
+
+
+@pytest.fixture
+def project(pytester):
+    """Runs pytest in a process of its own, and returns the outcome with the report's results by item name."""
+
+    def project(*args):
+        outcome = pytester.runpytest_subprocess("--parity-report=out", *args, timeout=600)
+        file = pytester.path / "out" / "report.json"
+        if file.exists():
+            outcome.report = json.loads(file.read_text(), parse_constant=pytest.fail)
+            outcome.results = {result["id"].rpartition("::")[2]: result for result in outcome.report["results"]}
+        return outcome
+
+    return project

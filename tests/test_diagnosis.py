@@ -1,0 +1,137 @@
+"""Where a failure starts, and the bundle that repeats it. test_verdicts.py covers the kinds."""
+
+import copy
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import parity
+from parity.running import replay
+
+
+@pytest.fixture
+def model():
+    return nn.Sequential(nn.Linear(8, 16), nn.Sequential(nn.Tanh(), nn.Linear(16, 16)), nn.Linear(16, 4))
+
+
+X = torch.randn(6, 8, generator=torch.Generator().manual_seed(0))
+
+
+def findings(result):
+    return {finding.kind: finding.text for finding in result.failure.findings}
+
+
+class WrongGradient(nn.Module):
+    def forward(self, x):
+        return x.tanh().detach() + (x - x.detach())
+
+
+def test_the_first_diverging_module_is_named(model):
+    other = copy.deepcopy(model)
+    other[1][1].weight.data = other[1][1].weight.data.T.contiguous()
+    found = findings(parity.check(model, other, (X,)))
+    assert "diverges is 1.1 (Linear)" in found["first_forward"]
+    assert "last to match before it is 1.0" in found["first_forward"]
+
+
+def test_the_first_diverging_gradient_is_named(model):
+    other = copy.deepcopy(model)
+    other[1][0] = WrongGradient()
+    found = findings(parity.check(model, other, (X,)))
+    assert "first_forward" not in found
+    assert "that of the input of 1.0 (Tanh)" in found["first_backward"]
+
+
+def test_modules_are_matched_by_a_mapping(model):
+    other = nn.Sequential(copy.deepcopy(model))
+    other[0][1][0] = nn.Sigmoid()
+    assert "diverges is 1.0 (Tanh)" in findings(parity.check(model, other, (X,), modules={"": "0"}))["first_forward"]
+
+
+def test_a_pattern_inside_the_model_is_named(model):
+    other = copy.deepcopy(model)
+    other[0].register_forward_hook(lambda module, args, output: output * 3)
+    assert findings(parity.check(model, other, (X,)))["scaled"].startswith(
+        "There, the candidate's is the reference scaled"
+    )
+
+
+def test_a_pass_runs_the_candidate_once_and_without_hooks(model):
+    hooks = []
+
+    def candidate(x):
+        hooks.append(
+            len(model[0]._forward_hooks) + torch._C._len_torch_dispatch_stack() + torch._C._len_torch_function_stack()
+        )
+        return model(x)
+
+    assert parity.check(model, candidate, (X,)).passed
+    assert hooks == [0]
+
+
+@pytest.fixture
+def bundle(run):
+    def reference(hidden):
+        return nn.Linear(hidden, 3)
+
+    def candidate(reference):
+        return lambda input: reference(input) + 1
+
+    result = run(reference, candidate, {"input": parity.normal("rows hidden")}, dtype=torch.bfloat16)
+    return Path(result.failure.replay)
+
+
+def test_a_bundle_opens_with_all_that_repeats_the_failure(bundle):
+    stored = parity.load_replay(bundle)
+    assert (stored.dtype, stored.example["rows"], stored.omitted) == ("bfloat16", 1, [])
+    output = nn.functional.linear(**stored.kwargs, **stored.weights)
+    assert torch.equal(stored.reference["output"], output)
+    assert torch.equal(stored.candidate["output"], output + 1)
+    assert stored.truth["output"].dtype == torch.float64
+    assert "FAILED" in stored.message
+
+
+def test_a_replay_uses_stored_values_where_the_seed_does_not_give_them(run):
+    values = iter([5.0] + [0.0] * 99)
+    sides = (lambda: torch.cos), (lambda: lambda x: x.cos() + (x > 4))
+    first = run(*sides, lambda: torch.full((3,), next(values)), dims={}, examples=1)
+    assert first.status == "failed"
+    assert run(*sides, lambda: torch.zeros(3), dims={}, replay=Path(first.failure.replay)).status == "failed"
+
+
+def test_a_bundle_is_capped_in_size(model, monkeypatch):
+    monkeypatch.setattr(replay, "MOST_BYTES", 1000)
+    result = parity.check(model, lambda x: model(x) + 1, (X,))
+    stored = parity.load_replay(result.failure.replay)
+    assert torch.equal(stored.args[0], X)
+    assert (stored.weights, "weights/0.weight" in stored.omitted) == ({}, True)
+    assert Path(result.failure.replay, "tensors.safetensors").stat().st_size < 2000
+
+
+def rewrite(bundle, **changes):
+    index = bundle / "replay.json"
+    index.write_text(json.dumps(json.loads(index.read_text()) | changes))
+
+
+@pytest.mark.parametrize(
+    ("harm", "message"),
+    [
+        (
+            lambda b: (b / "tensors.safetensors").write_bytes(b"x" + (b / "tensors.safetensors").read_bytes()[1:]),
+            "damaged.*checksum",
+        ),
+        (lambda b: (b / "tensors.safetensors").unlink(), "damaged"),
+        (lambda b: (b / "replay.json").write_text('{"format": "pyt'), "damaged"),
+        (lambda b: rewrite(b, example=None), "damaged"),
+        (lambda b: rewrite(b, version=2), "version 2, newer.*Upgrade"),
+        (lambda b: rewrite(b, format="other"), "not written by pytest-parity"),
+        (lambda b: (b / "replay.json").unlink(), "not a replay bundle"),
+    ],
+)
+def test_a_bad_bundle_is_refused_with_the_cause(bundle, harm, message):
+    harm(bundle)
+    with pytest.raises(parity.ReplayError, match=message):
+        parity.load_replay(bundle)
