@@ -13,7 +13,8 @@ def linear(hidden):
     return nn.Linear(hidden, 5)
 
 def case(name, change=lambda y: y, **options):
-    return parity.Case(name, linear, lambda reference: lambda x: change(reference(x)), parity.normal("rows hidden"), **options)
+    candidate = lambda reference: lambda x: change(reference(x))
+    return parity.Case(name, linear, candidate, parity.normal("rows hidden"), **options)
 
 DIMS = {"rows": (1, 40), "hidden": (2, 20)}
 """
@@ -83,7 +84,8 @@ def test_a_project_without_suites_imports_neither_torch_nor_hypothesis(pytester,
         """
 import sys
 def pytest_unconfigure(config):
-    print("plugin:", config.pluginmanager.has_plugin("parity"), "heavy:", sorted({"torch", "hypothesis", "numpy"} & set(sys.modules)))
+    heavy = sorted({"torch", "hypothesis", "numpy"} & set(sys.modules))
+    print("plugin:", config.pluginmanager.has_plugin("parity"), "heavy:", heavy)
 """
     )
     pytester.makepyfile("def test_plain(): assert 1 + 1 == 2")

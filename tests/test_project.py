@@ -1,0 +1,84 @@
+"""The docs' examples, the layering of the code, and loading from the hub."""
+
+import ast
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import parity
+import parity.adapter
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.mark.parametrize(
+    "page",
+    [p for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in p.read_text()],
+    ids=lambda p: p.name,
+)
+def test_the_examples_in_the_docs_pass(pytester, project, page):
+    blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    pytester.makepyfile(**{f"test_{number}": block for number, block in enumerate(blocks)})
+    outcome = project()
+    assert outcome.ret == 0
+    assert outcome.parseoutcomes()["passed"] >= len(blocks)
+    assert {result["status"] for result in outcome.results.values()} == {"passed"}
+
+
+def imports(folder):
+    for file in sorted((ROOT / folder).rglob("*.py")):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                names = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
+                yield from ((file.relative_to(ROOT).as_posix(), name) for name in names)
+
+
+@pytest.mark.parametrize(
+    ("library", "home"),
+    [("pytest", "parity/plugin/"), ("hypothesis", "parity/examples/search.py"), ("transformers", "parity/hf.py")],
+)
+def test_each_outside_library_has_one_home(library, home):
+    assert {file.startswith(home) for file, name in imports("parity") if name.split(".")[0] == library} == {True}
+
+
+def test_the_core_names_no_backend_and_backends_use_only_the_adapter():
+    assert [name for _, name in imports("parity") if name.startswith("parity_")] == []
+    assert {name for _, name in imports("backends") if name.split(".")[0] == "parity"} == {"parity", "parity.adapter"}
+
+
+def test_reporting_does_not_import_torch():
+    code = "import sys, parity.reports.files, parity.reports.terminal; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+@pytest.mark.parametrize("module", [parity, parity.adapter])
+def test_every_public_name_loads_and_is_documented(module):
+    manual = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
+    assert [name for name in module.__all__ if not (getattr(module, name) and name in manual)] == []
+
+
+def test_a_backend_that_breaks_the_contract_is_named(run):
+    class Forgetful(parity.Backend):
+        name = "forgetful"
+
+        def load_candidate(self, job):
+            return None
+
+        def run(self, candidate, job):
+            return []
+
+    result = run(lambda: abs, lambda: abs, backend=Forgetful())
+    assert (result.status, "Forgetful.run of the backend 'forgetful' returned []" in result.reason) == ("error", True)
+
+
+def test_the_pretrained_suite_skips_without_a_way_to_download(pytester, project, monkeypatch):
+    pytest.importorskip("transformers")
+    monkeypatch.setenv("HF_HUB_CACHE", str(pytester.mkdir("empty")))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    pytester.makepyfile((ROOT / "suites" / "test_distilgpt2.py").read_text())
+    outcome = project()
+    outcome.assert_outcomes(skipped=2)
+    outcome.stdout.fnmatch_lines(["Skipped: distilbert/distilgpt2 is not in the cache and cannot be downloaded*"])
