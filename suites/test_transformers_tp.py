@@ -1,10 +1,10 @@
 """transformers' own tensor parallelism, on a tiny Llama and on a pretrained model."""
 
-import tempfile
 from typing import Any
 
 import pytest
 import torch
+from checkpoints import reloaded
 
 import parity
 from parity.hf import pretrained
@@ -32,17 +32,13 @@ def tiny_llama(kv_heads: int, inner: int, vocab: int, tied: bool) -> Any:
     return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
 
 
-def sharded(name: str, dtype: torch.dtype, world_size: int) -> Any:
+def sharding(dtype: torch.dtype, world_size: int) -> dict[str, Any]:
     config = pytest.importorskip("transformers.distributed").DistributedConfig(tp_size=world_size)
-    return pretrained(name, dtype=dtype, use_cache=False, distributed_config=config)
+    return {"dtype": dtype, "use_cache": False, "distributed_config": config}
 
 
 def sharded_llama(reference: Any, dtype: torch.dtype, world_size: int) -> Any:
-    # transformers shards while it loads, so the drawn weights go through a checkpoint of this rank's own.
-    with tempfile.TemporaryDirectory() as folder:
-        reference.config.save_pretrained(folder)
-        pytest.importorskip("safetensors.torch").save_model(reference, f"{folder}/model.safetensors")
-        return sharded(folder, dtype, world_size)
+    return reloaded(reference, **sharding(dtype, world_size))
 
 
 PROMPTS = {"input_ids": parity.token_ids("batch seq"), "attention_mask": parity.padding_mask("batch seq")}
@@ -73,7 +69,7 @@ smollm2 = parity.Suite(
         parity.Case(
             "pretrained",
             reference=lambda dtype: pretrained(SMOL, dtype=dtype, use_cache=False, attn_implementation="eager"),
-            candidate=lambda dtype, world_size: sharded(SMOL, dtype, world_size),
+            candidate=lambda dtype, world_size: pretrained(SMOL, **sharding(dtype, world_size)),
             inputs=text,
         )
     ],

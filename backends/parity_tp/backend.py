@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from parity.adapter import Backend, Finding, InvalidArgument, Job, Observation, require_provided, unavailable_device
+from parity.adapter import Backend, Execution, Finding, InvalidArgument, Job, Observation, require_provided, unavailable_device
 from parity_tp import rank
 from parity_tp.pool import Pool, release, warm_pool
 from parity_tp.rank import Plan
@@ -29,6 +29,7 @@ class TensorParallel(Backend):
     name = "tp"
     checks = ("forward", "backward", "replicas", "round_trip")
     offers = ("mesh", "rank")
+    execution: Callable[..., Execution] = Execution
 
     def __init__(
         self,
@@ -95,7 +96,7 @@ class TensorParallel(Backend):
     def load_candidate(self, job: Job) -> Pool:
         pool = self._pool = warm_pool(self._plan())
         pool.prepare(job.timeout)
-        pool.workers.call(rank.load, job, timeout=job.timeout, doing="building the candidate")
+        pool.workers.call(rank.load, job, self.execution, timeout=job.timeout, doing="building the candidate")
         return pool
 
     def run(self, candidate: Pool, job: Job) -> list[Observation]:

@@ -76,11 +76,11 @@ def join(plan: Plan, folder: Path) -> str:
     return carriers.get(plan.device, plan.transport)
 
 
-def load(job: Job) -> None:
+def load(job: Job, execution: Callable[..., Execution]) -> None:
     _me.recorder.clear()
     mesh = Mesh(dict(_me.plan.axes), _me.number)
     subject = load_candidate(job, device=_me.device, mesh=mesh, offers={"mesh": _me.offers["mesh"], "rank": _me.number})
-    _me.execution = Execution(subject, job, device=_me.device, mesh=mesh)
+    _me.execution = execution(subject, job, device=_me.device, mesh=mesh)
 
 
 def forward() -> bool:

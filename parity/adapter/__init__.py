@@ -7,11 +7,12 @@ from parity.observations.job import Job
 from parity.observations.loading import load_candidate
 from parity.observations.observation import Observation
 from parity.observations.pieces import Mesh
-from parity.results.model import Finding
+from parity.results.model import Comparison, Finding
+from parity.running.trial import Trial
 from parity.suite.factories import asks_for, call_by_name, require_provided
 from parity.workers.supervisor import Workers
 
 __all__ = [
-    "Backend", "Execution", "Finding", "InvalidArgument", "Job", "Mesh", "Observation", "RunError", "Workers",
-    "asks_for", "call_by_name", "load_candidate", "require_provided", "unavailable_device",
+    "Backend", "Comparison", "Execution", "Finding", "InvalidArgument", "Job", "Mesh", "Observation", "RunError",
+    "Trial", "Workers", "asks_for", "call_by_name", "load_candidate", "require_provided", "unavailable_device",
 ]  # fmt: skip

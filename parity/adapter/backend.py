@@ -34,6 +34,8 @@ class Backend(ABC):
     """Numbers, such as `world_size`, that factories and inputs may use and dims may be multiples of."""
     noise: Noise = Noise()
     """Rounding that this backend adds to every candidate."""
+    crowds_tokens: bool = False
+    """In every fourth example, make all drawn tokens nearly equal, so that a router sends them all the same way."""
 
     @property
     def label(self) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ class Local(Backend):
     """Runs the candidate on any torch `device`. With none, tensors stay where they are."""
 
     name = "local"
+    execution: Callable[..., Execution] = Execution
 
     def __init__(self, device: torch.device | str | None = None) -> None:
         try:
@@ -43,4 +45,4 @@ class Local(Backend):
 
     def run(self, candidate: Subject, job: Job) -> list[Observation]:
         with deadline(job.timeout, "The candidate"):
-            return [Execution(candidate, job, device=self.device).run()]
+            return [self.execution(candidate, job, device=self.device).run()]

@@ -71,15 +71,16 @@ def _plain_facts(trial: Trial) -> Iterator[Finding]:
     if disagreement := _ranks_disagree(trial):
         yield disagreement
     choices = trial.baseline.choices
-    for dispute in choices.disputes[:1]:
+    for op, rows, first in [] if _names(trial, "route") else choices.disputes[:1]:
         yield Finding(
             "choice",
-            f"The candidate's {dispute.op} chooses otherwise in {dispute.rows} row(s), and not at a near-tie. In row "
-            f"{dispute.row} it takes {dispute.candidate} for {dispute.reference}, against a margin of "
-            f"{dispute.margin:.3g} "
-            f"where noise explains {dispute.allowed:.3g}.",
+            f"The candidate's {op} chooses otherwise in {rows} row(s), and not at a near-tie. In row {first.row} it "
+            f"takes {first.candidate} for {first.reference}, against a margin of {first.margin:.3g} where noise "
+            f"explains {first.allowed:.3g}.",
         )
-    if choices.unseen_ties:
+    for route in [comparison for comparison in trial.mismatches if comparison.problem == "route"][:1]:
+        yield Finding("choice", f"The routes differ beyond a near-tie, first in {route.tensor}: {route.detail}")
+    if choices.unseen_ties and not _names(trial, "route"):
         yield Finding(
             "unseen_choice",
             f"The reference has {choices.unseen_ties} near-tie(s) in a top-k or argmax, and the candidate's choices "

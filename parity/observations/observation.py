@@ -49,8 +49,10 @@ class Observation:
     """Outputs that autograd cannot see, though the reference's carry a gradient."""
     parameters: list[str] | None = None
     ties: list[list[str]] = field(default_factory=list)
+    routes: list[torch.Tensor] = field(default_factory=list)
+    """For each routing step, the experts of each token. They must be the reference's, except at near-ties."""
     choices: list[torch.Tensor] = field(default_factory=list)
-    """Indices that the candidate chose, such as its routes. The reference follows them at near-ties."""
+    """What its calls of top-k and the like returned, when it was probed."""
     trace: dict[str, Any] = field(default_factory=dict)
     dtypes: set[torch.dtype] = field(default_factory=set)
     """The floating dtypes that the candidate was seen to compute in, when it was probed."""

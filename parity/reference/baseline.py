@@ -107,7 +107,7 @@ class Baseline:
         self.notes: list[str] = []
         self.unrepeatable: str | None = None
         """A tensor that differed between two runs of the reference by more than rounding."""
-        self._masks = padding_masks(job.inputs, job.padding)
+        self.masks = padding_masks(job.inputs, job.padding)
         self._narrow: set[str] = set()
         self._shadowed = True
         self.random: set[str] = set()
@@ -129,7 +129,7 @@ class Baseline:
         if isinstance(seen.real, float):
             real = torch.tensor(seen.real, dtype=torch.float64)
             return Expected(real, seen.lanes[0], None, self.job.dtype or torch.float32, number=True)
-        valid = None if is_grad(path) else token_positions(seen.real.shape, self._masks)
+        valid = None if is_grad(path) else token_positions(seen.real.shape, self.masks)
         if not is_inexact(seen.real):
             return ExpectedExactly(seen.real, valid)
         declared = None if is_grad(path) else self.noise.output_dtype
@@ -179,7 +179,7 @@ class Baseline:
             observation = self._run(lanes, dataclasses.replace(self.noise, autocast=None) if lanes else Noise())
             if lanes and self.noise.autocast:
                 # The near-ties are those of the run under autocast, whose outputs may have other dtypes.
-                self.choices.forget()
+                self.choices = Choices(self.choices.proposals)
                 self._run(lanes, self.noise)
                 observation = self._run(0, Noise())
             return observation
@@ -207,7 +207,7 @@ class Baseline:
     def _observe(self, job: Job, shadow: Shadow | None, noise: Noise) -> Observation:
         run = _Run(self.reference, job, shadow, noise)
         try:
-            observation = run.observe(self._masks)
+            observation = run.observe(self.masks)
         except BaseException as error:
             blamed = as_run_error(error, "The reference")
             if isinstance(blamed, RunError) and "not differentiable with respect to" in blamed.reason:

@@ -15,89 +15,104 @@ _MARGIN = 2.5
 
 
 @dataclass(frozen=True)
-class Dispute:
-    """A row in which the candidate chose otherwise, and the scores leave no doubt."""
+class Difference:
+    """A row in which the candidate chose otherwise than the reference did by itself."""
 
-    op: str
     row: int
-    rows: int
     reference: list[int]
     candidate: list[int]
     margin: float
+    """How much worse the candidate's choice is, by the true scores."""
     allowed: float
+    """How large a margin noise explains."""
+
+
+@dataclass
+class Choice:
+    """What one op returned: its `indices`, and the same as `rows` of picks among so many `options`."""
+
+    op: str
+    indices: torch.Tensor
+    rows: torch.Tensor
+    options: int
+    contest: Contest | None = None
+    """The scores and their noise, where the candidate's choices were there to be judged."""
 
 
 class Choices:
-    """The indices that each choosing op returned, in order. Every later run of the reference repeats them."""
+    """The choices of the reference's ops, in order. Every later run of the reference repeats them."""
 
     def __init__(self, proposals: Sequence[torch.Tensor] = ()) -> None:
         """`proposals` are integer tensors that the candidate produced. One is followed only in the rows where it is
         as good a choice as the reference's own, so it need not be known which op each belongs to."""
         self.proposals = list(proposals)
         self._used: set[int] = set()
-        self.made: list[torch.Tensor] = []
         self._position = 0
+        self.made: list[Choice] = []
         self.followed = 0
         self.unseen_ties = 0
-        self.disputes: list[Dispute] = []
-
-    def forget(self) -> None:
-        """Decide anew in the next run."""
-        self.made, self.disputes, self._used, self.followed, self.unseen_ties = [], [], set(), 0, 0
+        self.disputes: list[tuple[str, int, Difference]] = []
+        """Per op that the candidate plainly differs from: its name, the number of such rows, and the first."""
 
     def rewind(self) -> None:
         self._position = 0
 
     def settle(self, op: str, bound: dict[str, Any], own: torch.Tensor, lanes: list[torch.Tensor]) -> torch.Tensor:
         """The indices that the op is to return. `own` are the real run's, and `lanes` those of its scores."""
+        if not (own.numel() and bound["self"].ndim):
+            return own
         position, self._position = self._position, self._position + 1
         if position == len(self.made):
-            judged = len(lanes) > 1 and own.numel() > 0 and bound["self"].ndim > 0
-            self.made.append((self._decide(op, bound, own, lanes) if judged else own).clone())
-        return self.made[position].clone() if self.made[position].shape == own.shape else own
+            self.made.append(self._decide(op, bound, own.clone(), lanes))
+        indices = self.made[position].indices
+        return indices.clone() if indices.shape == own.shape else own
 
-    def _decide(self, op: str, bound: dict[str, Any], own: torch.Tensor, lanes: list[torch.Tensor]) -> torch.Tensor:
+    def _decide(self, op: str, bound: dict[str, Any], own: torch.Tensor, lanes: list[torch.Tensor]) -> Choice:
         scores, dim = bound["self"], bound["dim"]
-        length = scores.numel() if dim is None else scores.shape[dim]
+        options = scores.numel() if dim is None else scores.shape[dim]
         moved = dim is not None and own.ndim == scores.ndim
+        mine = (own.movedim(dim, -1) if moved else own).reshape(scores.numel() // options, -1)
+        if len(lanes) == 1:
+            return Choice(op, own, mine, options)
 
         def as_rows(tensor: torch.Tensor) -> torch.Tensor:
-            return (tensor if dim is None else tensor.movedim(dim, -1)).reshape(-1, length).double()
+            return (tensor if dim is None else tensor.movedim(dim, -1)).reshape(-1, options).double()
 
         truth = as_rows(lanes[0])
         errors = torch.stack([(as_rows(lane) - truth).abs() for lane in (scores, *lanes[1:])]).amax(0)
         noise = torch.maximum(errors, rounding_unit(scores.dtype) * truth.abs()).nan_to_num(0.0, 0.0, 0.0)
         descending = bound.get("largest", bound.get("descending", op.endswith("max")))
-        mine = (own.movedim(dim, -1) if moved else own).reshape(len(truth), -1)
-        contest = _Contest(truth if descending else -truth, noise, mine, bound.get("sorted", True))
+        contest = Contest(truth if descending else -truth, noise, mine, bound.get("sorted", True))
+        proposals = [p.movedim(dim, -1) if moved and p.shape == own.shape else p for p in self.proposals]
+        rows = self._follow(op, contest, [proposal.to(own.device) for proposal in proposals])
+        indices = rows.view(own.movedim(dim, -1).shape).movedim(-1, dim).contiguous() if moved else rows.view(own.shape)
+        return Choice(op, indices, rows, options, contest)
 
-        best: tuple[tuple[int, bool], int, torch.Tensor, torch.Tensor] | None = None
-        for number, proposal in enumerate(self.proposals):
-            proposal = proposal.movedim(dim, -1) if moved and proposal.shape == own.shape else proposal
-            theirs = contest.align(proposal.to(own.device), complete=op == "sort")
-            if theirs is not None:
-                theirs, fair = contest.judge(theirs)
-                rank = (int(fair.sum()), number not in self._used)
-                if best is None or rank > best[0]:
-                    best = rank, number, theirs, fair
-        if best is None or 2 * best[0][0] < len(truth) - 1:
+    def _follow(self, op: str, contest: Contest, proposals: list[torch.Tensor]) -> torch.Tensor:
+        """The reference's own rows, but those of the best-fitting proposal where they are as good."""
+        aligned = {n: theirs for n, p in enumerate(proposals) if (theirs := contest.align(p, op == "sort")) is not None}
+        judged = {number: contest.judge(theirs) for number, theirs in aligned.items()}
+        best = max(judged, key=lambda number: (int(judged[number][1].sum()), number not in self._used), default=None)
+        if best is None or 2 * int(judged[best][1].sum()) < len(contest.mine) - 1:
             self.unseen_ties += contest.near_ties()
-            return own
-        _, number, theirs, fair = best
-        self._used.add(number)
-        self.followed += int(
-            (fair & (theirs.sort().values != mine.sort().values if op == "topk" else theirs != mine).any(1)).sum()
-        )
-        if not fair.all():
-            self.disputes.append(contest.dispute(op, theirs, fair))
-        chosen = torch.where(fair[:, None], theirs, mine)
-        return (
-            chosen.view(own.movedim(dim, -1).shape).movedim(-1, dim).contiguous() if moved else chosen.view(own.shape)
-        )
+        elif not judged[best][1].all():
+            wrong = (~judged[best][1]).nonzero()[:, 0]
+            self.disputes.append((op, len(wrong), contest.difference(judged[best][0], int(wrong[0]))))
+        if best is None:
+            return contest.mine
+        self._used.add(best)
+        theirs, fair = judged[best]
+        rows = torch.where(fair[:, None], theirs, contest.mine)
+        self.followed += int((differ_as_sets(rows, contest.mine) if op == "topk" else (rows != contest.mine).any(1)).sum())
+        return rows
+
+
+def differ_as_sets(one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    return (one.sort(1).values != other.sort(1).values).any(1)
 
 
 @dataclass
-class _Contest:
+class Contest:
     """One op's choice, a row at a time: `scores` (larger is better), their `noise`, and the real run's indices."""
 
     scores: torch.Tensor
@@ -146,9 +161,9 @@ class _Contest:
         top = self.scores.topk(width + 1, dim=1).indices
         return int(torch.le(*self._gaps(torch.cat([top[:, : width - 1], top[:, width:]], 1))).all(1).sum())
 
-    def dispute(self, op: str, theirs: torch.Tensor, fair: torch.Tensor) -> Dispute:
-        gap, allowed = self._gaps(self._by_score(theirs))
-        row = int((~fair).nonzero()[0])
-        place = int((gap[row] - allowed[row]).argmax())
-        mine, margin, limit = self.mine[row].tolist(), float(gap[row, place]), float(allowed[row, place])
-        return Dispute(op, row, int((~fair).sum()), mine[:16], theirs[row].tolist()[:16], margin, limit)
+    def difference(self, theirs: torch.Tensor, row: int) -> Difference:
+        one = Contest(self.scores[row, None], self.noise[row, None], self.mine[row, None, : theirs.shape[1]], False)
+        picks = theirs[row, None].to(self.mine.device)
+        gap, allowed = one._gaps(one._by_score(picks.clamp(0, self.scores.shape[1] - 1)))
+        place = int((gap - allowed).where(gap > 0, -torch.inf).argmax())
+        return Difference(row, one.mine[0].tolist()[:16], picks[0].tolist()[:16], float(gap[0, place]), float(allowed[0, place]))

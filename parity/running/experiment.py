@@ -83,16 +83,17 @@ class Experiment:
             backend_label=backend.label,
             dtype=name_of(self.dtype or self.native_dtype),
             device=details.pop("device", "cpu"),
-            emulated=backend.emulated,
+            emulated=backend.emulated or self.case.emulated,
             options={name: option_text(value) for name, value in self.point.items()},
             details=details,
         )
 
     def job(self, example: Example, timeout: float) -> Job:
         options = {**self.backend.sizes, **self.point, **example.dims}
+        alike = self.backend.crowds_tokens and example.seed % 4 == 3
         try:
             inputs, padding = draw_inputs(
-                self.case.inputs, {**options, "dtype": self.dtype, "device": CPU}, example.seed
+                self.case.inputs, {**options, "dtype": self.dtype, "device": CPU}, example.seed, alike
             )
         except BaseException as error:
             raise as_run_error(error, "Drawing the inputs") from None

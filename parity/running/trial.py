@@ -13,6 +13,7 @@ import torch
 from parity.adapter.backend import Backend
 from parity.comparisons.checks import CHECKS
 from parity.comparisons.judge import Pair, widen_budgets
+from parity.comparisons.routes import Routing, match_routes, over_ranks
 from parity.errors import RunError, as_run_error
 from parity.observations.job import Job
 from parity.observations.loading import Given, survey
@@ -32,6 +33,7 @@ class Trial:
         self.observations: list[Observation] = []
         self.pairs: list[Pair] = []
         self.comparisons: list[Comparison] = []
+        self.routings: list[Routing] = []
         self.notes: list[str] = []
         try:
             self._run_reference(job)
@@ -115,16 +117,14 @@ class Trial:
 
     def run_checks(self) -> list[Comparison]:
         """What `Backend.compare` does by default."""
-        found = self._collect()
-        if (
-            self.baseline.choices.made
-            and any(pair.excess() > 1 for pair in self.pairs)
-            and (choices := self._choices())
-        ):
+        found, self.routings = self._collect(), match_routes(self.observations, self.baseline)
+        differs = any(routing.differs for routing in self.routings) or any(pair.excess() > 1 for pair in self.pairs)
+        if differs and self.baseline.choices.made and (choices := self._choices()):
             self.follow(choices)
-            found = self._collect()
+            found, self.routings = self._collect(), match_routes(self.observations, self.baseline)
         widen_budgets(self.pairs, self.baseline)
-        return [item.comparison() if isinstance(item, Pair) else item for item in found]
+        routes = [routing.comparison(self.job.checks[0]) for routing in self.routings]
+        return [item.comparison() if isinstance(item, Pair) else item for item in (*routes, *found)]
 
     def follow(self, choices: Sequence[torch.Tensor]) -> None:
         """Run the reference again, making the candidate's `choices` wherever they are near-ties."""
@@ -144,20 +144,12 @@ class Trial:
         return found
 
     def _choices(self) -> list[torch.Tensor]:
-        """Whatever shows what the candidate chose: its integer outputs, and the top-k calls that it made."""
-        runs = self.observations
-        if not any(observation.choices for observation in runs):
-            with contextlib.suppress(RunError):
-                runs = self.observe(probe=True, output_grads={})
+        """Whatever shows what the candidate chose: its routes, its integer outputs, and its calls of top-k."""
+        calls: list[torch.Tensor] = []
+        with contextlib.suppress(RunError):
+            calls = over_ranks([run.choices for run in self.observe(probe=True, output_grads={})])
         outputs = [[o.local if isinstance(o, Piece) else o for o in run.outputs.values()] for run in self.observations]
-        by_rank = [
-            [o for o in values if isinstance(o, torch.Tensor) and o.dtype in (torch.int32, torch.int64)] + run.choices
-            for values, run in zip(outputs, runs, strict=True)
-        ]
-        # Ranks that split the rows between them each made a part of one choice.
-        joined = [
-            torch.cat(parts)
-            for parts in zip(*by_rank, strict=False)
-            if len(parts) > 1 and parts[0].ndim and len({part.shape[1:] for part in parts}) == 1
-        ]
-        return by_rank[0] + joined
+        integers = [[o for o in run if getattr(o, "dtype", None) in (torch.int32, torch.int64)] for run in outputs]
+        # The calls are in the order of the reference's own, so they are kept where they show the same.
+        direct = over_ranks([run.routes for run in self.observations]) + over_ranks(integers)
+        return [one for one in direct if not any(torch.equal(one.flatten(), call.flatten()) for call in calls)] + calls

@@ -42,6 +42,7 @@ class Case:
     ignore: Sequence[str] = ()
     missing_grads: Literal["fail", "zero"] = "fail"
     modules: Mapping[str, str] = field(default_factory=dict)
+    emulated: bool = False
     known_fault: str | None = None
     marks: Sequence[Any] = ()
 

@@ -19,8 +19,8 @@ from parity.values.seeds import generator, seeded
 _REGIMES = ((1.0, 0.0), (0.02, 0.0), (1.0, 1.0), (4.0, 0.0), (0.25, -0.5))
 
 
-def draw_inputs(declared: Any, provided: Mapping[str, Any], seed: int) -> tuple[Inputs, list[str]]:
-    """The inputs of one example, and the paths of the padding masks among them."""
+def draw_inputs(declared: Any, provided: Mapping[str, Any], seed: int, alike: bool) -> tuple[Inputs, list[str]]:
+    """The inputs of one example, and the paths of its padding masks. `alike` makes all drawn tokens nearly equal."""
     if isinstance(declared, Inputs):
         return declared, []
     if callable(declared):
@@ -32,6 +32,9 @@ def draw_inputs(declared: Any, provided: Mapping[str, Any], seed: int) -> tuple[
         inputs = Inputs(declared if isinstance(declared, tuple) else (declared,), {})
     named = inputs.leaves()
     drawn = _replace_specs(inputs, named, provided, seed)
+    if alike:
+        tokens = {path for path, leaf in named if isinstance(leaf, Spec) and leaf.kind != "padding_mask"}
+        drawn = drawn.map(lambda path, tensor: _like_the_first(tensor) if path in tokens else tensor)
     return drawn, [path for path, leaf in named if isinstance(leaf, Spec) and leaf.kind == "padding_mask"]
 
 
@@ -53,6 +56,12 @@ def _replace_specs(inputs: Inputs, named: list[tuple[str, Any]], dims: Mapping[s
         return clone
 
     return Inputs(replace(inputs.args), replace(inputs.kwargs))
+
+
+def _like_the_first(tokens: torch.Tensor) -> torch.Tensor:
+    if not tokens.is_floating_point():
+        return tokens.flatten()[:1].expand(tokens.numel()).reshape(tokens.shape).clone()
+    return tokens.lerp(tokens.flatten(0, -2)[0], 0.98) if tokens.ndim > 1 and tokens.numel() else tokens
 
 
 def _draw(spec: Spec, dims: Mapping[str, Any], seed: int, path: str) -> torch.Tensor:
@@ -110,10 +119,13 @@ def padding_masks(inputs: Inputs, declared: Sequence[str]) -> list[torch.Tensor]
 def token_positions(shape: Sequence[int], masks: Sequence[torch.Tensor]) -> torch.Tensor | None:
     """True where an output of this shape belongs to a token, or None if it has no padded position.
 
-    The first axis must be the batch. The sequence is any later axis of the mask's length but the feature axis.
+    The first axis must be the batch. The sequence is any later axis of the mask's length but the feature axis. A
+    matrix may also have a row for each token.
     """
     valid = None
     for mask in masks:
+        if len(shape) == 2 and shape[0] == mask.numel() and tuple(shape) != mask.shape:
+            valid = mask.reshape(-1, 1) if valid is None else valid & mask.reshape(-1, 1)
         for axis in range(1, max(len(shape) - 1, 2)):
             if len(shape) > axis and (shape[0], shape[axis]) == mask.shape:
                 view = mask.reshape([size if i in (0, axis) else 1 for i, size in enumerate(shape)])
