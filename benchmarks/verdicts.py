@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from benchmarks.catalog import Entry, faults, ranks, rewrites
+from benchmarks.catalog import Entry, experts, faults, ranks, rewrites
 from benchmarks.catalog.rules import RIVALS, verdicts
 from parity.comparisons.expected import Expected
 from parity.dtypes import name_of
@@ -25,9 +25,9 @@ from parity.examples.search import Next, search
 from parity.running.experiment import Experiment, Settings
 from parity.running.trial import Trial
 
-REWRITES = rewrites.REWRITES + ranks.REWRITES
-FAULTS = faults.FAULTS + ranks.FAULTS
-ENTRIES = {entry.name: entry for entry in (*REWRITES, *FAULTS)}
+REWRITES = rewrites.REWRITES + ranks.REWRITES + experts.REWRITES
+FAULTS = faults.FAULTS + ranks.FAULTS + experts.FAULTS
+ENTRIES = {entry.name: entry for entry in (*REWRITES, *FAULTS, experts.FLIPS, experts.SCALED_FLIPS)}
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 OURS = "parity"
 KINDS = {
@@ -48,6 +48,7 @@ class Run:
     usage: float
     floor_holds: bool | None
     """Whether the same outputs fail once they are off by twice their detection floor."""
+    flips: int
 
 
 def experiment_for(entry: Entry, dtype: torch.dtype) -> Experiment:
@@ -55,7 +56,7 @@ def experiment_for(entry: Entry, dtype: torch.dtype) -> Experiment:
 
 
 def run_examples(name: str, dtype: torch.dtype, count: int, seed: int) -> list[Run]:
-    """Judge `count` examples, drawn as a suite draws them."""
+    """Judge `count` examples, drawn as a suite draws them. Entries named alike up to a comma get the same ones."""
     entry, runs = ENTRIES[name], list[Run]()
     experiment = experiment_for(entry, dtype)
 
@@ -72,13 +73,14 @@ def run_examples(name: str, dtype: torch.dtype, count: int, seed: int) -> list[R
                 passes,
                 _error(trial),
                 usage,
-                _floor_holds(trial) if entry in REWRITES and len(runs) % 8 == 7 else None,
+                _floor_holds(trial) if entry in rewrites.REWRITES and len(runs) % 8 == 7 else None,
+                sum(len(routing.excused()) for routing in trial.routings),
             )
         )
         return Next.GO_ON
 
     space = Space(entry.suite(dtype).dims, entry.backend.sizes)
-    search(space, [], count, zlib.crc32(f"{seed} {name} {dtype}".encode()), judge)
+    search(space, [], count, zlib.crc32(f"{seed} {name.partition(',')[0]} {dtype}".encode()), judge)
     entry.backend.finish()
     return runs
 
@@ -173,12 +175,24 @@ def report(correct: list[Run], faulty: list[Run], suites: list[tuple[str, str, s
     return met
 
 
+def report_flips(correct: list[Run], scaled: list[Run]) -> bool:
+    alarms, misses = [run for run in correct if not run.passes[OURS]], [run for run in scaled if run.passes[OURS]]
+    for run in (*alarms, *misses):
+        print(f"Wrong verdict: {run.entry}, {run.example.as_dict()}: {run.usage:.2f}x the budget")
+    print(
+        f"64 experts in bfloat16: {len(correct)} examples, {sum(run.flips for run in correct)} excused flips in "
+        f"{sum(run.flips > 0 for run in correct)} of them, {len(alarms)} false alarms (target: 0). Scaled by 10%: "
+        f"{len(scaled) - len(misses)} of {len(scaled)} caught (target: all)"
+    )
+    return not (alarms or misses)
+
+
 def main(arguments: Iterable[str]) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--examples", type=int, default=40, help="per rewrite and dtype; faults get half as many")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--only", default="", help="run the entries whose name contains this")
-    parser.add_argument("--parts", default="rewrites,faults,suites")
+    parser.add_argument("--parts", default="rewrites,faults,suites,flips")
     options = parser.parse_args(list(arguments))
     right, wrong, suites = (
         [entry.name for entry in entries if options.only in entry.name and part in options.parts]
@@ -196,8 +210,16 @@ def main(arguments: Iterable[str]) -> int:
             for dtype in DTYPES[1:]
         ]
         judged = [pool.submit(run_suite, name, options.seed) for name in suites]
+        flips = [
+            [pool.submit(run_examples, entry.name, torch.bfloat16, 125, options.seed * 4 + part) for part in range(4)]
+            for entry in (experts.FLIPS, experts.SCALED_FLIPS)
+            if "flips" in options.parts and options.only in experts.FLIPS.name
+        ]
         runs = [[run for job in jobs for run in job.result()] for jobs in (correct, faulty)]
-        return 0 if report(runs[0], runs[1], [job.result() for job in judged]) else 1
+        met = report(runs[0], runs[1], [job.result() for job in judged])
+        if flips:
+            met &= report_flips(*([run for job in jobs for run in job.result()] for jobs in flips))
+    return 0 if met else 1
 
 
 if __name__ == "__main__":

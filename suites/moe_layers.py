@@ -23,7 +23,9 @@ def x_of(pair: Pair) -> Tensor:
 
 
 def each(function: Callable[[Tensor], Tensor], pair: Pair) -> Pair:
-    return {key: function(value) for key, value in pair.items()} if isinstance(pair, dict) else list(map(function, pair))
+    return (
+        {key: function(value) for key, value in pair.items()} if isinstance(pair, dict) else list(map(function, pair))
+    )
 
 
 class Stacked(nn.Module):
@@ -52,7 +54,9 @@ class DenseMoE(nn.Module):
             total = torch.zeros_like(tokens)
             for expert in range(logits.shape[-1]):
                 inner = F.gelu(F.linear(tokens, self.up.weight[expert], self.up.bias[expert]))
-                total = total + weights[:, expert, None] * F.linear(inner, self.down.weight[expert], self.down.bias[expert])
+                total = total + weights[:, expert, None] * F.linear(
+                    inner, self.down.weight[expert], self.down.bias[expert]
+                )
             return total
 
         return each(mix, pair)
@@ -67,7 +71,13 @@ class ScatterMoE(nn.Module):
     """Sorts the tokens by expert. On several ranks, each brings its own tokens and holds its share of the experts."""
 
     def __init__(
-        self, width: int, hidden: int, experts: int, top_k: int, world_size: int = 1, linear: GroupedLinear = grouped_linear
+        self,
+        width: int,
+        hidden: int,
+        experts: int,
+        top_k: int,
+        world_size: int = 1,
+        linear: GroupedLinear = grouped_linear,
     ) -> None:
         super().__init__()
         self.top_k, self.world_size, self.linear = top_k, world_size, linear

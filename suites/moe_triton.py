@@ -52,7 +52,9 @@ native, interpreted = triton.jit(grouped_product), InterpretedFunction(grouped_p
 def launch(a: Tensor, b: Tensor, counts: Tensor, sum_over_rows: bool) -> Tensor:
     """The products in float32 or float64, since the interpreter truncates where it should round to bfloat16."""
     (m, k), n = a.shape, b.shape[-1]
-    out = a.new_zeros((len(counts), m, n) if sum_over_rows else (m, n), dtype=torch.promote_types(a.dtype, torch.float32))
+    out = a.new_zeros(
+        (len(counts), m, n) if sum_over_rows else (m, n), dtype=torch.promote_types(a.dtype, torch.float32)
+    )
     starts = torch.nn.functional.pad(counts.cumsum(0), (1, 0)).to(a.device, torch.int32)
     tallest = m if sum_over_rows else int(counts.max())
     if a.numel():
@@ -60,7 +62,9 @@ def launch(a: Tensor, b: Tensor, counts: Tensor, sum_over_rows: bool) -> Tensor:
         strides = *a.stride(), *((0, *b.stride(), m * n) if sum_over_rows else (*b.stride(), 0)), n
         wide = tl.float64 if a.dtype == torch.float64 else tl.float32
         # The interpreter's own bfloat16 product is wrong.
-        (native if a.is_cuda else interpreted)[grid](a, b, out, starts, m, n, k, *strides, sum_over_rows, wide, not a.is_cuda, BLOCK)
+        (native if a.is_cuda else interpreted)[grid](
+            a, b, out, starts, m, n, k, *strides, sum_over_rows, wide, not a.is_cuda, BLOCK
+        )
     return out
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -140,6 +141,16 @@ def fsdp_over_column_row(reference: MLP, mesh: DeviceMesh) -> nn.Module:
     return fsdp(column_row(reference, mesh), mesh)  # type: ignore[arg-type]
 
 
+def ddp(reference: MLP) -> nn.Module:
+    def add_up(_: object, bucket: Any) -> Any:
+        return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda done: done.value()[0])
+
+    add_up.__annotations__.clear()  # DDP refuses annotations other than its own.
+    wrapped = nn.parallel.DistributedDataParallel(reference)
+    wrapped.register_comm_hook(None, add_up)
+    return wrapped
+
+
 def data_parallel(candidate: Callable[..., nn.Module], **mesh: int) -> parity.Suite:
     by_batch = {"input": {"dp": parity.Sharded(0)}, "output": {"dp": parity.Sharded(0)}}
     # FSDP can shard a tensor-parallel shard again only where both splits are even.
@@ -153,6 +164,7 @@ def data_parallel(candidate: Callable[..., nn.Module], **mesh: int) -> parity.Su
     )
 
 
+replicated = data_parallel(ddp, dp=2)
 fsdp2 = data_parallel(fsdp, dp=2)
 data_by_tensor = data_parallel(fsdp_over_column_row, dp=2, tp=2)
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import pytest
 import torch
-from moe_layers import DenseMoE, Pair, ScatterMoE, each, x_of
 from torch import Tensor, nn
 
 import parity
+from moe_layers import DenseMoE, Pair, ScatterMoE, each, x_of
 from parity_moe import MoE
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float64]
@@ -68,7 +68,14 @@ def with_triton(width: int, hidden: int, experts: int, top_k: int) -> nn.Module:
 
 
 GRID: dict[str, Any] = {"experts": [4, 8], "top_k": [2, 3]}
-EVERYWHERE: dict[str, Any] = {"dims": DIMS, "grid": GRID, "examples": PINNED, "backends": [MoE()], "dtypes": DTYPES, "max_examples": 4}
+EVERYWHERE: dict[str, Any] = {
+    "dims": DIMS,
+    "grid": GRID,
+    "examples": PINNED,
+    "backends": [MoE()],
+    "dtypes": DTYPES,
+    "max_examples": 4,
+}
 FASTMOE_NAMES = {"router": "gate.gate", "up": "experts.htoh4", "down": "experts.h4toh"}
 
 scatter = parity.Suite(cases("scatter", ScatterMoE), **EVERYWHERE)
@@ -87,7 +94,13 @@ triton = parity.Suite(
 )
 
 BY_TOKEN, BY_EXPERT = parity.Sharded(0, uneven="spread"), parity.Sharded(0)
-LAYOUT: dict[str, Any] = {"input": BY_TOKEN, "output": BY_TOKEN, "up": BY_EXPERT, "down": BY_EXPERT, "grad(router)": parity.Partial()}
+LAYOUT: dict[str, Any] = {
+    "input": BY_TOKEN,
+    "output": BY_TOKEN,
+    "up": BY_EXPERT,
+    "down": BY_EXPERT,
+    "grad(router)": parity.Partial(),
+}
 
 expert_parallel = parity.Suite(
     [parity.Case("all_to_all", DenseMoE, ScatterMoE, PAIR, layout=LAYOUT)],

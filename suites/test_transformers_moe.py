@@ -4,15 +4,19 @@ from typing import Any
 
 import pytest
 import torch
-from checkpoints import reloaded
 
 import parity
+from checkpoints import reloaded
 from parity_moe import MoE
 
 
 def eager(family: str, experts: int, top_k: int, inner: int) -> Any:
     transformers = pytest.importorskip("transformers")
-    sizes = {"num_local_experts": experts} if family == "mixtral" else {"num_experts": experts, "moe_intermediate_size": inner}
+    sizes = (
+        {"num_local_experts": experts}
+        if family == "mixtral"
+        else {"num_experts": experts, "moe_intermediate_size": inner}
+    )
     config = transformers.AutoConfig.for_model(
         family,
         vocab_size=64,
@@ -26,7 +30,9 @@ def eager(family: str, experts: int, top_k: int, inner: int) -> Any:
         use_cache=False,
         **sizes,
     )
-    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager", experts_implementation="eager")
+    return transformers.AutoModelForCausalLM.from_config(
+        config, attn_implementation="eager", experts_implementation="eager"
+    )
 
 
 def fused(reference: Any, kernel: str) -> Any:

@@ -4,9 +4,9 @@ from typing import Any
 
 import pytest
 import torch
-from checkpoints import reloaded
 
 import parity
+from checkpoints import reloaded
 from parity.hf import pretrained
 from parity_tp import TensorParallel
 

@@ -107,6 +107,62 @@ def test_in_place_ops_in_the_reference_leave_the_budget_tight(x, step):
     assert "output" in wrong(check(reference, lambda x: reference(x) * (1 + 1e-4), (x,)))
 
 
+@pytest.mark.parametrize("holder", ["computed", "class", "attribute"])
+def test_trainable_tensors_that_are_no_parameters(x, holder):
+    class Holder(nn.Module):
+        shared = torch.randn(16, 4, requires_grad=True)
+
+    computed, module = torch.randn(16, 4, requires_grad=True) * 0.5, Holder()
+    module.own = torch.randn(16, 4, requires_grad=True)
+    weight = {"computed": lambda: computed, "class": lambda: Holder.shared, "attribute": lambda: module.own}[holder]
+    assert check(lambda x: x @ weight(), lambda x: (weight().T @ x.T).T, (x,)).passed
+    assert len(wrong(check(lambda x: x @ weight(), lambda x: x @ weight().detach(), (x,)))) == 1
+    assert (Holder.shared.grad, module.own.grad) == (None, None)
+
+
+@pytest.mark.parametrize(
+    ("reference", "fault", "caught"),
+    [
+        (lambda x, keep: x.sin(), (1, 3), False),
+        (lambda x, keep: x.sin() * keep[..., None], (1, 3), False),
+        (lambda x, keep: x.sin().flatten(0, 1), 7, False),
+        (lambda x, keep: x.sin(), (1, 1), True),
+        (lambda x, keep: (x * keep[..., None]).sum(1), (1, 3), True),
+        (lambda x, keep: x.sin().mT, (1, 3, 0), True),
+        (lambda x, keep: x + (x * ~keep[..., None]).sum(1, keepdim=True), (1, 3), True),
+    ],
+    ids=["padding", "blanked", "rows", "token", "pooled", "features first", "inverted mask"],
+)
+def test_only_padding_is_left_out_when_sizes_coincide(reference, fault, caught):
+    def candidate(x, attention_mask):
+        output = reference(x, attention_mask).clone()
+        output[fault] += 1
+        return output
+
+    inputs = {"x": torch.randn(2, 4, 4), "attention_mask": torch.tensor([[1, 1, 1, 1], [1, 1, 0, 0]]).bool()}
+    result = check(lambda x, attention_mask: reference(x, attention_mask), candidate, kwargs=inputs)
+    assert result.passed != caught
+    assert caught or "Padded positions were not compared in output." in result.notes
+
+
+def test_an_overwritten_input_and_frozen_weights_are_noted(model, x):
+    assert "The candidate overwrites input" in check(F.relu, torch.relu_, (x,)).notes[0]
+    assert "Frozen in the reference" in check(model.requires_grad_(False), model, (x,)).notes[0]
+
+
+def test_training_keeps_parts_that_were_frozen(x):
+    model = nn.Sequential(nn.BatchNorm1d(16).eval())
+    assert check(
+        model, lambda x: F.batch_norm(x, torch.zeros(16), torch.ones(16), *model.parameters()), (x,), train=True
+    ).passed
+
+
+def test_inputs_made_under_inference_mode(model):
+    with torch.inference_mode():
+        x = torch.randn(3, 16)
+    assert check(model, model, (x,)).passed
+
+
 def test_strides_reach_the_candidate(x):
     assert wrong(check(torch.sin, lambda x: x.sin() + (not x.is_contiguous()), (x[:, ::2],))) == ["output"]
 

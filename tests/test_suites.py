@@ -1,6 +1,7 @@
 """Declaring suites, drawing their examples, and loading their weights."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -185,6 +186,30 @@ def test_fresh_weights_are_redrawn_and_loaded_ones_are_kept(run):
 
     assert run(pretrained, lambda reference: seen.append(reference.weight) or reference, **only_forward).passed
     assert all(torch.equal(weight, checkpoint["weight"]) for weight in seen)
+
+
+def test_a_factory_that_seeds_itself_is_not_taken_for_pretrained(run):
+    def seeded(hidden):
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(hidden, 8), nn.LayerNorm(8))
+
+    def without_gain(reference):
+        return lambda x: nn.functional.layer_norm(reference[0](x), (8,))
+
+    assert run(seeded, without_gain, checks=["forward"]).status == "failed"
+
+
+def test_a_candidate_that_patches_the_references_class_is_refused(run):
+    def patches(reference):
+        nn.Sigmoid.forward = lambda self, x: x.tanh()
+        return reference
+
+    def patches_for_itself(reference):
+        with mock.patch.object(nn.Sigmoid, "forward", lambda self, x: x.tanh()):
+            yield reference
+
+    assert "The candidate replaced Sigmoid.forward" in run(lambda: nn.Sigmoid(), patches).reason
+    assert run(lambda: nn.Sigmoid(), patches_for_itself).status == "failed"
 
 
 def test_a_cached_reference_is_not_shared_with_the_candidate(run):

@@ -14,6 +14,16 @@ def test_a_correct_rewrite_passes(name):
     assert [run for run in runs if not run.passes[verdicts.OURS]] == []
 
 
+def test_real_flips_among_64_experts_are_excused_and_hide_nothing():
+    names = verdicts.experts.FLIPS.name, verdicts.experts.SCALED_FLIPS.name
+    correct, scaled = (verdicts.run_examples(name, torch.bfloat16, count=10, seed=0) for name in names)
+    assert [run.example for run in correct] == [run.example for run in scaled]
+    assert sum(run.flips for run in correct) > 0
+    assert [(a.passes[verdicts.OURS], b.passes[verdicts.OURS]) for a, b in zip(correct, scaled, strict=True)] == [
+        (True, False)
+    ] * 10
+
+
 @pytest.mark.parametrize("entry", verdicts.FAULTS, ids=lambda entry: entry.name)
 def test_a_default_suite_catches_a_fault_and_names_its_kind(entry):
     _, status, kinds = verdicts.run_suite(entry.name, seed=0)

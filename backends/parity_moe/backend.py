@@ -42,7 +42,9 @@ class MoE(Backend):
         if world_size == 1 and setup is None and teardown is None:
             self._place = parity.Local(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         else:
-            self._place = TensorParallel(world_size, mesh={"ep": world_size}, device=device, setup=setup, teardown=teardown, preload=preload)
+            self._place = TensorParallel(
+                world_size, mesh={"ep": world_size}, device=device, setup=setup, teardown=teardown, preload=preload
+            )
         self._place.execution = functools.partial(RoutedExecution, routers=routers)
         self.checks, self.offers, self.sizes = self._place.checks, self._place.offers, {"world_size": world_size}
         self._label = f"moe{world_size if world_size > 1 else ''}{f'-{device}' if device else ''}"

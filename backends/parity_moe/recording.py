@@ -55,11 +55,15 @@ class RoutedExecution(Execution):
             for layer in dict.fromkeys(layers):
                 _chain_gate_hook(layer, hooks)
             covered = {id(module) for layer in layers for module in layer.gate.modules()}  # type: ignore[union-attr]
-            routers = [m for m in modules.values() if type(m).__name__.endswith(_ROUTER_CLASSES) and id(m) not in covered]
+            routers = [
+                m for m in modules.values() if type(m).__name__.endswith(_ROUTER_CLASSES) and id(m) not in covered
+            ]
         else:
             routers = [m for name, m in modules.items() if any(fnmatch.fnmatchcase(name, p) for p in self._routers)]
             if self._routers and not routers:
-                raise RunError(f"routers={list(self._routers)} matches none of the candidate's modules: {', '.join(modules)}.")
+                raise RunError(
+                    f"routers={list(self._routers)} matches none of the candidate's modules: {', '.join(modules)}."
+                )
         for router in dict.fromkeys(routers):
             # Expert parallelism may renumber the experts for its own rank, in a hook that must come after ours.
             hooks.enter_context(router.register_forward_hook(_record_output, prepend=True))

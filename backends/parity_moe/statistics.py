@@ -37,7 +37,9 @@ class Statistics:
             tokens, share = int(routing.tokens.sum()), -(-len(load) // self._world_size)
             situations = {
                 "an expert gets no token": 0 in load,
-                "a rank gets no token": any(not any(load[start : start + share]) for start in range(0, len(load), share or 1)),
+                "a rank gets no token": any(
+                    not any(load[start : start + share]) for start in range(0, len(load), share or 1)
+                ),
                 "an expert gets every token": 1 < tokens == max(load) and routing.experts.shape[1] < len(load),
                 "top_k is the number of experts": routing.experts.shape[1] == len(load),
                 "a single token": tokens == 1,

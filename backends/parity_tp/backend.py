@@ -9,7 +9,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from parity.adapter import Backend, Execution, Finding, InvalidArgument, Job, Observation, require_provided, unavailable_device
+from parity.adapter import (
+    Backend,
+    Execution,
+    Finding,
+    InvalidArgument,
+    Job,
+    Observation,
+    require_provided,
+    unavailable_device,
+)
 from parity_tp import rank
 from parity_tp.pool import Pool, release, warm_pool
 from parity_tp.rank import Plan

@@ -32,7 +32,11 @@ class Routing:
     """False at padding."""
 
     def _differing(self, rows: torch.Tensor) -> list[int]:
-        return (differ_as_sets(self.experts, rows[:, : self.experts.shape[1]].cpu()) & self.tokens).nonzero()[:, 0].tolist()
+        return (
+            (differ_as_sets(self.experts, rows[:, : self.experts.shape[1]].cpu()) & self.tokens)
+            .nonzero()[:, 0]
+            .tolist()
+        )
 
     @property
     def differs(self) -> bool:
@@ -62,7 +66,8 @@ class Routing:
             result.problem = "route"
             result.detail = (
                 f"{len(wrong)} of {len(self.experts)} tokens go to other experts. Token {first.row} goes to "
-                f"{sorted(first.candidate)} for {sorted(first.reference)}, against a margin of {first.margin:.3g} where "
+                f"{sorted(first.candidate)} for {sorted(first.reference)}, against a margin of {first.margin:.3g} "
+                "where "
                 f"noise explains {first.allowed:.3g}."
             )
         elif wrong:
@@ -75,17 +80,30 @@ def match_routes(observations: Sequence[Observation], baseline: Baseline) -> lis
     routings, left = [], list(baseline.choices.made)
     ranks = [() if observation.rank is None else (observation.rank,) for observation in observations]
     for step in range(max(len(observation.routes) for observation in observations)):
-        held = [(r, o.routes[step].flatten(0, -2).long()) for r, o in zip(ranks, observations, strict=True) if step < len(o.routes)]
+        held = [
+            (r, o.routes[step].flatten(0, -2).long())
+            for r, o in zip(ranks, observations, strict=True)
+            if step < len(o.routes)
+        ]
         # Either each rank routes all the tokens, or each routes the next share of them.
         readings = [held]
         if len(held) > 1 and len({experts.shape[1] for _, experts in held}) == 1:
             readings.append([(sum((r for r, _ in held), ()), torch.cat([experts for _, experts in held]))])
-        fits = [(choice, reading) for choice in left for reading in readings if all(_fits(choice, e) for _, e in reading)]
-        alike = (fit for fit in fits if differ_as_sets(fit[1][0][1], fit[0].rows[:, : held[0][1].shape[1]].cpu()).float().mean() < 0.5)
+        fits = [
+            (choice, reading) for choice in left for reading in readings if all(_fits(choice, e) for _, e in reading)
+        ]
+        alike = (
+            fit
+            for fit in fits
+            if differ_as_sets(fit[1][0][1], fit[0].rows[:, : held[0][1].shape[1]].cpu()).float().mean() < 0.5
+        )
         choice, reading = next(alike, fits[0] if fits else (None, held))
         left = [other for other in left if other is not choice]
         for holders, experts in reading:
-            tokens = next((m.flatten() for m in baseline.masks if m.numel() == len(experts)), torch.ones(len(experts), dtype=torch.bool))
+            tokens = next(
+                (m.flatten() for m in baseline.masks if m.numel() == len(experts)),
+                torch.ones(len(experts), dtype=torch.bool),
+            )
             routings.append(Routing(step, holders, experts, choice, tokens))
     return routings
 

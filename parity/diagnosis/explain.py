@@ -68,6 +68,13 @@ def _plain_facts(trial: Trial) -> Iterator[Finding]:
             else "lacks the reference's NaN or infinity"
         )
         yield Finding("nonfinite", f"The candidate {what} in {listing(names)}.")
+    if numbers := [pair.path for pair in wrong_values(trial) if pair.expected.number and not pair.expected.own.rms]:
+        yield Finding(
+            "number",
+            f"{listing(numbers)} left torch as a Python number, where its rounding cannot be followed, so its budget "
+            "may "
+            "be too tight. Return the tensor.",
+        )
     if disagreement := _ranks_disagree(trial):
         yield disagreement
     choices = trial.baseline.choices
@@ -83,8 +90,9 @@ def _plain_facts(trial: Trial) -> Iterator[Finding]:
     if choices.unseen_ties and not _names(trial, "route"):
         yield Finding(
             "unseen_choice",
-            f"The reference has {choices.unseen_ties} near-tie(s) in a top-k or argmax, and the candidate's choices "
-            "there could not be seen. Return its indices as an output, so that the reference can follow them.",
+            f"The reference has {choices.unseen_ties} tie(s) or near-tie(s) in a top-k, max or argmax, and the "
+            "candidate's choices there could not be seen. Either side may be right there, in its gradient too. Return "
+            "the indices as an output, so that the reference can follow them.",
         )
 
 
@@ -139,7 +147,8 @@ def _from_reruns(trial: Trial, roomy: Callable[[], Trial] | None) -> Iterator[Fi
         )
         explained = True
     elif precise is not None:
-        yield Finding("logic", "The same example fails in float32 too, so this is not a matter of precision.")
+        if not precise.baseline.choices.unseen_ties:
+            yield Finding("logic", "The same example fails in float32 too, so this is not a matter of precision.")
         trial = precise
     elif dtype not in _HALF and (finding := lower_precision(trial)):
         yield finding

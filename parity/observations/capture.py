@@ -14,6 +14,7 @@ from torch import nn
 
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _DEPTH = 8
+_STATE = (nn.Module, torch.Tensor)
 
 
 def captured(target: object) -> dict[str, nn.Module | torch.Tensor]:
@@ -27,7 +28,7 @@ def captured(target: object) -> dict[str, nn.Module | torch.Tensor]:
             if id(value) in seen:
                 continue
             seen[id(value)] = value
-            if isinstance(value, nn.Module | torch.Tensor):
+            if isinstance(value, _STATE):
                 while name in found:
                     name += "'"
                 found[name] = value
@@ -58,7 +59,9 @@ def _children(name: str, value: object, words: frozenset[str]) -> Iterator[tuple
     elif isinstance(value, Mapping | list | tuple):
         items = value.items() if isinstance(value, Mapping) else enumerate(value)
         yield from ((f"{name}.{key}", item) for key, item in items if not isinstance(item, int | float | str))
-    elif hasattr(value, "__dict__") and not isinstance(value, type | ModuleType):
+    elif isinstance(value, type | ModuleType):
+        yield from ((f"{name}.{k}", v) for k, v in vars(value).items() if k in words and isinstance(v, _STATE))
+    elif hasattr(value, "__dict__"):
         # A callable object may use any of its attributes.
         yield from ((f"{name}.{k}".lstrip("."), v) for k, v in vars(value).items() if callable(value) or k in words)
 

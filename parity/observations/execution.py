@@ -106,6 +106,7 @@ class Execution:
             # What the reference writes into its arguments is a result too.
             if path + AFTER_CALL in job.shapes or (self.side == "reference" and tensor._version != versions[path]):
                 observation.outputs[path + AFTER_CALL] = self._export(path, path, tensor)
+        observation.overwritten = [path for path, tensor in fed.items() if tensor._version != versions[path]]
         observation.detached = [
             path for path in job.output_grads if not getattr(self._outputs.get(path), "requires_grad", True)
         ]
@@ -120,11 +121,16 @@ class Execution:
         if not roots or not self.can_backward():
             return self.observation
         parameters = self.subject.parameters | self._stray_parameters([output for output, _ in roots])
-        torch.autograd.backward([output for output, _ in roots], [grad for _, grad in roots])
+        trained = [tensor for tensor in (*self._sources.values(), *parameters.values()) if tensor.requires_grad]
+        # A captured tensor that was itself computed, as by `.to(dtype)`, takes a gradient only when asked for by name.
+        ends = None if all(tensor.is_leaf for tensor in trained) else trained
+        torch.autograd.backward(
+            [output for output, _ in roots], [grad for _, grad in roots], retain_graph=bool(ends), inputs=ends
+        )
         for table, sources in (("input_grads", self._sources), ("weight_grads", parameters)):
             # A tied parameter is reported under its first name only.
             first = {id(t): name for name, t in reversed(sources.items())}
-            named = {name: t for name, t in sources.items() if first[id(t)] == name and t.is_leaf}
+            named = {name: t for name, t in sources.items() if first[id(t)] == name}
             grads = {name: self._export(grad_of(name), name, t.grad, copy=False) for name, t in named.items()}
             setattr(self.observation, table, grads)
         return self.observation

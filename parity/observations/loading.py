@@ -8,6 +8,7 @@ import inspect
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -21,6 +22,7 @@ from parity.suite.layouts import layout_of
 from parity.values.seeds import seeded
 from parity.values.weights import redrawn, replaceable, to_candidate
 
+_NORM_STATE = ("running_mean", "running_var", "weight", "bias")
 CPU = torch.device("cpu")
 
 
@@ -68,7 +70,9 @@ def survey(job: Job, reference: Subject) -> tuple[set[str], bool]:
     known = _surveys.setdefault(job.case, {})
     names = tuple(reference.parameters)
     if names not in known:
-        other = _build(job, "reference", {}, job.seed + 1)
+        # A factory that seeds torch itself would otherwise look like one that loads a checkpoint.
+        with mock.patch.object(torch, "manual_seed", lambda seed: torch.random.manual_seed(seed + 1)):
+            other = _build(job, "reference", {}, job.seed + 1)
         with other.cleanup:
             cached = bool({id(p) for p in other.parameters.values()} & {id(p) for p in reference.parameters.values()})
             redraw = job.case.redraw
@@ -76,7 +80,7 @@ def survey(job: Job, reference: Subject) -> tuple[set[str], bool]:
                 replaceable(reference.parameters, other.parameters) if redraw is None else set(names if redraw else ())
             )
         if chosen:
-            chosen |= {name for name in reference.stored if name.endswith(("running_mean", "running_var"))}
+            chosen |= {name for name in reference.stored if name.rpartition(".")[2] in _NORM_STATE}
         known[names] = chosen, cached
     return known[names]
 

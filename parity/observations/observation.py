@@ -47,6 +47,8 @@ class Observation:
     rank: int | None = None
     detached: list[str] = field(default_factory=list)
     """Outputs that autograd cannot see, though the reference's carry a gradient."""
+    overwritten: list[str] = field(default_factory=list)
+    """Inputs that the forward pass changed in place."""
     parameters: list[str] | None = None
     ties: list[list[str]] = field(default_factory=list)
     routes: list[torch.Tensor] = field(default_factory=list)

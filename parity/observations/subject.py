@@ -45,7 +45,7 @@ class Subject:
                 self._add_module("" if len(self._roots) == 1 else name, root)
         for name, root in roots.items():
             if isinstance(root, torch.Tensor) and not any(root is held for held in self.state().values()):
-                trained = root.is_leaf and (root.requires_grad or isinstance(root, nn.Parameter))
+                trained = (root.requires_grad and (given or root.is_leaf)) or isinstance(root, nn.Parameter)
                 (self.parameters if trained else self.buffers)[name] = root
                 self._follow_dtype.add(name)
 
@@ -60,7 +60,7 @@ class Subject:
             attributes = {key: value for key, value in vars(module).items() if isinstance(value, torch.Tensor)}
             for key, buffer in {**attributes, **dict(module.named_buffers(recurse=False))}.items():
                 name = f"{path}.{key}".lstrip(".")
-                self.buffers[name] = buffer
+                (self.parameters if buffer.is_leaf and buffer.requires_grad else self.buffers)[name] = buffer
                 if key not in attributes and key not in module._non_persistent_buffers_set:
                     self.stored.add(name)
                     if parameters:
@@ -98,12 +98,14 @@ class Subject:
                 tensor.data = tensor.detach().to(device)
         for root in self._roots:
             with contextlib.suppress(NotImplementedError):  # An exported program has its mode built in.
-                root.train(train)
+                # A model that is in training mode already may have parts that were frozen on purpose.
+                if not (train and root.training):
+                    root.train(train)
 
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[None]:
         """Work on copies of the tensors, then put back values, gradients, modes and whatever modules cached."""
-        tensors = {id(t): (t, t.detach(), t.grad if t.is_leaf else None) for t in self.state().values()}
+        tensors = {id(t): (t, t.detach(), t.grad if _holds_grad(t) else None) for t in self.state().values()}
         modules = [module for root in self._roots for module in root.modules()]
         attributes = [(module, module.training, dict(vars(module))) for module in modules]
         containers = [
@@ -114,14 +116,14 @@ class Subject:
         ]
         try:
             for tensor, data, _ in tensors.values():
-                if tensor.is_leaf:
+                if _holds_grad(tensor):
                     tensor.grad = None
                 if is_plain(tensor):
                     tensor.data = data.clone()
             yield
         finally:
             for tensor, data, grad in tensors.values():
-                if tensor.is_leaf:
+                if _holds_grad(tensor):
                     tensor.grad = None
                 if is_plain(tensor):
                     tensor.data = data
@@ -161,6 +163,10 @@ class Subject:
                 if twin is not None:
                     paired[name] = twin
         return {name: tensor for name, tensor in free().items() if name in self.parameters} | paired
+
+
+def _holds_grad(tensor: torch.Tensor) -> bool:
+    return tensor.is_leaf or tensor.retains_grad
 
 
 def _same_values(a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,10 +21,11 @@ from parity.observations.subject import Subject
 from parity.paths import grad_of, is_grad
 from parity.reference.choices import Choices
 from parity.reference.jitter import Jitter
+from parity.reference.padding import padding_masks, token_positions, with_other_padding
 from parity.reference.shadow import Shadow, is_inexact
 from parity.reference.wire import wired
 from parity.suite.budgets import Noise
-from parity.values.inputs import incoming_gradient, padding_masks, rounded, token_positions
+from parity.values.inputs import incoming_gradient, rounded
 
 MOST_DRAWS = 32
 # Each lane holds the model's activations and gradients in float64, so a large model gets its draws one at a time.
@@ -73,14 +74,16 @@ class _Run(Execution):
             )
             return _Seen(real, [lane.to_dense().to("cpu", copy=copy) for lane in lanes])
 
-    def observe(self, masks: Sequence[torch.Tensor]) -> Observation:
+    def observe(self, tokens: Callable[[str, Any], torch.Tensor | None]) -> Observation:
         """Both passes. The incoming gradients are drawn between them, once the outputs' shapes are known."""
         with self, torch.compiler.set_stance("force_eager"), self._shadow or contextlib.nullcontext():
             self.forward()
             if "backward" in self.job.checks and not self.job.output_grads:
                 with Shadow.paused():
                     grads = {
-                        path: incoming_gradient(output, path, self.job.seed, masks)
+                        path: incoming_gradient(
+                            output, path, self.job.seed, tokens(path, self.observation.outputs[path])
+                        )
                         for path, output in self._outputs.items()
                         if getattr(output, "requires_grad", False) and not self.job.case.ignores(grad_of(path))
                     }
@@ -98,11 +101,13 @@ def _by_path(observation: Observation) -> dict[str, Any]:
 class Baseline:
     """Runs the reference once for its truth and its own error, and again for simulated rounding only on demand."""
 
-    def __init__(self, reference: Subject, job: Job, noise: Noise, proposals: Sequence[torch.Tensor] = ()) -> None:
+    def __init__(
+        self, reference: Subject, job: Job, noise: Noise, proposals: Sequence[torch.Tensor] | None = None
+    ) -> None:
         """`proposals` are the candidate's discrete choices, which the reference is to follow at near-ties."""
         self.reference, self.noise = reference, noise
         self.job = dataclasses.replace(job, checks=tuple(check for check in job.checks if check != "round_trip"))
-        self.choices = Choices(proposals)
+        self.choices = Choices(proposals or ())
         self.draws = 0
         self.notes: list[str] = []
         self.unrepeatable: str | None = None
@@ -112,8 +117,9 @@ class Baseline:
         self._shadowed = True
         self.random: set[str] = set()
         self._met_steps = False
+        self._other_padding = self._run_with_other_padding()
         # Judging a near-tie takes the noise of the scores, and so some jittered lanes.
-        self.observation = self._first_run(lanes=8 if proposals else 0)
+        self.observation = self._first_run(lanes=0 if proposals is None else 8)
         self.expected = {path: self._expect(path, seen) for path, seen in _by_path(self.observation).items()}
         elements = sum(e.real.numel() for e in self.expected.values() if isinstance(e, Expected))
         self._lanes = max(1, min(8, _LANE_ELEMENTS // max(elements, 1)))
@@ -123,13 +129,26 @@ class Baseline:
         if noise:
             self.draw()
 
+    def _run_with_other_padding(self) -> dict[str, Any]:
+        if not self.masks:
+            return {}
+        inputs = with_other_padding(self.job.inputs, self.masks)
+        job = dataclasses.replace(self.job, inputs=inputs, checks=("forward",), output_grads={})
+        with contextlib.suppress(RunError):
+            return _by_path(self._observe(job, None, Noise()))
+        return {}
+
+    def _tokens(self, path: str, seen: _Seen) -> torch.Tensor | None:
+        other = self._other_padding.get(path)
+        return token_positions(seen.real, other.real, self.masks) if isinstance(other, _Seen) else None
+
     def _expect(self, path: str, seen: Any) -> Any:
         if not isinstance(seen, _Seen):
             return seen
         if isinstance(seen.real, float):
             real = torch.tensor(seen.real, dtype=torch.float64)
             return Expected(real, seen.lanes[0], None, self.job.dtype or torch.float32, number=True)
-        valid = None if is_grad(path) else token_positions(seen.real.shape, self.masks)
+        valid = self._tokens(path, seen)
         if not is_inexact(seen.real):
             return ExpectedExactly(seen.real, valid)
         declared = None if is_grad(path) else self.noise.output_dtype
@@ -207,7 +226,7 @@ class Baseline:
     def _observe(self, job: Job, shadow: Shadow | None, noise: Noise) -> Observation:
         run = _Run(self.reference, job, shadow, noise)
         try:
-            observation = run.observe(self.masks)
+            observation = run.observe(self._tokens)
         except BaseException as error:
             blamed = as_run_error(error, "The reference")
             if isinstance(blamed, RunError) and "not differentiable with respect to" in blamed.reason:

@@ -103,7 +103,9 @@ class Choices:
         self._used.add(best)
         theirs, fair = judged[best]
         rows = torch.where(fair[:, None], theirs, contest.mine)
-        self.followed += int((differ_as_sets(rows, contest.mine) if op == "topk" else (rows != contest.mine).any(1)).sum())
+        self.followed += int(
+            (differ_as_sets(rows, contest.mine) if op == "topk" else (rows != contest.mine).any(1)).sum()
+        )
         return rows
 
 
@@ -166,4 +168,6 @@ class Contest:
         picks = theirs[row, None].to(self.mine.device)
         gap, allowed = one._gaps(one._by_score(picks.clamp(0, self.scores.shape[1] - 1)))
         place = int((gap - allowed).where(gap > 0, -torch.inf).argmax())
-        return Difference(row, one.mine[0].tolist()[:16], picks[0].tolist()[:16], float(gap[0, place]), float(allowed[0, place]))
+        return Difference(
+            row, one.mine[0].tolist()[:16], picks[0].tolist()[:16], float(gap[0, place]), float(allowed[0, place])
+        )

@@ -44,7 +44,8 @@ def describe(result: Result) -> str:
             f"{percent(result.budget_used)} of the budget. Detection floor: {percent(result.detection_floor)}."
         )
     if result.is_blind:
-        lines.append("Warning: an error below the detection floor would have gone unnoticed. Test float32 as well.")
+        advice = " Test float32 as well." if result.dtype.endswith("16") else ""
+        lines.append(f"Warning: an error below the detection floor would have gone unnoticed.{advice}")
     failure = result.failure
     if failure is not None:
         if set(failure.example) - {"seed"}:

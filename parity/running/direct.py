@@ -69,14 +69,17 @@ def check(
         raise InvalidArgument(f"kwargs is a {type(kwargs).__name__}, but must be a dict of keyword arguments.")
     if not (backend is None or isinstance(backend, Backend)):
         raise InvalidArgument(f"backend={backend!r} must be a Backend instance, such as parity.Local('cpu').")
-    if not (isinstance(seed, int) and seed >= 0 and isinstance(timeout, int | float) and timeout > 0):
+    if not (isinstance(seed, int) and 0 <= seed < 2**32 and isinstance(timeout, int | float) and 0 < timeout < 1e6):
         raise InvalidArgument(
-            f"seed={seed!r} must be a whole number, 0 or more, and timeout={timeout!r} above 0 seconds."
+            f"seed={seed!r} must be a whole number from 0 to 2**32, and timeout={timeout!r} from 0 to a million "
+            "seconds."
         )
     if isinstance(checks, Sequence) and "round_trip" in checks:
         raise InvalidArgument("round_trip builds a fresh reference, which takes a factory. Use a Suite.")
     inputs = Inputs((args,) if isinstance(args, torch.Tensor) else tuple(args), dict(kwargs or {}))
     first, second = Subject(reference, given=True), Subject(candidate, given=True)
+    if made := [name for side in (first, second) for name, tensor in side.state().items() if tensor.is_inference()]:
+        raise InvalidArgument(f"{made[0]} was created under torch.inference_mode. Build the module outside it.")
     second.adopt_names(first, parameters=weights is None)
     case = Case(
         " vs ".join(getattr(side, "__name__", type(side).__name__) for side in (candidate, reference)),

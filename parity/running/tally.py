@@ -48,6 +48,15 @@ class Tally:
             unasked := [grad_of(p) for p, t in floating.items() if not wants_gradient(job, p, t)]
         ):
             notes.append(f"Not compared, as a mask's or an ignored input's: {listing(unasked)}.")
+        if padded := [path for path, e in baseline.expected.items() if getattr(e, "valid", None) is not None]:
+            notes.append(f"Padded positions were not compared in {listing(padded)}.")
+        if "backward" in job.checks and (
+            frozen := [n for n, p in trial.reference.parameters.items() if not p.requires_grad]
+        ):
+            notes.append(f"Frozen in the reference, so with no gradient to compare: {listing(frozen)}.")
+        overwritten = {path for o in trial.observations for path in o.overwritten} - {*baseline.observation.overwritten}
+        if overwritten:
+            notes.append(f"The candidate overwrites {listing(sorted(overwritten))}, which the reference leaves alone.")
         self._notes |= dict.fromkeys(notes)
         weights = [*job.weights, *(name for o in trial.observations for name in o.parameters or ())]
         self._names |= {

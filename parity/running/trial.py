@@ -18,6 +18,7 @@ from parity.errors import RunError, as_run_error
 from parity.observations.job import Job
 from parity.observations.loading import Given, survey
 from parity.observations.observation import Observation
+from parity.observations.patches import code_unchanged
 from parity.observations.pieces import Piece
 from parity.reference.baseline import Baseline
 from parity.results.model import Comparison
@@ -83,14 +84,15 @@ class Trial:
     def observe(self, **changes: Any) -> list[Observation]:
         """Load and run a fresh candidate."""
         job, backend = replace(self.job, **changes), self.backend
-        try:
-            candidate = backend.load_candidate(job)
-        except BaseException as error:
-            raise as_run_error(error, f"Loading the candidate on the backend {backend.name!r}") from None
-        try:
-            observations = backend.run(candidate, job)
-        except BaseException as error:
-            raise as_run_error(error, "The candidate") from None
+        with code_unchanged(self.reference):
+            try:
+                candidate = backend.load_candidate(job)
+            except BaseException as error:
+                raise as_run_error(error, f"Loading the candidate on the backend {backend.name!r}") from None
+            try:
+                observations = backend.run(candidate, job)
+            except BaseException as error:
+                raise as_run_error(error, "The candidate") from None
         if not (
             isinstance(observations, Sequence)
             and observations
@@ -119,8 +121,8 @@ class Trial:
         """What `Backend.compare` does by default."""
         found, self.routings = self._collect(), match_routes(self.observations, self.baseline)
         differs = any(routing.differs for routing in self.routings) or any(pair.excess() > 1 for pair in self.pairs)
-        if differs and self.baseline.choices.made and (choices := self._choices()):
-            self.follow(choices)
+        if differs and self.baseline.choices.made:
+            self.follow(self._choices())
             found, self.routings = self._collect(), match_routes(self.observations, self.baseline)
         widen_budgets(self.pairs, self.baseline)
         routes = [routing.comparison(self.job.checks[0]) for routing in self.routings]

@@ -87,6 +87,9 @@ class Case:
                 raise InvalidArgument(f"There is no check {check!r}. {suggest(check, CHECK_NAMES)}")
         if not isinstance(self.noise, Noise):
             raise InvalidArgument(f"noise={self.noise!r} must be a parity.Noise, such as parity.Noise(tf32=True).")
+        for name in ("train", "emulated", "redraw"):
+            if getattr(self, name) not in (True, False, *[None] * (name == "redraw")):
+                raise InvalidArgument(f"{name}={getattr(self, name)!r} must be True or False.")
         if self.missing_grads not in ("fail", "zero"):
             raise InvalidArgument(f"missing_grads={self.missing_grads!r} must be 'fail' or 'zero'.")
         if not _is_renaming(self.modules):

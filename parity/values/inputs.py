@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -106,36 +106,8 @@ def is_mask(path: str, tensor: torch.Tensor) -> bool:
     return not tensor.is_complex() and bool((tensor <= -1e4).any() and ((tensor == 0) | (tensor <= -1e4)).all())
 
 
-def padding_masks(inputs: Inputs, declared: Sequence[str]) -> list[torch.Tensor]:
-    """The masks that hold some padding: the `declared` ones, and any (batch, seq) input named `attention_mask`."""
-    return [
-        tensor.bool().cpu()
-        for path, tensor in inputs.tensors().items()
-        if (path in declared or (path.endswith(".attention_mask") and tensor.ndim == 2))
-        and bool(((tensor == 0) | (tensor == 1)).all() and tensor.any() and not tensor.all())
-    ]
-
-
-def token_positions(shape: Sequence[int], masks: Sequence[torch.Tensor]) -> torch.Tensor | None:
-    """True where an output of this shape belongs to a token, or None if it has no padded position.
-
-    The first axis must be the batch. The sequence is any later axis of the mask's length but the feature axis. A
-    matrix may also have a row for each token.
-    """
-    valid = None
-    for mask in masks:
-        if len(shape) == 2 and shape[0] == mask.numel() and tuple(shape) != mask.shape:
-            valid = mask.reshape(-1, 1) if valid is None else valid & mask.reshape(-1, 1)
-        for axis in range(1, max(len(shape) - 1, 2)):
-            if len(shape) > axis and (shape[0], shape[axis]) == mask.shape:
-                view = mask.reshape([size if i in (0, axis) else 1 for i, size in enumerate(shape)])
-                valid = view if valid is None else valid & view
-    return None if valid is None else valid.expand(*shape)
-
-
-def incoming_gradient(output: torch.Tensor, path: str, seed: int, masks: Sequence[torch.Tensor]) -> torch.Tensor:
+def incoming_gradient(output: torch.Tensor, path: str, seed: int, valid: torch.Tensor | None) -> torch.Tensor:
     """A random gradient for one output: the constant one of `.sum()` would hide whatever permutes or averages."""
     wide = torch.complex64 if output.is_complex() else torch.float32
     values = torch.randn(output.shape, generator=generator(seed, path), dtype=wide)
-    valid = token_positions(output.shape, masks)
     return (values if valid is None else values * valid).to(output.dtype)
