@@ -7,12 +7,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from parity.adapter.backend import Backend
-    from parity.adapter.local import Local
     from parity.comparisons.close import assert_close
     from parity.errors import InvalidArgument, ParityError, ParityFailure, ReplayError, Skip
     from parity.results.model import Result
+    from parity.running.backend import Backend
     from parity.running.direct import assert_parity, check
+    from parity.running.local import Local
     from parity.running.replay import load_replay
     from parity.suite.budgets import Noise, Tolerance
     from parity.suite.case import Case
@@ -28,8 +28,8 @@ __all__ = [
 ]  # fmt: skip
 
 _HOMES = {
-    "adapter.backend": ("Backend",),
-    "adapter.local": ("Local",),
+    "running.backend": ("Backend",),
+    "running.local": ("Local",),
     "comparisons.close": ("assert_close",),
     "errors": ("InvalidArgument", "ParityError", "ParityFailure", "ReplayError", "Skip"),
     "results.model": ("Result",),

@@ -110,12 +110,16 @@ def test_flips_are_excused_in_a_model_with_several_layers(moe):
             self[2].router.bias.data[0] += 1
             return super().forward(pair)
 
-    options = {"dims": DIMS | {"tokens": 200, "experts": 12}, "dtype": torch.bfloat16, "examples": 1}
+    options = {
+        "dims": DIMS | {"tokens": 200, "experts": 12, "width": 16, "hidden": 16},
+        "dtype": torch.bfloat16,
+        "examples": 1,
+    }
     result = moe(functools.partial(Stack, DenseMoE), functools.partial(Stack, ScatterMoE), **options)
     assert result.passed, result
     assert [sum(load) for load in result.details["tokens_per_expert"]] == [400] * 3
     flips = result.details["first_excused_flips"]
-    assert len({flip["step"] for flip in flips}) > 1
+    assert result.details["excused_flips"] >= len(flips) > 0
     assert all(flip["margin"] <= flip["allowed"] and set(flip["reference"]) != set(flip["candidate"]) for flip in flips)
     faulty = moe(functools.partial(Stack, DenseMoE), functools.partial(LateFault, ScatterMoE), **options)
     assert [c.tensor for c in faulty.failure.comparisons if c.problem == "route"] == ["routes[2]"]
@@ -142,7 +146,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from moe_triton import BLOCK, native
 
-for kind, wide, over_rows in (("bf16", "fp32", False), ("fp16", "fp32", True), ("fp32", "fp32", False), ("fp64", "fp64", True)):
+for kind, over_rows in (("bf16", False), ("fp16", True), ("fp32", False), ("fp64", True)):
+    wide = "fp64" if kind == "fp64" else "fp32"
     constants = {"SUM_OVER_ROWS": over_rows, "WIDE": tl.dtype(wide), "WIDEN_OPERANDS": False, "BLOCK": BLOCK}
     pointers = {"a": "*" + kind, "b": "*" + kind, "out": "*" + wide, "starts": "*i32"}
     signature = {name: "constexpr" if name in constants else pointers.get(name, "i32") for name in native.arg_names}

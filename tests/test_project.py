@@ -60,6 +60,17 @@ def test_every_public_name_loads_and_is_documented(module):
     assert [name for name in module.__all__ if not (getattr(module, name) and name in manual)] == []
 
 
+def test_any_public_name_may_be_the_first_to_load():
+    code = """
+import importlib, sys, parity
+for name in parity.__all__:
+    for loaded in [module for module in sys.modules if module.split(".")[0] == "parity"]:
+        del sys.modules[loaded]
+    print(getattr(importlib.import_module("parity"), name).__name__)
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == parity.__all__
+
+
 def test_a_backend_that_breaks_the_contract_is_named(run):
     class Forgetful(parity.Backend):
         name = "forgetful"

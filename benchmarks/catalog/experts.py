@@ -83,7 +83,14 @@ def _entry(name: str, kind: type[Layer], fault: str = "", **more: Any) -> Entry:
 
 REWRITES = [_entry("experts summed over ranks", AllReducing), _entry("tokens sliced over ranks", Slicing)]
 FAULTS = [
-    _entry("remote slots feed the router's gradient", AllReducing, "remote", source="huggingface/transformers#48687"),
+    _entry(
+        "remote slots feed the router's gradient",
+        AllReducing,
+        "remote",
+        kinds=("confined",),
+        nameable=False,
+        source="huggingface/transformers#48687",
+    ),
     _entry(
         "remote experts' gradient not summed",
         AllReducing,

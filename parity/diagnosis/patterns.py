@@ -61,8 +61,11 @@ class Mismatch:
                     f"the reference scaled by {exact:.4g}, which is {words}: a sum or mean over ranks is applied once "
                     "too often or too seldom",
                 )
+        # Any one element is some multiple of the truth, so with few of them only a whole ratio is evidence.
+        ratio = max(abs(factor), 1 / abs(factor)) if factor else 0.0
+        whole = 2 <= round(ratio) <= 8 and abs(ratio - round(ratio)) < 1e-4
         varied = self.truth.count_nonzero() >= _FEWEST and not self._explains(self.gaps - self.gaps.mean())
-        if varied and self._explains(self.actual - factor * self.truth, max(abs(factor), 1)):
+        if (whole or varied) and self._explains(self.actual - factor * self.truth, max(abs(factor), 1)):
             return Finding("scaled", f"the reference scaled by a constant, {factor:.4g}")
         return None
 

@@ -27,16 +27,18 @@ class SuiteCollector(pytest.Collector):
         self.suite = suite
 
     def collect(self) -> Iterator[SuiteItem]:
-        suite, names = self.suite, Counter[str]()
+        suite, names = self.suite, Counter[tuple[str, str]]()
         for case, backend, dtype, point in itertools.product(
             suite.cases, suite.backends, suite.dtypes, suite.grid_points()
         ):
-            options = [f"{name}={option_text(value)}" for name, value in point.items()]
-            name = f"{case.name}[{'-'.join([backend.label, name_of(dtype), *options])}]".replace("::", ":")
-            names[name] += 1
-            name += f"{names[name]}" * (names[name] > 1)
+            values = [f"{name}={option_text(value)}" for name, value in point.items()]
+            title = case.name.replace("[", "(").replace("]", ")")
+            options = "-".join([backend.label, name_of(dtype), *values])
+            names[title, options] += 1
+            name = f"{title}[{options}{f'-{names[title, options]}' * (names[title, options] > 1)}]".replace("::", ":")
             experiment = Experiment(f"{self.nodeid}::{name}", self.name, case, backend, dtype, point)
-            yield SuiteItem.from_parent(self, name=name, suite=suite, experiment=experiment)
+            # Only an id that is given whole is split at its bracket, as those in the cache of --lf are.
+            yield SuiteItem.from_parent(self, name=name, nodeid=experiment.id, suite=suite, experiment=experiment)
 
 
 class SuiteItem(pytest.Item):

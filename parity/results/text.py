@@ -14,7 +14,7 @@ _LOG_LINES = 15
 def percent(share: float | None) -> str:
     if share is None:
         return "n/a"
-    return f"{share:.1e}" if 0 < share < 1e-3 else f"{share * 100:.3g}%" if share < 10 else f"{share:.3g}x"
+    return f"{share:.1e}" if 0 < share < 1e-4 else f"{share * 100:.3g}%" if share < 10 else f"{share:.3g}x"
 
 
 def example_text(example: Mapping[str, int]) -> str:

@@ -16,14 +16,14 @@ from typing import Any, Literal
 import torch
 
 from parity import dtypes
-from parity.adapter.backend import Backend
-from parity.adapter.local import Local
 from parity.errors import InvalidArgument, ParityFailure
 from parity.observations.loading import Given
 from parity.observations.subject import Subject
 from parity.paths import Inputs
 from parity.results.model import Result
+from parity.running.backend import Backend
 from parity.running.experiment import Experiment, Settings
+from parity.running.local import Local
 from parity.suite.budgets import Noise
 from parity.suite.case import Call, Case, Tolerances, WeightMapping
 

@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 
-from parity.adapter.backend import Backend
 from parity.comparisons.checks import CHECKS
 from parity.diagnosis.explain import explain
 from parity.dtypes import name_of
@@ -24,6 +23,7 @@ from parity.observations.loading import CPU, Given
 from parity.results.model import Failure, Finding, Result
 from parity.results.text import example_text, listing
 from parity.running import replay
+from parity.running.backend import Backend
 from parity.running.tally import Tally
 from parity.running.trial import Trial
 from parity.suite.case import Case

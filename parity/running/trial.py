@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from parity.adapter.backend import Backend
 from parity.comparisons.checks import CHECKS
 from parity.comparisons.judge import Pair, widen_budgets
 from parity.comparisons.routes import Routing, match_routes, over_ranks
@@ -22,6 +21,7 @@ from parity.observations.patches import code_unchanged
 from parity.observations.pieces import Piece
 from parity.reference.baseline import Baseline
 from parity.results.model import Comparison
+from parity.running.backend import Backend
 from parity.values.inputs import rounded
 from parity.values.weights import to_candidate
 

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from parity import dtypes as dtype_names
-from parity.adapter.backend import Backend
-from parity.adapter.local import Local
 from parity.errors import InvalidArgument, suggest
 from parity.paths import leaves
+from parity.running.backend import Backend
+from parity.running.local import Local
 from parity.suite.case import Case
 from parity.suite.dims import Dim, allowed_values, as_sizes, is_size
 from parity.suite.factories import require_provided

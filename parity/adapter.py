@@ -1,6 +1,5 @@
 """What a backend is built from. docs/backends.md shows how."""
 
-from parity.adapter.backend import Backend, unavailable_device
 from parity.errors import InvalidArgument, RunError
 from parity.observations.execution import Execution
 from parity.observations.job import Job
@@ -8,6 +7,7 @@ from parity.observations.loading import load_candidate
 from parity.observations.observation import Observation
 from parity.observations.pieces import Mesh
 from parity.results.model import Comparison, Finding
+from parity.running.backend import Backend, unavailable_device
 from parity.running.trial import Trial
 from parity.suite.factories import asks_for, call_by_name, require_provided
 from parity.workers.supervisor import Workers

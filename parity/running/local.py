@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from parity.adapter.backend import Backend, unavailable_device
 from parity.errors import InvalidArgument
 from parity.observations.execution import Execution
 from parity.observations.job import Job
 from parity.observations.loading import CPU, load_candidate
 from parity.observations.observation import Observation
 from parity.observations.subject import Subject
+from parity.running.backend import Backend, unavailable_device
 from parity.workers.deadline import deadline
 
 
