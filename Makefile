@@ -7,10 +7,10 @@ INSTALLED := $(VENV)/.installed
 
 # Run the shipped suites, and write reports/index.html and reports/report.json.
 report: $(INSTALLED)
-	$(BIN)/pytest suites --parity-report reports $(ARGS)
+	$(BIN)/pytest suites -n 2 --dist worksteal --parity-report reports $(ARGS)
 
 test: lint
-	$(BIN)/pytest tests -n 2 $(ARGS)
+	$(BIN)/pytest tests -n 2 --dist worksteal $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

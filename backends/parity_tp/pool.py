@@ -6,6 +6,7 @@ import socket
 import sys
 from datetime import timedelta
 
+import torch
 import torch.distributed as dist
 
 from parity.adapter import RunError, Workers
@@ -47,9 +48,9 @@ class Pool:
         """Get ready for one run: join the ranks if they are new, and otherwise drop what the last run printed."""
         if self._timeout is None:
             limit = timeout if self.plan.setup else max(timeout, _JOIN_SECONDS)
-            self.transport = self.workers.call(rank.join, self.plan, self.workers.folder, timeout=limit, doing="setup")[
-                0
-            ]
+            self.transport = self.workers.call(
+                rank.join, self.plan, self.workers.folder, torch.get_num_threads(), timeout=limit, doing="setup"
+            )[0]
         else:
             self.workers.clear_logs()
         self._timeout = timeout

@@ -43,7 +43,6 @@ class _Rank:
         if plan.device == "cuda":
             self.device = torch.device("cuda", plan.local_rank(self.number))
             torch.cuda.set_device(self.device)
-        torch.set_num_threads(max(1, torch.get_num_threads() // plan.world_size))
         self.recorder = Recorder(folder, self.number)
         self.offers: dict[str, Any] = {
             "rank": self.number, "world_size": plan.world_size, "device": self.device, "transport": plan.transport,
@@ -68,9 +67,10 @@ class _Rank:
 _me: _Rank
 
 
-def join(plan: Plan, folder: Path) -> str:
+def join(plan: Plan, folder: Path, threads: int) -> str:
     """Set this rank up, and return the transport that its process group really uses."""
     global _me
+    torch.set_num_threads(max(1, threads // plan.world_size))
     _me = _Rank(plan, folder)
     carriers = dict(part.split(":") for part in dist.get_backend_config().split(","))
     return carriers.get(plan.device, plan.transport)

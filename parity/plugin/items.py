@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import pytest
+import torch
 
 from parity.dtypes import name_of
 from parity.errors import ParityError, ParityFailure
@@ -51,7 +52,13 @@ class SuiteItem(pytest.Item):
             self.add_marker(mark)
 
     def runtest(self) -> None:
-        result = self.stash[RESULT] = self.experiment.run_suite(self.suite, self._settings())
+        # Thread pools that together outnumber the cores spend their time waiting for each other.
+        threads, workers = torch.get_num_threads(), getattr(self.config, "workerinput", {}).get("workercount", 1)
+        torch.set_num_threads(max(1, threads // workers))
+        try:
+            result = self.stash[RESULT] = self.experiment.run_suite(self.suite, self._settings())
+        finally:
+            torch.set_num_threads(threads)
         if result.status == "skipped":
             pytest.skip(result.reason)
         if result.status == "known_fault":
