@@ -26,7 +26,7 @@ class ReplayError(ParityError):
 
 
 class Skip(ParityError, SkipTest):
-    """Raise this in a factory to skip the item, with the reason as the message."""
+    """Raise this in a factory to skip the example, with the reason as the message."""
 
 
 class RunError(ParityError):

@@ -1,12 +1,20 @@
-"""Loading from the Hugging Face hub in factories. This is the only part of parity that imports transformers."""
+"""Loading transformers' models, and stepping through them. No other part of parity imports transformers."""
 
 from __future__ import annotations
 
-from typing import Any
+import inspect
+import sys
+from typing import TYPE_CHECKING, Any
 
-from parity.errors import Skip
+from parity.errors import RunError, Skip
+
+if TYPE_CHECKING:
+    import torch
 
 __all__ = ["pretrained"]
+
+# What models call their cache, by version and by architecture.
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 
 def pretrained(name: str, auto_class: str = "AutoModelForCausalLM", **options: Any) -> Any:
@@ -61,3 +69,35 @@ def _network_failure(error: BaseException | None) -> str | None:
             return f"{type(error).__name__}: {str(error).splitlines()[0][:160] if str(error) else ''}"
         error = error.__cause__ or error.__context__
     return None
+
+
+def is_model(target: object) -> bool:
+    transformers = sys.modules.get("transformers")
+    return transformers is not None and isinstance(getattr(target, "_orig_mod", target), transformers.PreTrainedModel)
+
+
+def step(model: Any, cache: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    """One cached call as a user would make it: no positions, and no mask unless there is padding."""
+    accepted = inspect.signature(getattr(model, "_orig_mod", model).forward).parameters
+    name = next((name for name in _CACHE_NAMES if name in accepted), None)
+    kwargs.pop("labels", None)
+    if kwargs.get("attention_mask") is not None and kwargs["attention_mask"].all():
+        del kwargs["attention_mask"]
+    output = model(*args, **kwargs, use_cache=True, **({name: cache} if name else {}))
+    cache = next((output[key] for key in _CACHE_NAMES if key in output), None)
+    if name is None or cache is None:
+        raise RunError(f"{type(model).__name__} takes or returns no cache, so it cannot decode. Leave that check out.")
+    return output, cache
+
+
+def generate(model: Any, ids: torch.Tensor, mask: torch.Tensor | None, count: int) -> Any:
+    """Exactly `count` greedy tokens, whatever sampling, penalties and end tokens the checkpoint asks for."""
+    import transformers
+
+    model = getattr(model, "_orig_mod", model)
+    theirs = model.generation_config
+    model.generation_config = transformers.GenerationConfig(do_sample=False, max_new_tokens=count, use_cache=True)
+    try:
+        return model.generate(ids, attention_mask=ids.new_ones(ids.shape) if mask is None else mask)[:, ids.shape[1] :]
+    finally:
+        model.generation_config = theirs

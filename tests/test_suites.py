@@ -285,3 +285,15 @@ def test_compiled_candidates_stay_compiled_over_many_shapes(run):
     compiled = torch.compile(lambda x: x.sin(), backend=faulty_on_the_twelfth, dynamic=False)
     pinned = [{"rows": rows} for rows in range(1, 15)]
     assert run(lambda: torch.sin, lambda: compiled, pinned=pinned, examples=0).status == "failed"
+
+
+@pytest.mark.parametrize(("factor", "status"), [(1, "passed"), (2, "failed")])
+def test_skipping_one_shape_does_not_drop_the_others(run, factor, status):
+    def choosy(reference, rows):
+        if rows == 1:
+            raise parity.Skip("one row")
+        return lambda x: reference(x) * factor
+
+    result = run(linear, choosy, pinned=[{"rows": 1}, {"rows": 4}])
+    assert result.status == status
+    assert ("skipped: one row" in " ".join(result.notes)) == (status == "passed")

@@ -312,6 +312,17 @@ def test_ranks_stay_warm_and_listen_on_loopback_only(run, tmp_path):
     assert {connection.laddr.ip for connection in sockets} == {"127.0.0.1"}
 
 
+def test_ranks_are_replaced_before_leaked_process_groups_pile_up(run, tmp_path):
+    def leaks(reference):
+        for _ in range(8):
+            dist.new_group()
+        (tmp_path / str(psutil.Process().num_threads())).touch()
+        return reference
+
+    assert run(linear, leaks, backend=TWO, examples=10).passed
+    assert max(int(path.name) for path in tmp_path.iterdir()) < 150
+
+
 def test_workers_die_with_their_parent():
     script = (
         "import torch, parity, parity_tp\n"

@@ -36,7 +36,7 @@ class TensorParallel(Backend):
     """
 
     name = "tp"
-    checks = ("forward", "backward", "replicas", "round_trip")
+    checks = ("forward", "backward", "replicas", "round_trip", "decode", "generate")
     offers = ("mesh", "rank")
     execution: Callable[..., Execution] = Execution
 
@@ -103,16 +103,24 @@ class TensorParallel(Backend):
         return {"device": plan.device, "transport": transport, "world_size": self.world_size, "mesh": self._axes}
 
     def load_candidate(self, job: Job) -> Pool:
+        if self._pool is not None and self._pool.bloated:
+            self.finish()
         pool = self._pool = warm_pool(self._plan())
         pool.prepare(job.timeout)
-        pool.workers.call(rank.load, job, self.execution, timeout=job.timeout, doing="building the candidate")
+        threads = pool.workers.call(rank.load, job, self.execution, timeout=job.timeout, doing="building the candidate")
+        pool.count_threads(max(threads))
         return pool
 
     def run(self, candidate: Pool, job: Job) -> list[Observation]:
         workers = candidate.workers
         ready = workers.call(rank.forward, timeout=job.timeout, doing="the forward pass")
         # A rank that cannot go backward would leave the others waiting in a collective.
-        return workers.call(rank.backward, all(ready), timeout=job.timeout, doing="the backward pass")
+        return workers.call(
+            rank.backward,
+            all(ready),
+            timeout=job.timeout,
+            doing="the backward pass" + " or decoding" * bool({"decode", "generate"} & {*job.checks}),
+        )
 
     def findings(self) -> list[Finding]:
         disagreement = self._pool.disagreement() if self._pool else None

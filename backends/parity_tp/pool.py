@@ -14,6 +14,7 @@ from parity_tp import collectives, rank
 from parity_tp.rank import Plan
 
 _KEPT = 4
+_MOST_LEAKED_THREADS = 60
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _JOIN_SECONDS = 60.0
 
@@ -22,6 +23,7 @@ class Pool:
     def __init__(self, plan: Plan) -> None:
         self.plan, self.transport = plan, plan.transport
         self._timeout: float | None = None
+        self._threads: list[int] = []
         # A store that a rank started would listen on every interface. Like torchrun, we host it, on our own socket.
         listener = socket.create_server(("127.0.0.1", 0))
         port = listener.getsockname()[1]
@@ -55,6 +57,17 @@ class Pool:
             self.workers.clear_logs()
         self._timeout = timeout
 
+    def count_threads(self, threads: int) -> None:
+        self._threads = [*self._threads[:1], threads]
+
+    @property
+    def bloated(self) -> bool:
+        """A candidate that makes process groups leaves their threads behind, and those poll even when idle.
+
+        They cannot be destroyed from outside, since the candidate's library may have cached them.
+        """
+        return bool(self._threads) and self._threads[-1] > self._threads[0] + _MOST_LEAKED_THREADS
+
     def disagreement(self) -> str | None:
         return collectives.first_disagreement(self.workers.folder, self.plan.world_size)
 
@@ -64,7 +77,7 @@ class Pool:
             return False
         intact = all(self.workers.call(rank.leave, timeout=self._timeout, doing="teardown"))
         # Whatever a user's hooks set up must not reach the next item, and only a new process is sure to be rid of it.
-        return intact and not (self.plan.setup or self.plan.teardown) and self.disagreement() is None
+        return intact and not (self.plan.setup or self.plan.teardown or self.bloated) and self.disagreement() is None
 
     def close(self) -> None:
         self.workers.close()

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
@@ -76,11 +77,13 @@ def join(plan: Plan, folder: Path, threads: int) -> str:
     return carriers.get(plan.device, plan.transport)
 
 
-def load(job: Job, execution: Callable[..., Execution]) -> None:
+def load(job: Job, execution: Callable[..., Execution]) -> int:
+    """Build the candidate, and return how many threads this process has then."""
     _me.recorder.clear()
     mesh = Mesh(dict(_me.plan.axes), _me.number)
     subject = load_candidate(job, device=_me.device, mesh=mesh, offers={"mesh": _me.offers["mesh"], "rank": _me.number})
     _me.execution = execution(subject, job, device=_me.device, mesh=mesh)
+    return psutil.Process().num_threads()
 
 
 def forward() -> bool:
@@ -92,7 +95,9 @@ def backward(all_ready: bool) -> Observation:
     execution = _me.execution
     del _me.execution
     with _me.running:
-        return execution.backward() if all_ready else execution.observation
+        if all_ready:
+            execution.backward()
+        return execution.step()
 
 
 def leave() -> bool:

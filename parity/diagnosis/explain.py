@@ -68,6 +68,16 @@ def _plain_facts(trial: Trial) -> Iterator[Finding]:
             else "lacks the reference's NaN or infinity"
         )
         yield Finding("nonfinite", f"The candidate {what} in {listing(names)}.")
+    for pair in [pair for pair in wrong_values(trial) if pair.check == "decode"][:1]:
+        beyond = pair.expected.gaps(pair.actual).abs().transpose(0, 1).flatten(1).amax(1) > pair.expected.allowed().peak
+        right = "forward" in trial.job.checks and not any(c.check == "forward" for c in trial.mismatches)
+        if beyond.any():
+            yield Finding(
+                "first_step",
+                f"{pair.path} first diverges at position {int(beyond.nonzero()[0])}."
+                + " The full forward pass is right, so look at the cache and at the positions of cached tokens."
+                * right,
+            )
     if numbers := [pair.path for pair in wrong_values(trial) if pair.expected.number and not pair.expected.own.rms]:
         yield Finding(
             "number",
@@ -122,7 +132,7 @@ def _ranks_disagree(trial: Trial) -> Finding | None:
 
 
 def _from_reruns(trial: Trial, roomy: Callable[[], Trial] | None) -> Iterator[Finding]:
-    if not _names(trial, "values", "nonfinite"):
+    if not _names(trial, "values", "nonfinite", "token"):
         return
     if finding := unrepeatable_candidate(trial):
         yield finding
@@ -155,7 +165,9 @@ def _from_reruns(trial: Trial, roomy: Callable[[], Trial] | None) -> Iterator[Fi
         explained = True
     if not explained:
         pairs = wrong_values(trial)
-        for finding in _patterns(trial, [pair for pair in pairs if pair.check == "forward"] or pairs, at):
+        for finding in _patterns(
+            trial, [p for p in pairs if p.check == "forward"] or [p for p in pairs if p.check != "decode"], at
+        ):
             explained = True
             yield finding
     for finding, pair in locate(trial):

@@ -11,13 +11,15 @@ from typing import Any, Self
 
 import torch
 
+from parity import hf
+from parity.observations import stepping
 from parity.observations.job import Job
 from parity.observations.observation import Observation, output_leaves
 from parity.observations.pieces import Mesh, distributed_like, dtensor_piece, is_dtensor
 from parity.observations.probes import Probe, tracing
 from parity.observations.subject import Subject, is_plain
 from parity.paths import grad_of
-from parity.suite.case import Side, StateDict
+from parity.suite.case import STEPPING, Side, StateDict
 from parity.suite.layouts import layout_of
 from parity.values.inputs import is_mask
 from parity.values.seeds import seeded
@@ -38,7 +40,7 @@ def wants_gradient(job: Job, path: str, tensor: torch.Tensor) -> bool:
 
 
 class Execution:
-    """Runs `subject` on the job's inputs. Use it as a context manager, and call `forward`, then `backward`.
+    """Runs `subject` on the job's inputs. Use it as a context manager, and call `forward`, `backward` and `step`.
 
     With a `mesh`, inputs and incoming gradients are sharded as the case declares, and results come back as pieces.
     """
@@ -84,10 +86,11 @@ class Execution:
         self._stack.close()
 
     def run(self) -> Observation:
-        """Both passes, for a caller that has nothing to do between them."""
+        """All passes, for a caller that has nothing to do between them."""
         with self:
             self.forward()
-            return self.backward()
+            self.backward()
+            return self.step()
 
     def forward(self) -> Observation:
         job, observation = self.job, self.observation
@@ -134,6 +137,24 @@ class Execution:
             grads = {name: self._export(grad_of(name), name, t.grad, copy=False) for name, t in named.items()}
             setattr(self.observation, table, grads)
         return self.observation
+
+    def step(self) -> Observation:
+        """Decode and generate, if the job has those checks."""
+        job, target, observation = self.job, self.subject.target, self.observation
+        if not STEPPING & set(job.checks):
+            return observation
+        with torch.no_grad():
+            inputs = job.inputs.map(lambda path, tensor: _copy(self._own_part(path, tensor), self.device))
+            if "decode" in job.checks:
+                for schedule, output in stepping.decode(target, stepping.step_for(target, job.case.step), inputs):
+                    path = next(
+                        (path for path, full in self._outputs.items() if getattr(full, "shape", 0) == output.shape), ""
+                    )
+                    observation.decoded[schedule] = self._export(path, path, output)
+            if "generate" in job.checks:
+                for name, prompts in stepping.prompts_of(inputs, batched=hf.is_model(target)).items():
+                    observation.generated[name] = self._snapshot(stepping.generate(target, job.case.step, prompts))
+        return observation
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = self.job.case.caller(self.side)

@@ -44,6 +44,10 @@ class Observation:
     weight_grads: dict[str, Any] = field(default_factory=dict)
     weights: dict[str, Any] = field(default_factory=dict)
     """Read back from the candidate, for `round_trip`."""
+    decoded: dict[str, Any] = field(default_factory=dict)
+    """The per-token output of the whole sequence, by the schedule on which it was fed."""
+    generated: dict[str, Any] = field(default_factory=dict)
+    """The new tokens, by the group of prompts."""
     rank: int | None = None
     detached: list[str] = field(default_factory=list)
     """Outputs that autograd cannot see, though the reference's carry a gradient."""

@@ -17,6 +17,7 @@ _TERMS_PER_ROUNDING = 8
 # A kernel for float32 or float64 is good to a few units only, since it takes several steps in that dtype and its exp
 # and tanh are approximations. A half-precision kernel takes those steps in float32, and rounds once.
 _KERNEL_UNITS = 6
+_CHUNK = 2**15
 
 
 class Jitter:
@@ -51,9 +52,19 @@ class Jitter:
             return torch.complex(self.round(values.real, dtype, unit), self.round(values.imag, dtype, unit))
         grid = torch.float16 if torch.float16 in (dtype, self._noise.arithmetic) else torch.float32
         scale = 2 ** self._random.uniform(-0.5, 0.5)
-        scaled = values * scale
-        error = scaled.to(grid).double().sub_(scaled).nan_to_num_(0.0, 0.0, 0.0)
-        return torch.add(values, error, alpha=unit / rounding_unit(grid) / scale)
+
+        def error(part: torch.Tensor) -> torch.Tensor:
+            scaled = part * scale
+            return scaled.to(grid).double().sub_(scaled).nan_to_num_(0.0, 0.0, 0.0)
+
+        size = unit / rounding_unit(grid) / scale
+        if values.numel() <= _CHUNK:
+            return torch.add(values, error(values), alpha=size)
+        # Full-size temporaries would cost more in page faults than in arithmetic.
+        result = values.clone()
+        for part in result.as_strided((result.numel(),), (1,)).split(_CHUNK):
+            part.add_(error(part), alpha=size)
+        return result
 
     def quantize(self, weight: torch.Tensor) -> torch.Tensor:
         """`weight` as the declared format would store it, with one scale for the whole tensor."""

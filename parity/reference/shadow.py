@@ -27,6 +27,7 @@ Lanes = list[torch.Tensor]
 # A step, such as a ReLU's gradient, is crossed only by the rare large error. A lane's error is multiplied by this
 # where it meets one, so that a few draws cross every step that a correct candidate might.
 _REACH = 3.0
+_LARGE = 2**16
 
 
 def is_inexact(tensor: torch.Tensor) -> bool:
@@ -165,17 +166,16 @@ class Shadow(TorchDispatchMode):
         floats = [t for t in call.operands if is_inexact(t)]
         sums = bool(self.jitters and floats) and not (op.exact or op.elementwise) and any(map(is_inexact, results))
         terms = ops.terms(op, floats, results, call.bound) if sums else 1.0
-        kept = {id(t): self._kept_in(t) for t in floats} if sums else {}
+        jittered = call.terms_to_jitter(floats) if sums else []
+        kept = {id(t): self._kept_in(t) for t in jittered}
         if op.name == "_to_copy" and rounds[0] and not self.going_backward and self._views(floats[0]):
             self._twins[floats[0].untyped_storage()].narrowed = results[0].dtype
         for index, jitter in enumerate(self.jitters, start=1):
             values = {key: held[index] for key, held in lanes.items()}
-            if sums:
-                # A sum errs by the size of its terms, not of its result, so the terms are jittered too.
-                for t in floats:
-                    if not any(t is target for target in call.written):
-                        unit = jitter.unit(kept[id(t)], terms, op.product) / math.sqrt(min(len(floats), 2))
-                        values[id(t)] = jitter.round(values[id(t)], kept[id(t)], unit)
+            # A sum errs by the size of its terms, not of its result, so the terms are jittered too.
+            for t in jittered:
+                unit = jitter.unit(kept[id(t)], terms, op.product) / math.sqrt(min(len(jittered), 2))
+                values[id(t)] = jitter.round(values[id(t)], kept[id(t)], unit)
             _reach_steps(call, before, values, -1 if index % 2 else 1)
             lane = self._compute(call, values) or computed[0]
             computed.append([
@@ -284,6 +284,14 @@ class _Call:
     def steps(self) -> bool:
         to_integer = self.op.name == "_to_copy" and not is_inexact(self.results[0])
         return self.op.step or to_integer or self.op.name == "relu"
+
+    def terms_to_jitter(self, floats: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Either factor of a product can carry the error of its terms, so a large weight matrix is spared."""
+        read = [t for t in floats if not any(t is target for target in self.written)]
+        largest = max(read, key=torch.Tensor.numel, default=None)
+        if self.op.product and len(read) > 1 and largest is not None and largest.numel() > _LARGE:
+            return [t for t in read if t is not largest] or read
+        return read
 
     def repeat(self, values: dict[int, torch.Tensor], widen: Callable[[torch.dtype], torch.dtype]) -> Lanes:
         def change(value: Any) -> Any:

@@ -26,11 +26,12 @@ from parity.running import replay
 from parity.running.backend import Backend
 from parity.running.tally import Tally
 from parity.running.trial import Trial
-from parity.suite.case import Case
+from parity.suite.case import STEPPING, Case
 from parity.suite.suite import Suite
 from parity.values.inputs import draw_inputs, rounded
 
 _MOST_SHAPES = 100
+_MOST_FIRST_SKIPS = 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,7 +69,9 @@ class Experiment:
 
     @property
     def checks(self) -> tuple[str, ...]:
-        default = ("forward", "backward") if isinstance(self.case.reference, Given) else self.backend.checks
+        default = (
+            ("forward", "backward") if isinstance(self.case.reference, Given) else set(self.backend.checks) - STEPPING
+        )
         asked = default if self.case.checks is None else self.case.checks
         return tuple(check for check in CHECKS if check in asked and check in self.backend.checks)
 
@@ -137,6 +140,7 @@ class _Run:
         self._result = experiment.blank_result()
         self._tally = Tally(self._case, experiment.checks)
         self._setback: _Setback | None = None
+        self._skips: list[str] = []
 
     def run(self, explore: Callable[[_Run], object]) -> Result:
         result, started = self._result, time.monotonic()
@@ -189,8 +193,10 @@ class _Run:
             outcome = self._judged(example, stored)
         except RunError as error:
             outcome = error
-        except Skip:
-            if best is None:
+        except Skip as skip:
+            # A factory may refuse some shapes and not others.
+            self._skips.append(str(skip))
+            if len(self._skips) == _MOST_FIRST_SKIPS and not result.examples:
                 raise
             return Next.GO_ON
         result.examples += 1
@@ -213,7 +219,11 @@ class _Run:
 
     def _conclude(self) -> None:
         result, setback, known_fault = self._result, self._setback, self._case.known_fault
+        if self._skips and not result.examples:
+            raise Skip(self._skips[0])
         self._tally.write_notes(result)
+        if self._skips and setback is None:
+            result.notes.append(f"{len(self._skips)} example(s) were skipped: {self._skips[0]}")
         if setback is None and not result.examples:
             result.status, result.reason = "inconclusive", "No example ran. Pin one, or raise --parity-examples."
         elif setback is None:

@@ -21,6 +21,7 @@ class Local(Backend):
     """Runs the candidate on any torch `device`. With none, tensors stay where they are."""
 
     name = "local"
+    checks = ("forward", "backward", "decode", "generate")
     execution: Callable[..., Execution] = Execution
 
     def __init__(self, device: torch.device | str | None = None) -> None:

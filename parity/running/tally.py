@@ -14,7 +14,7 @@ from parity.running.trial import Trial
 from parity.suite.budgets import as_tolerances
 from parity.suite.case import Case
 
-_AGAINST_THE_REFERENCE = ("forward", "backward")
+_AGAINST_THE_REFERENCE = ("forward", "backward", "decode", "generate")
 _MOST_NOTES = 12
 # A budget this many times a tensor's size means that the tensor is zero in theory, not that the test is blind.
 _ZERO_IN_THEORY = 100.0

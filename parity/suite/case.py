@@ -15,6 +15,8 @@ from parity.suite.factories import Factory
 from parity.suite.layouts import Layout, validate_layouts
 
 CHECK_NAMES = ("forward", "backward", "replicas", "round_trip", "decode", "generate")
+STEPPING = frozenset({"decode", "generate"})
+"""These run only where a case asks for them, since most candidates have no cache."""
 Side = Literal["reference", "candidate"]
 StateDict = dict[str, torch.Tensor]
 WeightMapping = Mapping[str, str] | Callable[[StateDict], Mapping[str, torch.Tensor]]
@@ -34,6 +36,7 @@ class Case:
     checks: Sequence[str] | None = None
     weights: WeightMapping | None = None
     call: Call | None = None
+    step: Callable[..., tuple[Any, Any]] | None = None
     tolerance: Tolerances | None = None
     noise: Noise = field(default_factory=Noise)
     train: bool = False
@@ -69,6 +72,8 @@ class Case:
                 raise InvalidArgument(f"call={self.call!r} may map only 'reference' and 'candidate', to functions.")
         elif self.call is not None and not callable(self.call):
             raise InvalidArgument(f"call={self.call!r} must be a function of the module and the inputs.")
+        if not (self.step is None or callable(self.step)):
+            raise InvalidArgument(f"step={self.step!r} must be a function of the module, its state and the inputs.")
         if not (self.weights is None or callable(self.weights) or _is_renaming(self.weights)):
             raise InvalidArgument(
                 "weights must be a dict from the reference's names to the candidate's, or a function from the "
