@@ -1,0 +1,44 @@
+"""The `parity` command. It exits with 0 for a pass, 1 for a parity failure, and 2 for anything else."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module, metadata
+
+from parity.errors import ParityError
+
+NO_VERDICT = 2
+
+# Each is a module of this package with `add_arguments(parser)` and `run(arguments) -> int`. None of them may import
+# torch before `run`, so that help and mistakes in the arguments come at once.
+_COMMANDS = {
+    "backends": "say which backends can run here, and what the others lack",
+}
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="parity",
+        description="Show that a model still computes what its plain PyTorch form does.",
+        epilog="The exit status is 0 for a pass, 1 for a parity failure, and 2 for anything else.",
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {metadata.version('pytest-parity')}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, summary in _COMMANDS.items():
+        module = import_module(f"parity.cli.{name}")
+        command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        status: int = arguments.run(arguments)
+    except ParityError as error:
+        print(f"parity: {error}", file=sys.stderr)
+        return NO_VERDICT
+    return status
