@@ -3,6 +3,8 @@
 Names load on first use, because pytest imports this package for its plugin in projects that never need torch.
 """
 
+from __future__ import annotations
+
 from importlib import import_module
 from typing import TYPE_CHECKING
 

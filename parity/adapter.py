@@ -10,9 +10,11 @@ from parity.results.model import Comparison, Finding
 from parity.running.backend import Backend, unavailable_device
 from parity.running.trial import Trial
 from parity.suite.factories import asks_for, call_by_name, require_provided
+from parity.workers.plain import FileFunction
 from parity.workers.supervisor import Workers
 
 __all__ = [
-    "Backend", "Comparison", "Execution", "Finding", "InvalidArgument", "Job", "Mesh", "Observation", "RunError",
-    "Trial", "Workers", "asks_for", "call_by_name", "load_candidate", "require_provided", "unavailable_device",
+    "Backend", "Comparison", "Execution", "FileFunction", "Finding", "InvalidArgument", "Job", "Mesh", "Observation",
+    "RunError", "Trial", "Workers", "asks_for", "call_by_name", "load_candidate", "require_provided",
+    "unavailable_device",
 ]  # fmt: skip

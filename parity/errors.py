@@ -1,4 +1,4 @@
-"""Every exception that parity raises."""
+"""Every exception that parity raises. Workers in other environments import this, so it runs on Python 3.8."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ def as_run_error(error: BaseException, culprit: str) -> BaseException:
     # pytest.skip and importorskip raise a BaseException, which only the plugin may import.
     if isinstance(error, SkipTest) or type(error).__name__ == "Skipped":
         return Skip(str(error))
-    if isinstance(error, RunError | KeyboardInterrupt):
+    if isinstance(error, (RunError, KeyboardInterrupt)):
         return error
     if isinstance(error, InvalidArgument):
         return RunError(str(error))

@@ -5,8 +5,11 @@ from __future__ import annotations
 import socket
 import struct
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-Frames = Sequence[bytes | bytearray | memoryview]
+if TYPE_CHECKING:
+    Frames = Sequence[bytes | bytearray | memoryview]
+
 _LENGTH = struct.Struct("<Q")
 
 

@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -18,39 +19,44 @@ from parity.workers import channel
 
 START_SECONDS = 300.0
 """The limit for imports and start-up, which are no fault of a candidate and are slow on a busy machine."""
+_GIVE_A_PYTHON = "Give the path of an interpreter of Python 3.8 or later, such as venv/bin/python."
+# This makes our package importable and nothing that is installed beside it, which another environment must not see.
+_BOOT = """
+import importlib.util, os, sys
+sys.path[:] = filter(None, sys.path)
+spec = importlib.util.spec_from_file_location("parity", sys.argv[1])
+spec.loader.exec_module(sys.modules.setdefault("parity", importlib.util.module_from_spec(spec)))
+importlib.import_module("parity.workers.template").main(*sys.argv[2:])
+os._exit(0)
+"""
 
 
 class Launcher:
     """Forks and ends workers. Its `folder` is removed when this process ends, however that happens."""
 
-    def __init__(self, preload: tuple[str, ...]) -> None:
+    def __init__(self, preload: tuple[str, ...], python: str | None) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="parity-"))
+        self._python = python or sys.executable
         self._control, theirs = socket.socketpair()
         self._control.settimeout(START_SECONDS)
-        environment = os.environ | {
-            "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")])),
-            # Any other way of asking whether there is a GPU starts CUDA, which does not survive a fork.
-            "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
-        }
+        # Any other way of asking whether there is a GPU starts CUDA, which does not survive a fork.
+        environment = os.environ | {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+        arguments = [str(theirs.fileno()), str(self.folder), "plain" if python else "shipping", *preload]
         with theirs, (self.folder / "template.log").open("wb") as log:
-            self._process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-u",
-                    "-P",
-                    "-m",
-                    "parity.workers.template",
-                    str(theirs.fileno()),
-                    self.folder,
-                    *preload,
-                ],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                env=environment,
-                start_new_session=True,
-            )
+            try:
+                self._process = subprocess.Popen(
+                    [self._python, "-u", "-c", _BOOT, Path(__file__).parents[1] / "__init__.py", *arguments],
+                    pass_fds=[theirs.fileno()],
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    env=environment,
+                    start_new_session=True,
+                )
+            except OSError as error:
+                self._control.close()
+                shutil.rmtree(self.folder)
+                raise RunError(f"{self._python} cannot be started: {error.strerror}. {_GIVE_A_PYTHON}") from None
         self._owner = os.getpid()
         atexit.register(self.close)
 
@@ -64,8 +70,10 @@ class Launcher:
             return self._ask(request, [connection.fileno()])
         except (OSError, EOFError) as error:
             log = self.folder / "template.log"
+            hint = "" if self._python == sys.executable else f" {_GIVE_A_PYTHON}"
             raise RunError(
-                f"No worker process could be started ({error!r}).", log.read_text() if log.exists() else ""
+                f"No worker process could be started with {self._python} ({error!r}).{hint}",
+                log.read_text(errors="replace") if log.exists() else "",
             ) from None
 
     def end(self, pid: int) -> int | None:
@@ -89,13 +97,15 @@ class Launcher:
             self._control.close()
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(5)
+                shutil.rmtree(self.folder, ignore_errors=True)
 
 
-_launchers: dict[tuple[str, ...], Launcher] = {}
+_launchers: dict[tuple[tuple[str, ...], str | None], Launcher] = {}
 
 
-def shared_launcher(preload: tuple[str, ...]) -> Launcher:
+def shared_launcher(preload: tuple[str, ...], python: str | None) -> Launcher:
     """Each set of preloaded modules has its own template, so that what an import does reaches no other worker."""
-    if preload not in _launchers or not _launchers[preload].alive:
-        _launchers[preload] = Launcher(preload)
-    return _launchers[preload]
+    key = preload, python
+    if key not in _launchers or not _launchers[key].alive:
+        _launchers[key] = Launcher(*key)
+    return _launchers[key]

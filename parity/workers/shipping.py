@@ -10,12 +10,13 @@ import pickle
 import sys
 import sysconfig
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 import torch
 
-from parity.workers.channel import Frames
+if TYPE_CHECKING:
+    from parity.workers.channel import Frames
 
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _OUT_OF_BAND = 2**16
@@ -75,7 +76,7 @@ def loads(frames: Frames) -> Any:
     return pickle.loads(frames[0], buffers=frames[1:])
 
 
-class SourceFinder:
+class _SourceFinder:
     """Finds modules at the files where the parent has them, since pytest may import tests from outside sys.path."""
 
     def __init__(self) -> None:
@@ -88,3 +89,14 @@ class SourceFinder:
         if is_parent and importlib.machinery.PathFinder.find_spec(name, path) is None:  # type: ignore[arg-type]
             return importlib.machinery.ModuleSpec(name, None, is_package=True)
         return None
+
+
+_finder = _SourceFinder()
+
+
+def find_modules(path: list[str], sources: dict[str, str]) -> None:
+    """Have a worker import what its parent would."""
+    if _finder not in sys.meta_path:
+        sys.meta_path.insert(0, _finder)
+    sys.path[:] = path
+    _finder.sources |= sources

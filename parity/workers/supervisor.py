@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from parity.errors import RunError, is_plumbing
-from parity.workers import channel, shipping
+from parity.workers import channel, plain, shipping
 from parity.workers.deadline import RAISE_THE_LIMIT
 from parity.workers.launcher import START_SECONDS, shared_launcher
 
@@ -43,16 +43,25 @@ class Workers:
 
     After any error the processes are ended, since their state is then unknown, and `alive` is False. They also end
     with this process. `folder` is scratch space that lasts until `close`. The modules in `preload` are imported
-    once, in the process that workers are forked from.
+    once, in the process that workers are forked from. With `python`, they run in that interpreter, and take only
+    `FileFunction`s, JSON values, tuples, arrays and tensors.
     """
 
-    def __init__(self, environments: Mapping[str, Mapping[str, str]], preload: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        environments: Mapping[str, Mapping[str, str]],
+        preload: Sequence[str] = (),
+        python: str | os.PathLike[str] | None = None,
+    ) -> None:
         if "PARITY_WORKER" in os.environ:
             raise RunError(
                 "A worker was asked to start workers while it imported your module. Move the call of parity.check "
                 "from the module's top level into a function."
             )
-        self._launcher = shared_launcher(tuple(preload))
+        # Following a symbolic link would lead out of its virtual environment.
+        interpreter = None if python is None else os.path.abspath(shutil.which(python) or os.path.expanduser(python))
+        self._launcher = shared_launcher(tuple(preload), interpreter)
+        self._messages = shipping if python is None else plain
         self.folder = Path(tempfile.mkdtemp(dir=self._launcher.folder))
         self._workers: list[_Worker] = []
         self._sources: dict[str, tuple[str, int]] = {}
@@ -76,18 +85,27 @@ class Workers:
                 selector.register(worker.connection, selectors.EVENT_READ)
             if selector.select(0):
                 return False
-        now = {name: getattr(sys.modules.get(name), "__file__", None) for name in self._sources}
+        now = {
+            name: file if name == file else getattr(sys.modules.get(name), "__file__", None)
+            for name, (file, _) in self._sources.items()
+        }
         return all(file is None or _stamp(file) == self._sources[name] for name, file in now.items())
 
-    def call(self, function: Callable[..., T], *args: Any, timeout: float, doing: str) -> list[T]:
+    @property
+    def pids(self) -> list[int]:
+        return [worker.pid for worker in self._workers if worker.pid]
+
+    def call(self, function: Callable[..., T] | plain.FileFunction, *args: Any, timeout: float, doing: str) -> list[T]:
         """Run `function(*args)` on every worker. A failure raises the first worker's own error, as a `RunError`."""
         try:
-            frames, sources = shipping.dumps((function, args))
+            frames, sources = self._messages.dumps((function, args))
         except Exception as error:
-            raise RunError(
-                f"The case cannot be sent to worker processes: {error}. Create locks, files and process groups inside "
-                "the candidate or its factory, not around them."
-            ) from None
+            fix = (
+                "Another interpreter takes only plain values."
+                if self._messages is plain
+                else "Create locks, files and process groups inside the candidate or its factory, not around them."
+            )
+            raise RunError(f"The case cannot be sent to worker processes: {error}. {fix}") from None
         self._sources |= {name: _stamp(file) for name, file in sources.items() if name not in self._sources}
         header = json.dumps({"path": list(map(str, sys.path)), "folder": os.getcwd(), "sources": sources}).encode()
         with self._ending_on_error():
@@ -118,7 +136,7 @@ class Workers:
                             importing.discard(worker)
                             limit = limit if importing else min(limit, time.monotonic() + timeout)
                             continue
-                        failed_at, value = shipping.loads(frames)
+                        failed_at, value = self._messages.loads(frames)
                         if failed_at is None:
                             results[worker] = value
                         else:

@@ -1,11 +1,12 @@
-"""The process that workers are forked from: `python -m parity.workers.template FD FOLDER [MODULE ...]`.
+"""The process that workers are forked from.
 
 It imports torch once and never runs an op, because a process that has run one hangs when forked. It ends with its
-parent, and takes its workers along.
+parent, and takes its workers along. In another environment it runs on Python 3.8 and imports only what it is told to.
 """
 
 from __future__ import annotations
 
+import array
 import contextlib
 import ctypes
 import faulthandler
@@ -22,15 +23,18 @@ import traceback
 from typing import Any, NoReturn
 
 from parity.errors import as_run_error
-from parity.workers import channel, shipping
+from parity.workers import channel
 
 _PRELOAD = ("parity.adapter", "parity.suite.suite", "torch._dynamo", "torch.distributed.tensor.parallel")
 _PR_SET_PDEATHSIG = 1
 
 
-def main(control: socket.socket, folder: str, preload: list[str]) -> None:
-    parent, children = os.getppid(), set[int]()
-    for name in (*_PRELOAD, *preload):
+def main(descriptor: str, folder: str, codec: str, *preload: str) -> None:
+    """`codec` is the module of this package that reads and writes messages."""
+    control, parent = socket.socket(fileno=int(descriptor)), os.getppid()
+    children: set[int] = set()
+    messages = importlib.import_module(f"parity.workers.{codec}")
+    for name in (*(_PRELOAD if codec == "shipping" else ()), *preload):
         # A worker that needs a module that cannot be imported will say so itself.
         with contextlib.suppress(Exception):
             importlib.import_module(name)
@@ -38,9 +42,11 @@ def main(control: socket.socket, folder: str, preload: list[str]) -> None:
         while os.getppid() == parent:
             if not select.select([control], [], [], 0.5)[0]:
                 continue
-            mark, descriptors, _, _ = socket.recv_fds(control, 1, 1)
+            descriptors = array.array("i")
+            mark, attached, _, _ = control.recvmsg(1, socket.CMSG_LEN(descriptors.itemsize))
             if not mark:
                 return
+            descriptors.frombytes(b"".join(data for _, _, data in attached))
             request = json.loads(channel.receive(control)[0])
             if "end" in request:
                 children.discard(request["end"])
@@ -50,7 +56,7 @@ def main(control: socket.socket, folder: str, preload: list[str]) -> None:
                 os.close(descriptors[0])
             else:
                 control.close()
-                _become_worker(socket.socket(fileno=descriptors[0]), request)
+                _become_worker(socket.socket(fileno=descriptors[0]), request, messages)
             channel.send(control, [str(answer).encode()])
     finally:
         for child in children:
@@ -63,10 +69,11 @@ def _end(child: int) -> int:
     for kill in (os.killpg, os.kill):
         with contextlib.suppress(ProcessLookupError, PermissionError):
             kill(child, signal.SIGKILL)
-    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    status = os.waitpid(child, 0)[1]
+    return -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
 
 
-def _become_worker(connection: socket.socket, request: dict[str, Any]) -> NoReturn:
+def _become_worker(connection: socket.socket, request: dict[str, Any], messages: Any) -> NoReturn:
     try:
         os.setpgid(0, 0)
         if sys.platform == "linux":
@@ -78,7 +85,7 @@ def _become_worker(connection: socket.socket, request: dict[str, Any]) -> NoRetu
         faulthandler.register(signal.SIGUSR1, stacks, all_threads=True)
         os.environ.clear()
         os.environ.update(request["environment"], PARITY_WORKER="1")
-        _serve(connection, request["name"])
+        _serve(connection, request["name"], messages)
     except (EOFError, ConnectionError):
         os._exit(0)
     except BaseException:
@@ -86,28 +93,21 @@ def _become_worker(connection: socket.socket, request: dict[str, Any]) -> NoRetu
     os._exit(1)
 
 
-def _serve(connection: socket.socket, name: str) -> None:
-    finder = shipping.SourceFinder()
-    sys.meta_path.insert(0, finder)
+def _serve(connection: socket.socket, name: str, messages: Any) -> None:
     while True:
         header, *frames = channel.receive(connection)
         context = json.loads(header)
-        sys.path[:] = context["path"]
-        finder.sources |= context["sources"]
         try:
             os.chdir(context["folder"])
-            function, args = shipping.loads(frames)
+            if hasattr(messages, "find_modules"):
+                messages.find_modules(context["path"], context["sources"])
+            function, args = messages.loads(frames)
             del frames
             # Imports are done, so the call's own time limit starts now.
             channel.send(connection, [])
-            reply = shipping.dumps((None, function(*args)))[0]
+            reply = messages.dumps((None, function(*args)))[0]
         except BaseException as error:
-            reply = shipping.dumps((time.time(), as_run_error(error, name)))[0]
+            reply = messages.dumps((time.time(), as_run_error(error, name)))[0]
         function = args = None
         channel.send(connection, reply)
         del reply
-
-
-if __name__ == "__main__":
-    main(socket.socket(fileno=int(sys.argv[1])), sys.argv[2], sys.argv[3:])
-    os._exit(0)

@@ -1,0 +1,130 @@
+"""Messages for workers in another environment: JSON, raw arrays, and functions named by their file.
+
+Nothing is pickled, since the two sides may share no version of anything. This runs on Python 3.8, without torch.
+"""
+
+from __future__ import annotations
+
+import importlib
+import importlib.machinery
+import importlib.util
+import json
+import os
+import sys
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from parity.errors import InvalidArgument, RunError, Skip, suggest
+
+if TYPE_CHECKING:
+    from parity.workers.channel import Frames
+
+_ERRORS = {kind.__name__: kind for kind in (RunError, Skip, KeyboardInterrupt)}
+
+
+@dataclass(frozen=True)
+class FileFunction:
+    """`"path/to/file.py:function"`, for a worker to load. This process need not be able to import the file."""
+
+    location: str
+
+    def __post_init__(self) -> None:
+        file, _, name = str(self.location).rpartition(":")
+        if not (file.endswith(".py") and name.isidentifier()):
+            raise InvalidArgument(f"{self.location!r} must name a file and a function, as in 'graphs.py:attention'.")
+        if not os.path.isfile(file):
+            raise InvalidArgument(f"There is no file {os.path.abspath(file)}, which {self.location!r} names.")
+        object.__setattr__(self, "location", f"{os.path.abspath(file)}:{name}")
+
+    @property
+    def file(self) -> Path:
+        return Path(self.location.rpartition(":")[0])
+
+    def load(self) -> Callable[..., Any]:
+        """Import the file, once. It can import the files beside it, and their `__init__.py` does not run."""
+        folder, name = str(self.file.parent), self.location.rpartition(":")[2]
+        package = f"_parity_folder_{zlib.crc32(folder.encode()):08x}"
+        if package not in sys.modules:
+            spec = importlib.machinery.ModuleSpec(package, None, is_package=True)
+            spec.submodule_search_locations = [folder]
+            sys.modules[package] = importlib.util.module_from_spec(spec)
+            if not os.path.exists(os.path.join(folder, "__init__.py")):
+                sys.path.append(folder)
+        importlib.invalidate_caches()
+        members = vars(importlib.import_module(f"{package}.{self.file.stem}"))
+        if not callable(members.get(name)):
+            functions = [key for key, value in members.items() if callable(value) and not key.startswith("_")]
+            raise InvalidArgument(f"{self.file} has no function {name!r}. {suggest(name, functions)}")
+        function: Callable[..., Any] = members[name]
+        return function
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker of this environment gets the function too."""
+        return _loaded, (self.location,)
+
+
+def _loaded(location: str) -> Callable[..., Any]:
+    return FileFunction(location).load()
+
+
+def dumps(value: object) -> tuple[Frames, dict[str, str]]:
+    """The frames of `value`, and the files of the functions in it."""
+    buffers: list[memoryview] = []
+    files: dict[str, str] = {}
+
+    def raw(array: Any) -> int:
+        buffers.append(memoryview(array.reshape(-1).view("uint8")))
+        return len(buffers)
+
+    def encode(item: Any) -> Any:
+        numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
+        if numpy is not None and isinstance(item, numpy.generic):
+            item = item.item()
+        if item is None or isinstance(item, (int, float, str)):
+            return item
+        if isinstance(item, list):
+            return [encode(part) for part in item]
+        if isinstance(item, tuple):
+            return {"tuple": [encode(part) for part in item]}
+        if isinstance(item, Mapping):
+            return {"dict": [[encode(key), encode(part)] for key, part in item.items()]}
+        if isinstance(item, FileFunction):
+            files[str(item.file)] = str(item.file)
+            return {"function": item.location}
+        if type(item) in _ERRORS.values():
+            return {"error": [type(item).__name__, item.args]}
+        if numpy is not None and isinstance(item, numpy.ndarray) and item.dtype.kind in "biufc":
+            return {"array": [item.dtype.str, item.shape, raw(numpy.ascontiguousarray(item))]}
+        if torch is not None and isinstance(item, torch.Tensor):
+            flat = torch.empty(item.numel(), dtype=item.dtype).copy_(item.detach().reshape(-1))
+            return {"tensor": [str(item.dtype).split(".")[1], item.shape, raw(flat.view(torch.uint8).numpy())]}
+        raise TypeError(f"a {type(item).__name__} is no JSON value, tuple, array, tensor or FileFunction")
+
+    return [json.dumps(encode(value)).encode(), *buffers], files
+
+
+def loads(frames: Frames) -> Any:
+    def decode(item: Any) -> Any:
+        if not isinstance(item, dict):
+            return [decode(part) for part in item] if isinstance(item, list) else item
+        ((kind, content),) = item.items()
+        if kind == "tuple":
+            return tuple(map(decode, content))
+        if kind == "dict":
+            return {decode(key): decode(part) for key, part in content}
+        if kind == "function":
+            return _loaded(content)
+        if kind == "error":
+            return _ERRORS[content[0]](*content[1])
+        dtype, shape, position = content
+        if kind == "array":
+            return importlib.import_module("numpy").frombuffer(frames[position], dtype).reshape(shape)
+        torch = importlib.import_module("torch")
+        if not len(frames[position]):
+            return torch.empty(shape, dtype=getattr(torch, dtype))
+        return torch.frombuffer(frames[position], dtype=getattr(torch, dtype)).view(shape).detach()
+
+    return decode(json.loads(bytes(frames[0])))
