@@ -15,6 +15,7 @@ from parity.observations.observation import Observation
 from parity.observations.subject import Subject
 from parity.results.model import Comparison, Finding
 from parity.suite.budgets import Noise
+from parity.suite.case import StateDict
 
 if TYPE_CHECKING:
     from parity.running.trial import Trial
@@ -50,6 +51,10 @@ class Backend(ABC):
         """Facts for the result. `device` names what the candidate runs on."""
         return {"device": "cpu"}
 
+    def noise_in(self, dtype: torch.dtype | None) -> Noise:
+        """`noise`, unless the backend rounds differently in some dtypes."""
+        return self.noise
+
     def load_reference(self, job: Job) -> Subject:
         return load_reference(job)
 
@@ -60,6 +65,13 @@ class Backend(ABC):
     @abstractmethod
     def run(self, candidate: Any, job: Job) -> Sequence[Observation]:
         """Run forward on `job.inputs`, then backward if there are `job.output_grads`. One observation per rank."""
+
+    def export(self, weights: StateDict, job: Job) -> tuple[torch.nn.Module | None, StateDict] | None:
+        """For `round_trip`: convert the `weights` that were read back, if the candidate has a conversion of its own.
+
+        Return the model to load into, or None for a fresh reference, and its state dict.
+        """
+        return None
 
     def compare(self, trial: Trial) -> list[Comparison]:
         return trial.run_checks()

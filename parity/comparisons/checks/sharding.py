@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -11,6 +13,7 @@ from parity.comparisons.checks.common import Found, names_in, table, tolerance_f
 from parity.comparisons.checks.passes import Forward
 from parity.comparisons.expected import Expected, ExpectedExactly
 from parity.comparisons.judge import Pair, judge_by_tolerance, widen_budgets
+from parity.errors import RunError, as_run_error
 from parity.observations.observation import Copy, Observation, copies
 from parity.paths import grad_of
 from parity.results.model import Comparison
@@ -118,8 +121,13 @@ class RoundTrip:
                 intact &= result.passed
                 yield result
         yield from self._ties(trial, ties)
-        if intact and gathered:
-            yield from self._rebuilt(trial, loaded | gathered)
+        if not (intact and gathered):
+            return
+        try:
+            exported = trial.backend.export(gathered, job)
+        except Exception as error:
+            raise as_run_error(error, "The export") from None
+        yield from self._exported(trial, *exported) if exported else self._rebuilt(trial, loaded | gathered)
 
     @staticmethod
     def _ties(trial: Trial, ties: list[list[str]]) -> Found:
@@ -135,8 +143,34 @@ class RoundTrip:
                         detail="one parameter in the reference, but separate ones in the candidate",
                     )
 
-    @staticmethod
-    def _rebuilt(trial: Trial, gathered: StateDict) -> Found:
+    def _exported(self, trial: Trial, model: torch.nn.Module | None, state: StateDict) -> Found:
+        """The candidate's own conversion must load strictly, and the model must then give the candidate's outputs."""
+        job, result = trial.job, Comparison(check="round_trip", tensor="exported state dict")
+        with contextlib.ExitStack() as cleanup:
+            if model is None:
+                blank = trial.backend.load_reference(replace(job, weights={}, seed=job.seed + 1))
+                cleanup.enter_context(blank.cleanup)
+                if not isinstance(blank.target, torch.nn.Module):
+                    raise RunError("The reference is no nn.Module, so the export must return (model, state_dict).")
+                model = blank.target
+            try:
+                model.load_state_dict(state, strict=True)
+            except RuntimeError as error:
+                yield replace(result, problem="structure", detail=" ".join(str(error).split()))
+                return
+            yield result
+            case = replace(job.case, reference=lambda: model, redraw=False, weights=None, layout={})
+            try:
+                found = list(self._agreement(trial, case=case, weights={}))
+            except RunError as error:
+                reason = error.reason.replace("The reference", "The exported model", 1)
+                raise RunError(reason, error.detail, error.shrinkable) from None
+        for item in found:
+            if isinstance(item, Comparison) and not item.passed:
+                item.detail = f"the exported model does not give this. {item.detail}".strip()
+            yield item
+
+    def _rebuilt(self, trial: Trial, gathered: StateDict) -> Found:
         """A fresh reference with the gathered weights must give the candidate's outputs."""
         job, mapping = trial.job, trial.job.case.weights
         weights = to_reference(gathered, job.weights, mapping)
@@ -152,10 +186,15 @@ class RoundTrip:
                     "round_trip built no fresh reference, because the weight mapping cannot be inverted."
                 )
                 return
-        fresh = trial.variant(weights=job.weights | weights, checks=("forward",), output_grads={})
+        yield from self._agreement(trial, weights=job.weights | weights)
+
+    @staticmethod
+    def _agreement(trial: Trial, **changes: Any) -> Found:
+        """Compare the candidate's outputs with those of the reference of a job with these `changes`."""
+        job, fresh = trial.job, trial.variant(**changes, checks=("forward",), output_grads={})
         fresh.close()
         unchanged = all(
-            _same(fresh.baseline.expected[path].real, expected.real)
+            isinstance(again := fresh.baseline.expected.get(path), Expected) and _same(again.real, expected.real)
             for path in trial.baseline.observation.outputs
             if isinstance(expected := trial.baseline.expected[path], Expected)
         )
