@@ -29,6 +29,8 @@ class Backend(ABC):
     checks: Sequence[str] = ("forward", "backward")
     dtypes: Sequence[torch.dtype] = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
     emulated: bool = False
+    runs_modules: bool = True
+    """Candidate factories return ordinary torch modules here, so `parity check` can use this backend."""
     offers: Sequence[str] = ()
     """The names that candidate factories may ask for here, beside the usual ones."""
     sizes: Mapping[str, int] = MappingProxyType({})
@@ -79,6 +81,10 @@ class Backend(ABC):
     def findings(self) -> list[Finding]:
         """What only the backend knows about why its latest run went wrong."""
         return []
+
+    def not_checked(self) -> dict[str, str]:
+        """What it left out of this item's checks, such as one kind of gradient, each with the reason."""
+        return {}
 
     def logs(self) -> dict[str, str]:
         """What its processes printed during the latest run, by the name of the process."""

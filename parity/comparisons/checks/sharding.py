@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 
 class Replicas:
-    nothing = "no tensor other than zeros is held by more than one rank"
+    nothing = "no tensor that several ranks hold is both other than zeros and the same from run to run"
 
     def compare(self, trial: Trial) -> Found:
         results = list(self._differences(trial, trial.observations))
