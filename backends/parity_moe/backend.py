@@ -19,8 +19,8 @@ class MoE(Backend):
     """Runs a mixture-of-experts candidate in this process or, with a `world_size` above 1, expert-parallel.
 
     `device` is "cpu" or "cuda", by default CUDA if there is any. `routers` are patterns of the names of the modules
-    that return each token's experts, for routers other than transformers' and FastMoE's. The other arguments are
-    those of `TensorParallel`.
+    that choose each token's experts, for routers other than transformers' and FastMoE's; `[]` records no routes at
+    all. The other arguments are those of `TensorParallel`.
     """
 
     name = "moe"
@@ -48,7 +48,7 @@ class MoE(Backend):
         self._place.execution = functools.partial(RoutedExecution, routers=routers)
         self.checks, self.offers, self.sizes = self._place.checks, self._place.offers, {"world_size": world_size}
         self._label = f"moe{world_size if world_size > 1 else ''}{f'-{device}' if device else ''}"
-        self._statistics = Statistics(world_size)
+        self._statistics, self._unrecorded = Statistics(world_size), routers is not None and not routers
 
     @property
     def label(self) -> str:
@@ -69,7 +69,9 @@ class MoE(Backend):
     def compare(self, trial: Trial) -> list[Comparison]:
         comparisons = trial.run_checks()
         self._statistics.add(trial)
-        if not trial.routings:
+        if self._unrecorded:
+            trial.notes.append("Routes were not compared, as routers=[] asks.")
+        elif not any(observation.routes for observation in trial.observations):
             trial.notes.append(
                 "Routes were not compared, since no router was found in the candidate. Name it with "
                 "MoE(routers=[...]), or call parity_moe.record_routes(indices) in it."

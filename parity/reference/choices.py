@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -35,8 +36,22 @@ class Choice:
     indices: torch.Tensor
     rows: torch.Tensor
     options: int
+    descending: bool
     contest: Contest | None = None
     """The scores and their noise, where the candidate's choices were there to be judged."""
+    dispute: tuple[int, Difference] | None = None
+    """If the candidate plainly chose otherwise: the number of such rows, and the first."""
+
+
+@dataclass
+class _Offer:
+    """One way to read a proposal as the result of an op: its `picks`, the op's `rows` with them, and where they are
+    `fair`. `contest` is the one that they were judged in."""
+
+    contest: Contest
+    picks: torch.Tensor
+    rows: torch.Tensor
+    fair: torch.Tensor
 
 
 class Choices:
@@ -44,15 +59,18 @@ class Choices:
 
     def __init__(self, proposals: Sequence[torch.Tensor] = ()) -> None:
         """`proposals` are integer tensors that the candidate produced. One is followed only in the rows where it is
-        as good a choice as the reference's own, so it need not be known which op each belongs to."""
+        as good a choice as the reference's own, so it need not be known which op each belongs to. A row with a
+        negative index proposes nothing."""
         self.proposals = list(proposals)
-        self._used: set[int] = set()
+        self._taken: Counter[int] = Counter()
         self._position = 0
         self.made: list[Choice] = []
         self.followed = 0
         self.unseen_ties = 0
-        self.disputes: list[tuple[str, int, Difference]] = []
-        """Per op that the candidate plainly differs from: its name, the number of such rows, and the first."""
+
+    @property
+    def disputes(self) -> list[tuple[str, int, Difference]]:
+        return [(choice.op, *choice.dispute) for choice in self.made if choice.dispute]
 
     def rewind(self) -> None:
         self._position = 0
@@ -72,8 +90,10 @@ class Choices:
         options = scores.numel() if dim is None else scores.shape[dim]
         moved = dim is not None and own.ndim == scores.ndim
         mine = (own.movedim(dim, -1) if moved else own).reshape(scores.numel() // options, -1)
+        descending = bound.get("largest", bound.get("descending", op.endswith("max")))
+        choice = Choice(op, own, mine, options, descending)
         if len(lanes) == 1:
-            return Choice(op, own, mine, options)
+            return choice
 
         def as_rows(tensor: torch.Tensor) -> torch.Tensor:
             return (tensor if dim is None else tensor.movedim(dim, -1)).reshape(-1, options).double()
@@ -81,32 +101,59 @@ class Choices:
         truth = as_rows(lanes[0])
         errors = torch.stack([(as_rows(lane) - truth).abs() for lane in (scores, *lanes[1:])]).amax(0)
         noise = torch.maximum(errors, rounding_unit(scores.dtype) * truth.abs()).nan_to_num(0.0, 0.0, 0.0)
-        descending = bound.get("largest", bound.get("descending", op.endswith("max")))
-        contest = Contest(truth if descending else -truth, noise, mine, bound.get("sorted", True))
+        choice.contest = Contest(truth if descending else -truth, noise, mine, bound.get("sorted", True))
         proposals = [p.movedim(dim, -1) if moved and p.shape == own.shape else p for p in self.proposals]
-        rows = self._follow(op, contest, [proposal.to(own.device) for proposal in proposals])
-        indices = rows.view(own.movedim(dim, -1).shape).movedim(-1, dim).contiguous() if moved else rows.view(own.shape)
-        return Choice(op, indices, rows, options, contest)
-
-    def _follow(self, op: str, contest: Contest, proposals: list[torch.Tensor]) -> torch.Tensor:
-        """The reference's own rows, but those of the best-fitting proposal where they are as good."""
-        aligned = {n: theirs for n, p in enumerate(proposals) if (theirs := contest.align(p, op == "sort")) is not None}
-        judged = {number: contest.judge(theirs) for number, theirs in aligned.items()}
-        best = max(judged, key=lambda number: (int(judged[number][1].sum()), number not in self._used), default=None)
-        if best is None or 2 * int(judged[best][1].sum()) < len(contest.mine) - 1:
-            self.unseen_ties += contest.near_ties()
-        elif not judged[best][1].all():
-            wrong = (~judged[best][1]).nonzero()[:, 0]
-            self.disputes.append((op, len(wrong), contest.difference(judged[best][0], int(wrong[0]))))
-        if best is None:
-            return contest.mine
-        self._used.add(best)
-        theirs, fair = judged[best]
-        rows = torch.where(fair[:, None], theirs, contest.mine)
-        self.followed += int(
-            (differ_as_sets(rows, contest.mine) if op == "topk" else (rows != contest.mine).any(1)).sum()
+        rows = choice.rows = self._follow(choice, choice.contest, [proposal.to(own.device) for proposal in proposals])
+        choice.indices = (
+            rows.view(own.movedim(dim, -1).shape).movedim(-1, dim).contiguous() if moved else rows.view(own.shape)
         )
+        return choice
+
+    def _follow(self, choice: Choice, contest: Contest, proposals: list[torch.Tensor]) -> torch.Tensor:
+        """The reference's own rows, but those of the best-fitting proposal where they are as good."""
+        mine = contest.mine
+        shaped = {
+            number: proposal.reshape(len(mine), -1).long()
+            for number, proposal in enumerate(proposals)
+            if proposal.numel() and not proposal.numel() % len(mine) and 0 <= proposal.max() < choice.options
+        }
+
+        def fit(entry: tuple[int, _Offer]) -> tuple[int, bool, bool]:
+            number, width = entry[0], shaped[entry[0]].shape[1]
+            return int(entry[1].fair.sum()), self._taken[number] < width, width == mine.shape[1]
+
+        offers = ((number, offer) for number, theirs in shaped.items() for offer in _offers(choice, contest, theirs))
+        number, best = max(offers, key=fit, default=(0, None))
+        if best is None:
+            self.unseen_ties += contest.near_ties()
+            return mine
+        self._taken[number] += shaped[number].shape[1] if choice.op == "sort" else mine.shape[1]
+        wrong = (~best.fair & (best.picks >= 0).all(1)).nonzero()[:, 0]
+        if len(wrong) > int(best.fair.sum()) + 1:
+            self.unseen_ties += contest.near_ties()
+        # A proposal of all the options may be in no order, and then leaves nothing to dispute.
+        elif len(wrong) and shaped[number].shape[1] < choice.options:
+            choice.dispute = len(wrong), best.contest.difference(best.picks, int(wrong[0]))
+        rows = torch.where(best.fair[:, None], best.rows, mine)
+        self.followed += int((differ_as_sets(rows, mine) if choice.op == "topk" else (rows != mine).any(1)).sum())
         return rows
+
+
+def _offers(choice: Choice, contest: Contest, theirs: torch.Tensor) -> Iterator[_Offer]:
+    """The candidate need not choose with the reference's op: either side may take a few from a sort, or one by one."""
+    width, given = contest.mine.shape[1], theirs.shape[1]
+    if given == choice.options:
+        for picks in (theirs[:, :width], theirs.flip(1)[:, :width]):
+            yield _Offer(contest, picks, *contest.judge(picks, in_order=choice.op == "sort"))
+    elif given >= width:
+        picks = theirs if given == width else contest.best_of(theirs)
+        yield _Offer(contest, picks, *contest.judge(picks))
+    elif choice.op == "sort" or (choice.op == "topk" and contest.ordered):
+        if choice.op == "sort" and not choice.descending:
+            rows, fair = (last := contest.reversed()).judge(theirs)
+            yield _Offer(last, theirs, last.completed(rows).flip(1), fair)
+        rows, fair = contest.judge(theirs)
+        yield _Offer(contest, theirs, contest.completed(rows), fair)
 
 
 def differ_as_sets(one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
@@ -122,19 +169,24 @@ class Contest:
     mine: torch.Tensor
     ordered: bool
 
-    def align(self, proposal: torch.Tensor, complete: bool) -> torch.Tensor | None:
-        """`proposal` in the shape of `mine`, or None if it cannot be a choice among these scores."""
-        (rows, width), length = self.mine.shape, self.scores.shape[1]
-        if not proposal.numel() or proposal.numel() % rows or proposal.min() < 0 or proposal.max() >= length:
-            return None
-        theirs = proposal.reshape(rows, -1).long()[:, :width]
-        if theirs.shape[1] == width:
-            return theirs
-        if not complete:
-            return None
-        # The candidate took the top few where the reference sorts all, so the rest keep the reference's order.
-        place = self.mine.argsort(1) + width
-        return place.scatter_(1, theirs, torch.arange(theirs.shape[1], device=place.device).expand(rows, -1)).argsort(1)
+    def reversed(self) -> Contest:
+        """The contest for the last places of a sort."""
+        return replace(self, scores=-self.scores, mine=self.mine.flip(1))
+
+    def completed(self, first: torch.Tensor) -> torch.Tensor:
+        """Rows as long as `mine` that start with `first`, and go on in the reference's order."""
+        repeated = torch.zeros_like(self.scores, dtype=torch.bool).scatter_(1, first, True).gather(1, self.mine)
+        rest = self.mine.gather(1, repeated.byte().argsort(dim=1, stable=True))
+        return torch.cat([first, rest], 1)[:, : self.mine.shape[1]]
+
+    def best_of(self, theirs: torch.Tensor) -> torch.Tensor:
+        """As many of their picks as this op takes. Of those that tie, the first win."""
+        width, known = self.mine.shape[1], theirs.clamp(min=0)
+        best = self._by_score(known)[:, :width]
+        for start in reversed(range(theirs.shape[1] - width + 1)):
+            run = known[:, start : start + width]
+            best = torch.where(torch.le(*self._gaps(run)).all(1, keepdim=True), run, best)
+        return best.where((theirs >= 0).all(1, keepdim=True), -1)
 
     def _by_score(self, indices: torch.Tensor) -> torch.Tensor:
         return indices.gather(1, self.scores.gather(1, indices).argsort(dim=1, descending=True, stable=True))
@@ -146,14 +198,14 @@ class Contest:
         gap = (picked - best.values).abs().where(picked != best.values, 0.0)
         return gap, _MARGIN * (self.noise.gather(1, theirs) + self.noise.gather(1, best.indices))
 
-    def judge(self, theirs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def judge(self, theirs: torch.Tensor, in_order: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
         """Their indices, put in order where the reference's op needs that, and the rows in which they are fair."""
-        ordered = self._by_score(theirs)
+        valid = (theirs >= 0).all(1) & (theirs.sort(1).values.diff(dim=1) != 0).all(1)
+        theirs = theirs.clamp(min=0)
+        ordered = theirs if in_order else self._by_score(theirs)
         as_given, as_set = (torch.le(*self._gaps(indices)).all(1) for indices in (theirs, ordered))
-        distinct = (theirs.sort(1).values.diff(dim=1) != 0).all(1)
-        return torch.where(as_given[:, None], theirs, ordered) if self.ordered else theirs, (
-            as_given | as_set
-        ) & distinct
+        rows = torch.where(as_given[:, None], theirs, ordered) if self.ordered else theirs
+        return rows, (as_given | as_set) & valid
 
     def near_ties(self) -> int:
         """The rows in which the best index left out is within noise of the last one taken."""
