@@ -29,6 +29,10 @@ class Skip(ParityError, SkipTest):
     """Raise this in a factory to skip the example, with the reason as the message."""
 
 
+class ExpectedFailure(Skip):
+    """A factory called `pytest.xfail`."""
+
+
 class RunError(ParityError):
     """An example could not be run, so there is no verdict on its numbers.
 
@@ -66,6 +70,8 @@ def is_plumbing(file: str) -> bool:
 def as_run_error(error: BaseException, culprit: str) -> BaseException:
     """What to raise in place of `error`, which came out of code that `culprit` ("The reference") names."""
     # pytest.skip and importorskip raise a BaseException, which only the plugin may import.
+    if isinstance(error, ExpectedFailure) or type(error).__name__ == "XFailed":
+        return ExpectedFailure(str(error))
     if isinstance(error, SkipTest) or type(error).__name__ == "Skipped":
         return Skip(str(error))
     if isinstance(error, (RunError, KeyboardInterrupt)):

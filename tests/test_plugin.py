@@ -4,6 +4,8 @@ import xml.etree.ElementTree as ET
 
 import pytest
 
+from parity.plugin.options import OPTIONS, Options
+
 HEADER = """
 import pytest, torch, parity
 from torch import nn
@@ -171,6 +173,61 @@ device = parity.Suite([case("device")], dims=DIMS, backends=[parity.Local("cuda:
     assert [result["status"] for result in strict.results.values()] == ["failed"] * 3
 
 
+XFAILS = (
+    HEADER
+    + """
+xfail, twice = pytest.mark.xfail, lambda y: 2 * y
+suite = parity.Suite([
+    case("marked", twice, marks=[xfail(reason="twice")]),
+    case("known", twice, known_fault="twice"),
+    case("xpass", marks=[xfail(reason="was twice")]),
+    case("strict", marks=[xfail(reason="was twice", strict=True)]),
+    case("not_run", marks=[xfail(reason="hangs", run=False)]),
+    case("crashes", lambda y: 1 / 0, marks=[xfail]),
+], dims=DIMS, max_examples=2)
+"""
+)
+
+
+def statuses(outcome):
+    return {result["case"]: result["status"] for result in outcome.results.values()}
+
+
+def test_the_report_agrees_with_pytest_on_xfail_and_require_wants_a_verdict(pytester, project):
+    pytester.makepyfile(XFAILS)
+    relaxed = project()
+    relaxed.assert_outcomes(xfailed=4, xpassed=1, failed=1)
+    due = dict.fromkeys(["marked", "known", "not_run", "crashes"], "known_fault")
+    due |= {"xpass": "passed", "strict": "failed"}
+    assert statuses(relaxed) == due
+    assert relaxed.results["marked[local-float32]"]["reason"].startswith("twice. Mismatch in")
+    assert relaxed.results["not_run[local-float32]"]["reason"] == "[NOTRUN] hangs."
+    required = project("--parity-require=local", "-k", "not strict")
+    assert required.ret == 1
+    required.assert_outcomes(xfailed=2, xpassed=1, failed=1, errors=1)
+    assert statuses(required) | {"strict": "failed"} == due | {"not_run": "failed", "crashes": "failed"}
+
+
+@pytest.mark.parametrize("options", [["--continue-on-collection-errors"], ["-n", "1"], ["no_such_file.py"]])
+def test_the_report_is_not_complete_after_a_collection_error(pytester, project, options):
+    pytester.makepyfile(test_broken="import no_such_package", test_plain="def test_plain(): assert 1 + 1 == 2")
+    assert project(*options).report["complete"] is False
+
+
+@pytest.mark.skipif(pytest.version_tuple < (9,), reason="native TOML needs pytest 9")
+def test_native_toml_takes_numbers_and_lists(pytester):
+    def read(text):
+        pytester.makepyprojecttoml("[tool.pytest]\n" + text)
+        return pytester.parseconfigure().stash[OPTIONS]
+
+    native = 'parity_examples = 0\nparity_seed = 3\nparity_timeout = 1.5\nparity_dtype = ["bf16", "fp32"]'
+    assert read(native) == Options(examples=0, seed=3, timeout=1.5, dtype=("bfloat16", "float32"))
+    assert read('parity_examples = "2"\nparity_backend = "tp, moe"') == Options(examples=2, backend=("tp", "moe"))
+    for text, message in [("parity_examples = 1.5", "Give a whole number"), ("parity_backend = 2", "list of strings")]:
+        with pytest.raises(pytest.UsageError, match=message):
+            read(text)
+
+
 @pytest.mark.parametrize(
     ("option", "message"),
     [("--parity-require=tp", "*no item of that backend ran*"), ("--parity-backend=locl", "*Did you mean 'local'?*")],
@@ -236,8 +293,7 @@ def test_a_crashed_xdist_worker_leaves_an_error_in_the_report(pytester, project)
     pytester.makepyfile(
         HEADER + "import os\nsuite = parity.Suite([case('dies', lambda y: os._exit(1)), case('next')], dims=DIMS)"
     )
-    statuses = {result["case"]: result["status"] for result in project("-n", "1").results.values()}
-    assert statuses == {"dies": "error", "next": "passed"}
+    assert statuses(project("-n", "1")) == {"dies": "error", "next": "passed"}
 
 
 @pytest.mark.parametrize("mode", ["prepend", "importlib"])

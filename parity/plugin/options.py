@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import random
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import pytest
 
@@ -35,7 +36,7 @@ _HELP = {
     "report": ("DIR", "write index.html, report.json and replay bundles to this folder"),
     "backend": ("NAME", "run only these backends, by name (tp) or label (tp2); repeat it or use commas"),
     "dtype": ("DTYPE", "run only these dtypes; repeat it or use commas"),
-    "require": ("BACKEND", "fail if an item of this backend is skipped, or if none runs"),
+    "require": ("BACKEND", "fail if an item of this backend is skipped or xfails with no verdict, or if none runs"),
     "examples": ("N", "examples to draw per item, beside the pinned ones (default: the suite's, or 20)"),
     "seed": ("SEED", "a whole number, or 'random' (default: 0)"),
     "timeout": ("SECONDS", "the limit for each step of a candidate (default: 120)"),
@@ -48,6 +49,29 @@ def add_options(parser: pytest.Parser) -> None:
     for name, (metavar, text) in _HELP.items():
         group.addoption(f"--parity-{name}", metavar=metavar, help=text, action="append" if name in _LISTS else "store")
         parser.addini(f"parity_{name}", help=text, default="")
+
+
+class _Ini:
+    """Reads the ini twins. pytest holds a native TOML value to the one type that its option is declared with, so an
+    option is declared anew until the type fits."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        config.pluginmanager.register(self)
+
+    def pytest_addoption(self, parser: pytest.Parser) -> None:
+        self._parser = parser
+
+    def text(self, name: str) -> str:
+        kinds: tuple[Literal["args", "string", "int", "float"], ...]
+        kinds = ("args", "string") if name in _LISTS else ("string", "int", "float")
+        for kind in kinds:
+            self._parser.addini(f"parity_{name}", help=_HELP[name][1], type=kind, default="")
+            with contextlib.suppress(TypeError, ValueError, pytest.UsageError):
+                value = self._config.getini(f"parity_{name}")
+                return ",".join(value) if isinstance(value, list) else str(value)
+        due = "a string or a list of strings" if name in _LISTS else "a string or a number"
+        raise pytest.UsageError(f"parity_{name} in {self._config.inipath} must be {due}.")
 
 
 def _count(text: str) -> int:
@@ -74,11 +98,12 @@ def _folder(path: Path) -> Path:
 
 def read_options(config: pytest.Config) -> Options:
     values: dict[str, Any] = {}
+    ini = _Ini(config)
     for name in _HELP:
         given = config.getoption(f"parity_{name}")
         # As with pytest's own options, a path in the ini file is relative to that file's project.
         base = config.rootpath if given is None else config.invocation_params.dir
-        text = ",".join(given) if isinstance(given, list) else given or _ini(config, f"parity_{name}")
+        text = ",".join(given) if isinstance(given, list) else given or ini.text(name)
         readers: dict[str, Callable[[str], Any]] = {
             "report": lambda text, base=base: _folder(base / Path(text).expanduser()),  # type: ignore[misc]
             "dtype": lambda text: tuple(map(canonical_name, _words(text))),
@@ -96,14 +121,6 @@ def read_options(config: pytest.Config) -> Options:
     if hasattr(config, "workerinput"):
         values["seed"] = config.workerinput[SEED_FOR_WORKERS]
     return Options(**values)
-
-
-def _ini(config: pytest.Config, name: str) -> str:
-    try:
-        value = config.getini(name)
-    except TypeError as error:
-        raise pytest.UsageError(f'{error}. Write it as a string, such as {name} = "5".') from None
-    return ",".join(value) if isinstance(value, list) else str(value)
 
 
 def _replay(text: str, base: Path) -> dict[str, int] | Path:

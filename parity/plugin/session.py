@@ -30,16 +30,49 @@ def _is_of(result: Result, backends: tuple[str, ...]) -> bool:
     return result.backend in backends or result.backend_label in backends
 
 
+def _as_reported(
+    result: Result, report: pytest.TestReport, error: pytest.ExceptionInfo[BaseException] | None
+) -> Result:
+    """`result` with the status that pytest's marks and other plugins have left the item in."""
+    mark = getattr(report, "wasxfail", None)
+    if report.skipped and mark is None:
+        assert isinstance(report.longrepr, tuple)
+        return replace(result, status="skipped", reason=report.longrepr[2].removeprefix("Skipped: "))
+    if report.skipped:
+        if result.status == "known_fault":
+            return result
+        why = (mark or "").rstrip(". ") or "Marked xfail"
+        return replace(result, status="known_fault", reason=f"{why}. {result.reason}".strip())
+    if report.passed:
+        return (
+            result if mark is None else replace(result, notes=[f"Passed, though marked xfail. {mark}", *result.notes])
+        )
+    if error is None:  # A strict xfail mark.
+        return replace(result, status="failed", reason=str(report.longrepr))
+    if result.passed or not result.reason or report.when == "teardown":
+        return replace(result, status="error", reason=error.exconly())
+    # --runxfail makes a failure of a known fault.
+    return replace(result, status="failed") if result.status == "known_fault" else result
+
+
+def _has_verdict(result: Result) -> bool:
+    return result.status in ("passed", "failed") or (result.status == "known_fault" and result.failure is not None)
+
+
 class Reporter:
     def __init__(self, config: pytest.Config) -> None:
         self._config, self._options = config, config.stash[OPTIONS]
         self._results: dict[str, Result] = {}
         self._problems: list[str] = []
         self._page: str | None = None
+        self._all_collected = True
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
         node.workerinput[SEED_FOR_WORKERS] = self._options.seed
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        self._all_collected &= not report.failed
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
@@ -66,13 +99,15 @@ class Reporter:
             result = replace(
                 result, status="error", reason="The item did not finish: its process ended or was interrupted."
             )
-        elif report.skipped and not hasattr(report, "wasxfail"):
-            result = replace(result, status="skipped", reason=report.longrepr[2].removeprefix("Skipped: "))
-        elif call.excinfo is not None and (result.passed or not result.reason):
-            result = replace(result, status="error", reason=call.excinfo.exconly())
-        if result.status == "skipped" and _is_of(result, self._options.require):
-            reason = f"--parity-require names {result.backend}, but this item would have been skipped: {result.reason}"
+        elif report.skipped and _is_of(result, self._options.require) and not _has_verdict(result):
+            what = "xfailed with no verdict" if hasattr(report, "wasxfail") else "been skipped"
+            why = _as_reported(result, report, call.excinfo).reason
+            reason = f"--parity-require names {result.backend}, but this item would have {what}: {why}"
             result, report.outcome, report.longrepr = replace(result, status="failed", reason=reason), "failed", reason
+            # pytest does not count a failure that carries this.
+            vars(report).pop("wasxfail", None)
+        else:
+            result = _as_reported(result, report, call.excinfo)
         report.parity_result = result.to_dict()
         return report
 
@@ -87,7 +122,7 @@ class Reporter:
         if hasattr(self._config, "workerinput") or self._config.option.collectonly:
             return
         cut_short = (
-            exitstatus in (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.INTERNAL_ERROR)
+            exitstatus in (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.INTERNAL_ERROR, pytest.ExitCode.USAGE_ERROR)
             or session.shouldfail
             or session.shouldstop
         )
@@ -96,10 +131,9 @@ class Reporter:
         if options.report is not None:
             from parity.reports.files import environment, write_report
 
+            complete = self._all_collected and not cut_short
             try:
-                self._page = str(
-                    write_report(options.report, results, environment(options.seed), complete=not cut_short)
-                )
+                self._page = str(write_report(options.report, results, environment(options.seed), complete=complete))
             except OSError as error:
                 self._problems.append(
                     f"The report could not be written to {options.report}: {error}. Free some space or choose another "
