@@ -1,5 +1,6 @@
 """Real ranks on gloo: layouts, the checks between ranks, and ranks that misbehave."""
 
+import contextlib
 import ctypes
 import os
 import signal
@@ -290,6 +291,60 @@ def test_setup_may_own_the_group_and_its_globals_do_not_leak(run, tmp_path):
     assert sorted(path.name for path in tmp_path.glob("left-*")) == ["left-0", "left-1"]
     assert "KeyError" in run(linear, needs_state, backend=TWO).reason
     assert run(linear, needs_state, backend=hooked).passed
+
+
+@pytest.mark.parametrize("wrap", [lambda setup: setup, contextlib.contextmanager], ids=["generator", "contextmanager"])
+def test_setup_may_yield_like_a_fixture(run, tmp_path, wrap):
+    def setup(rank, transport):
+        own_the_group(rank, transport)
+        yield
+        dist.destroy_process_group()
+        (tmp_path / f"left-{rank}").touch()
+
+    assert run(linear, needs_state, backend=TensorParallel(2, device="cpu", setup=wrap(setup))).passed
+    assert sorted(path.name for path in tmp_path.glob("left-*")) == ["left-0", "left-1"]
+
+
+@pytest.mark.parametrize(("yields", "message"), [(0, "ended before its yield"), (2, "has a second yield")])
+def test_setup_must_yield_once(run, yields, message):
+    def setup():
+        yield from range(yields)
+
+    result = run(linear, same, backend=TensorParallel(2, device="cpu", setup=setup))
+    assert (result.status, message in result.reason) == ("error", True)
+
+
+def test_hooks_that_would_never_run_are_refused():
+    async def awaits(): ...
+
+    for options in ({"setup": awaits}, {"teardown": lambda: (yield)}, {"preload": [torch]}):
+        with pytest.raises(parity.InvalidArgument, match=next(iter(options))):
+            TensorParallel(2, **options)
+
+
+def test_a_missing_preloaded_module_is_noted_and_leaves_the_skip_to_the_suite(run):
+    backend = TensorParallel(2, device="cpu", preload=["nosuchmod"])
+    assert "preload= names 'nosuchmod', which cannot be imported" in run(linear, same, backend=backend).notes[0]
+    skipped = run(linear, lambda: pytest.importorskip("nosuchmod", reason="needs it"), backend=backend)
+    assert (skipped.status, skipped.reason) == ("skipped", "needs it")
+
+
+def test_a_dangling_collective_is_noted_and_does_not_reach_the_next_run(run):
+    def candidate(reference, rank):
+        def forward(x):
+            dist.all_reduce(total := torch.ones(4))
+            if rank == 0:
+                dist.all_reduce(torch.zeros(4), async_op=True)
+            return reference(x) * total[0] / 2
+
+        return forward
+
+    result = run(linear, candidate, backend=TWO, examples=2)
+    assert result.passed, result
+    (note,) = result.notes
+    assert "at collective 2 of their group: rank 0: all_reduce of (4,) float32" in note
+    assert "rank 1: never called it" in note
+    assert run(linear, same, backend=TWO).notes == []
 
 
 def needs_state(reference):

@@ -67,7 +67,7 @@ class MoE(Backend):
         return self._place.run(candidate, job)
 
     def compare(self, trial: Trial) -> list[Comparison]:
-        comparisons = trial.run_checks()
+        comparisons = self._place.compare(trial)
         self._statistics.add(trial)
         if self._unrecorded:
             trial.notes.append("Routes were not compared, as routers=[] asks.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,11 +12,13 @@ import torch.distributed as dist
 
 from parity.adapter import (
     Backend,
+    Comparison,
     Execution,
     Finding,
     InvalidArgument,
     Job,
     Observation,
+    Trial,
     require_provided,
     unavailable_device,
 )
@@ -26,13 +29,24 @@ from parity_tp.rank import Plan
 _HOOK_NAMES = ("rank", "world_size", "device", "transport", "mesh")
 
 
+def _validate_hook(name: str, hook: Callable[..., object]) -> None:
+    if not callable(hook):
+        raise InvalidArgument(f"{name}={hook!r} must be a function, which each rank calls.")
+    inner = inspect.unwrap(hook)
+    if inspect.iscoroutinefunction(inner) or inspect.isasyncgenfunction(inner):
+        raise InvalidArgument(f"The {name} function is async, and nothing would await it. Make it a plain function.")
+    if name == "teardown" and inspect.isgeneratorfunction(inner):
+        raise InvalidArgument("The teardown function yields, so its body would not run. Only setup may yield.")
+    require_provided(hook, _HOOK_NAMES, f"The {name} function", "Give it a default.")
+
+
 class TensorParallel(Backend):
     """Runs the candidate on `world_size` ranks, or on a `mesh` such as `{"dp": 2, "tp": 2}`.
 
     `device` is "cpu" or "cuda", by default CUDA if there is any. `setup` and `teardown` run on each rank around a test
-    item, and may ask for `rank`, `world_size`, `device`, `transport` and `mesh`. A `setup` that does not ask for `mesh`
-    runs before there is a process group, and may create it. Such items get new ranks, which start sooner if the
-    modules that they need are named in `preload`.
+    item, and may ask for `rank`, `world_size`, `device`, `transport` and `mesh`. `setup` may yield once, like a
+    fixture. If it does not ask for `mesh` it runs before there is a process group, and may create it. Such items get
+    new ranks, which start sooner if the modules that they need are named in `preload`.
     """
 
     name = "tp"
@@ -65,14 +79,15 @@ class TensorParallel(Backend):
         if device is not None and str(device) not in ("cpu", "cuda"):
             raise InvalidArgument(f"device={device!r} must be 'cpu' or 'cuda'. Choose GPUs with CUDA_VISIBLE_DEVICES.")
         for name, hook in (("setup", setup), ("teardown", teardown)):
-            if hook is not None and not callable(hook):
-                raise InvalidArgument(f"{name}={hook!r} must be a function, which each rank calls.")
             if hook is not None:
-                require_provided(hook, _HOOK_NAMES, f"The {name} function", "Give it a default.")
+                _validate_hook(name, hook)
         self.sizes = {"world_size": self.world_size} | {f"{axis}_size": size for axis, size in self._axes.items()}
         self._device, self._setup, self._teardown = None if device is None else str(device), setup, teardown
         self._preload = (preload,) if isinstance(preload, str) else tuple(preload)
+        if not all(isinstance(module, str) for module in self._preload):
+            raise InvalidArgument(f"preload={preload!r} must list modules by name, as in ['megatron.core'].")
         self._pool: Pool | None = None
+        self._out_of_step: str | None = None
 
     @property
     def label(self) -> str:
@@ -103,8 +118,8 @@ class TensorParallel(Backend):
         return {"device": plan.device, "transport": transport, "world_size": self.world_size, "mesh": self._axes}
 
     def load_candidate(self, job: Job) -> Pool:
-        if self._pool is not None and self._pool.bloated:
-            self.finish()
+        if self._pool is not None and (self._pool.bloated or self._pool.out_of_step):
+            self._release()
         pool = self._pool = warm_pool(self._plan())
         pool.prepare(job.timeout)
         threads = pool.workers.call(rank.load, job, self.execution, timeout=job.timeout, doing="building the candidate")
@@ -115,12 +130,22 @@ class TensorParallel(Backend):
         workers = candidate.workers
         ready = workers.call(rank.forward, timeout=job.timeout, doing="the forward pass")
         # A rank that cannot go backward would leave the others waiting in a collective.
-        return workers.call(
+        observations = workers.call(
             rank.backward,
             all(ready),
             timeout=job.timeout,
             doing="the backward pass" + " or decoding" * bool({"decode", "generate"} & {*job.checks}),
         )
+        candidate.out_of_step = candidate.disagreement()
+        self._out_of_step = self._out_of_step or candidate.out_of_step
+        return observations
+
+    def compare(self, trial: Trial) -> list[Comparison]:
+        trial.notes += self._pool.notes if self._pool else []
+        if self._out_of_step:
+            headline, *calls = self._out_of_step.splitlines()
+            trial.notes.append(f"{headline} {'; '.join(calls)}. That can hang a longer run, or mix up its collectives.")
+        return trial.run_checks()
 
     def findings(self) -> list[Finding]:
         disagreement = self._pool.disagreement() if self._pool else None
@@ -130,6 +155,10 @@ class TensorParallel(Backend):
         return self._pool.workers.logs() if self._pool else {}
 
     def finish(self) -> None:
+        self._out_of_step = None
+        self._release()
+
+    def _release(self) -> None:
         pool, self._pool = self._pool, None
         if pool is not None:
             release(pool)

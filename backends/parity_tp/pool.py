@@ -17,6 +17,7 @@ _KEPT = 4
 _MOST_LEAKED_THREADS = 60
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _JOIN_SECONDS = 60.0
+_IMPORT_SECONDS = 300.0
 
 
 class Pool:
@@ -24,6 +25,9 @@ class Pool:
         self.plan, self.transport = plan, plan.transport
         self._timeout: float | None = None
         self._threads: list[int] = []
+        self.notes: list[str] = []
+        self.out_of_step: str | None = None
+        """Where the ranks' collectives differed in a run that ended. Later ones would pair up with the wrong call."""
         # A store that a rank started would listen on every interface. Like torchrun, we host it, on our own socket.
         listener = socket.create_server(("127.0.0.1", 0))
         port = listener.getsockname()[1]
@@ -49,6 +53,10 @@ class Pool:
     def prepare(self, timeout: float) -> None:
         """Get ready for one run: join the ranks if they are new, and otherwise drop what the last run printed."""
         if self._timeout is None:
+            if self.plan.preload:
+                self.notes = self.workers.call(
+                    rank.preload, self.plan.preload, timeout=_IMPORT_SECONDS, doing="importing the preloaded modules"
+                )[0]
             limit = timeout if self.plan.setup else max(timeout, _JOIN_SECONDS)
             self.transport = self.workers.call(
                 rank.join, self.plan, self.workers.folder, torch.get_num_threads(), timeout=limit, doing="setup"

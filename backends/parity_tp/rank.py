@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
+import inspect
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +17,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
-from parity.adapter import Execution, Job, Mesh, Observation, asks_for, call_by_name, load_candidate
+from parity.adapter import Execution, Job, Mesh, Observation, RunError, asks_for, call_by_name, load_candidate
 from parity_tp.collectives import Recorder
 
 
@@ -50,12 +52,20 @@ class _Rank:
         }  # fmt: skip
         self.running = contextlib.ExitStack()
         self.execution: Execution
+        self.cleanup = contextlib.ExitStack()
         if plan.setup is not None:
             if asks_for(plan.setup, "mesh"):
                 self._connect()
-            call_by_name(plan.setup, self.offers)
+            self._set_up(plan.setup)
         self._connect()
         self.group = dist.group.WORLD
+
+    def _set_up(self, setup: Callable[..., object]) -> None:
+        result = call_by_name(setup, self.offers)
+        if inspect.isgenerator(result):
+            self.cleanup.enter_context(_as_fixture(result))
+        elif inspect.isgeneratorfunction(inspect.unwrap(setup)):  # It was made with contextlib.contextmanager.
+            self.cleanup.enter_context(result)
 
     def _connect(self) -> None:
         if not dist.is_initialized():
@@ -65,7 +75,29 @@ class _Rank:
             self.offers["mesh"] = init_device_mesh(self.device.type, sizes, mesh_dim_names=names)
 
 
+@contextlib.contextmanager
+def _as_fixture(steps: Iterator[object]) -> Iterator[None]:
+    if next(steps, StopIteration) is StopIteration:
+        raise RunError("The setup function ended before its yield. It must yield once.")
+    try:
+        yield
+    finally:
+        if next(steps, StopIteration) is not StopIteration:
+            raise RunError("The setup function has a second yield. It must yield once.")
+
+
 _me: _Rank
+
+
+def preload(modules: tuple[str, ...]) -> list[str]:
+    """A note on each module that cannot be imported. That is no error, since a factory may be about to skip for it."""
+    notes = []
+    for name in modules:
+        try:
+            importlib.import_module(name)
+        except Exception as error:
+            notes.append(f"preload= names {name!r}, which cannot be imported ({type(error).__name__}: {error}).")
+    return notes
 
 
 def join(plan: Plan, folder: Path, threads: int) -> str:
@@ -102,6 +134,7 @@ def backward(all_ready: bool) -> Observation:
 
 def leave() -> bool:
     """Run the user's teardown, and say whether the process group is still the one that this rank joined."""
-    if _me.plan.teardown is not None:
-        call_by_name(_me.plan.teardown, _me.offers)
+    with _me.cleanup:
+        if _me.plan.teardown is not None:
+            call_by_name(_me.plan.teardown, _me.offers)
     return dist.is_initialized() and dist.group.WORLD is _me.group

@@ -30,7 +30,7 @@ class Trial:
     """Making one runs the reference. `judge` runs the candidate."""
 
     def __init__(self, backend: Backend, job: Job) -> None:
-        self.backend, self.noise = backend, backend.noise | job.case.noise
+        self.backend = backend
         self.observations: list[Observation] = []
         self.pairs: list[Pair] = []
         self.comparisons: list[Comparison] = []
@@ -57,6 +57,8 @@ class Trial:
                     self.notes = ["The reference's own weights were used, not redrawn."]
         except BaseException as error:
             raise as_run_error(error, "The reference's factory") from None
+        # A backend's noise may depend on the reference that it has just loaded.
+        self.noise = self.backend.noise | job.case.noise
         self.baseline = Baseline(self.reference, job, self.noise)
         outputs = {path: self.baseline.expected[path] for path in self.baseline.observation.outputs}
         tensors = job.inputs.tensors() | {path: e.real for path, e in outputs.items() if hasattr(e, "real")}
