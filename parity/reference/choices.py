@@ -118,9 +118,13 @@ class Choices:
             if proposal.numel() and not proposal.numel() % len(mine) and 0 <= proposal.max() < choice.options
         }
 
-        def fit(entry: tuple[int, _Offer]) -> tuple[int, bool, bool]:
-            number, width = entry[0], shaped[entry[0]].shape[1]
-            return int(entry[1].fair.sum()), self._taken[number] < width, width == mine.shape[1]
+        def fit(entry: tuple[int, _Offer]) -> tuple[int, bool, int, int]:
+            """How much of it is fair, then whether no earlier op has used it up, then how near its width is."""
+            number, offer = entry
+            given, covered = shaped[number].shape[1], offer.picks.shape[1]
+            # Most of a sort goes unused, so there a few right picks are as good as all.
+            fair = int(offer.fair.sum()) * (1 if choice.op == "sort" else covered)
+            return fair, self._taken[number] < given, covered, -given
 
         offers = ((number, offer) for number, theirs in shaped.items() for offer in _offers(choice, contest, theirs))
         number, best = max(offers, key=fit, default=(0, None))

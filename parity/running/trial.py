@@ -58,7 +58,7 @@ class Trial:
         except BaseException as error:
             raise as_run_error(error, "The reference's factory") from None
         # A backend's noise may depend on the reference that it has just loaded.
-        self.noise = self.backend.noise | job.case.noise
+        self.noise = self.backend.noise_in(job.dtype) | job.case.noise
         self.baseline = Baseline(self.reference, job, self.noise)
         outputs = {path: self.baseline.expected[path] for path in self.baseline.observation.outputs}
         tensors = job.inputs.tensors() | {path: e.real for path, e in outputs.items() if hasattr(e, "real")}
