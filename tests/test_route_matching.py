@@ -222,6 +222,8 @@ class Switch(nn.Module):
     def __init__(self, returns="indices", reports=None, sign=1):
         super().__init__()
         self.router = Top1Router(returns, reports, sign)
+        if returns == "renumbered":
+            self.router.forward = lambda x: Top1Router.forward(self.router, x) % 2
 
     def forward(self, x):
         chosen = self.router(x)
@@ -230,7 +232,9 @@ class Switch(nn.Module):
         return x.sin()
 
 
-@pytest.mark.parametrize("options", [{}, {"reports": "inside"}, {"reports": "outside"}, {"returns": "mask"}])
+@pytest.mark.parametrize(
+    "options", [{}, {"reports": "inside"}, {"reports": "outside"}, {"returns": "mask"}, {"returns": "renumbered"}]
+)
 def test_top_1_routes_are_recorded_once(run, options):
     switch = functools.partial(run, Switch, inputs=TOKENS, dims=DIMS, backend=MoE(device="cpu"), checks=["forward"])
     result = switch(functools.partial(Switch, **options), pinned=[{"batch": 3, "seq": 7}])

@@ -122,7 +122,7 @@ class _Watcher(TorchFunctionMode):
         elif not (earlier == picks).any():
             self._picks = torch.cat([earlier, picks], -1)
 
-    def after(self, _: nn.Module, args: object, output: object) -> None:
+    def after(self, router: nn.Module, args: object, output: object) -> None:
         recorded, self._recorded = self._recorded, None
         if recorded is None:  # An earlier hook raised.
             return
@@ -132,8 +132,11 @@ class _Watcher(TorchFunctionMode):
         parts = output if isinstance(output, tuple | list) else [output]
         # Among other outputs, a flat one is as likely to hold counts or positions.
         routes = next((part for part in parts if _is_index(part) and part.ndim > (len(parts) > 1)), None)
-        if routes is None or (self._picks is not None and routes.shape[-1] == self._options and routes.max() <= 1):
-            routes = self._picks
+        if self._picks is not None and routes is not None:
+            is_mask = routes.shape[-1] == self._options and routes.max() <= 1
+            # transformers 5.17 wraps a router's forward in one that renumbers the experts for this rank.
+            routes = None if is_mask or "forward" in vars(router) else routes
+        routes = self._picks if routes is None else routes
         if routes is not None:
             self._log.add(routes, hooked=True)
 
