@@ -59,6 +59,28 @@ def test_a_pattern_inside_the_model_is_named(model):
     )
 
 
+@pytest.mark.parametrize("way", ["reference", "by name", "mapped", "given", "forward only"])
+def test_an_over_tied_candidate_is_told_so(run, way):
+    def two(hidden=4):
+        return nn.Sequential(nn.Linear(hidden, hidden), nn.Tanh(), nn.Linear(hidden, hidden))
+
+    def tie(reference):
+        reference[2].weight = reference[0].weight
+        return reference
+
+    if way == "given":
+        result = parity.check(model := two(), tie(copy.deepcopy(model)), (X[:, :4],))
+    elif way == "mapped":
+        result = run(two, lambda hidden: nn.Sequential(tie(two(hidden))), weights={"": "0"})
+    elif way == "by name":
+        result = run(two, lambda hidden: tie(two(hidden)))
+    else:
+        result = run(two, tie, checks=["forward"] if way == "forward only" else None)
+    found = findings(result)
+    assert found["overtied"].startswith("0.weight and 2.weight are separate in the reference but tied in the candidate")
+    assert "gradient_missing" not in found
+
+
 def test_a_pass_runs_the_candidate_once_and_without_hooks(model):
     hooks = []
 

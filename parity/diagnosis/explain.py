@@ -3,34 +3,47 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 
 from parity.comparisons.expected import as_real
 from parity.comparisons.judge import Pair
-from parity.diagnosis.locate import locate
+from parity.diagnosis import pictures
+from parity.diagnosis.locate import Divergence
 from parity.diagnosis.patterns import Mismatch
 from parity.diagnosis.reruns import lower_precision, unrepeatable_candidate, wrong_values
 from parity.dtypes import name_of
 from parity.errors import RunError, Skip
 from parity.paths import grad_of
-from parity.results.model import Finding
+from parity.results.model import Failure, Finding
 from parity.results.text import example_text, listing, ranks_text
 from parity.running.trial import Trial
+from parity.values.weights import renamed
 
 _HALF = (torch.float16, torch.bfloat16)
 _MOST_TENSORS = 12
 
 
-def explain(trial: Trial, roomy: Callable[[], Trial] | None) -> list[Finding]:
-    """`roomy` runs a somewhat larger example, in which patterns are easier to see than in the shrunk one."""
-    findings = list(_plain_facts(trial))
+def explain(failure: Failure, trial: Trial, roomy: Callable[[], Trial] | None) -> None:
+    """Add the findings and the pictures to `failure`.
+
+    `roomy` runs a somewhat larger example, in which patterns are easier to see than in the shrunk one.
+    """
+    failure.findings += _plain_facts(trial)
+    failure.held = pictures.closest_calls(trial)
+    larger = None
     # A rerun may crash where the first run did not, and the failure must be reported all the same.
     with contextlib.suppress(RunError, Skip):
-        for finding in _from_reruns(trial, roomy):
-            findings.append(finding)
-    return findings
+        if _names(trial, "values", "nonfinite", "token"):
+            if finding := unrepeatable_candidate(trial):
+                failure.findings.append(finding)
+            else:
+                with contextlib.suppress(RunError, Skip):
+                    larger = roomy() if roomy else None
+                for finding in _from_reruns(trial, larger, failure):
+                    failure.findings.append(finding)
+    pictures.add_tensors(failure, larger if larger and pictures.drawable(larger) else trial)
 
 
 def _names(trial: Trial, *problems: str) -> list[str]:
@@ -44,7 +57,17 @@ def _plain_facts(trial: Trial) -> Iterator[Finding]:
             f"Gradients are missing: the candidate's {listing(names)} is cut off from autograd. Look for .detach(), "
             "no_grad, or a collective or kernel that has no backward.",
         )
-    if names := _names(trial, "no_gradient"):
+    overtied = _overtied(trial)
+    for names in overtied:
+        yield Finding(
+            "overtied",
+            f"{' and '.join(names)} are separate in the reference but tied in the candidate, so they share one value "
+            "and one summed gradient.",
+        )
+    # A tied parameter's gradient is reported under its first name only, so the others just seem to have none.
+    absent, groups = _names(trial, "no_gradient"), [{*map(grad_of, names)} for names in overtied]
+    computed = {path for group in groups if not group <= set(absent) for path in group}
+    if names := [name for name in absent if name not in computed]:
         yield Finding("gradient_missing", f"A gradient is missing: the candidate never computes {listing(names)}.")
     for names in trial.reference.ties():
         separate = [
@@ -82,8 +105,7 @@ def _plain_facts(trial: Trial) -> Iterator[Finding]:
         yield Finding(
             "number",
             f"{listing(numbers)} left torch as a Python number, where its rounding cannot be followed, so its budget "
-            "may "
-            "be too tight. Return the tensor.",
+            "may be too tight. Return the tensor.",
         )
     if disagreement := _ranks_disagree(trial):
         yield disagreement
@@ -104,6 +126,20 @@ def _plain_facts(trial: Trial) -> Iterator[Finding]:
             "candidate's choices there could not be seen. Either side may be right there, in its gradient too. Return "
             "the indices as an output, so that the reference can follow them.",
         )
+
+
+def _overtied(trial: Trial) -> list[tuple[str, ...]]:
+    """The groups of the reference's parameters that are one in the candidate, where that makes a difference."""
+    parameters, mapping = trial.reference.parameters, trial.job.case.weights
+    theirs = {name: renamed(name, mapping if isinstance(mapping, Mapping) else {}) for name in parameters}
+    wrong, groups = {comparison.tensor for comparison in trial.mismatches}, []
+    for tie in dict.fromkeys(tuple(tie) for observation in trial.observations for tie in observation.ties):
+        names = tuple(name for name in parameters if theirs[name] in tie)
+        distinct = list({id(parameters[name]): parameters[name] for name in names}.values())
+        unequal = any(not torch.equal(distinct[0], other) for other in distinct[1:])
+        if unequal or (len(distinct) > 1 and wrong & {*map(grad_of, names)}):
+            groups.append(names)
+    return groups
 
 
 def _ranks_disagree(trial: Trial) -> Finding | None:
@@ -131,17 +167,11 @@ def _ranks_disagree(trial: Trial) -> Finding | None:
     return None
 
 
-def _from_reruns(trial: Trial, roomy: Callable[[], Trial] | None) -> Iterator[Finding]:
-    if not _names(trial, "values", "nonfinite", "token"):
-        return
-    if finding := unrepeatable_candidate(trial):
-        yield finding
-        return
+def _from_reruns(trial: Trial, larger: Trial | None, failure: Failure) -> Iterator[Finding]:
     dtype, at = trial.dtype, ""
-    with contextlib.suppress(RunError, Skip):
-        if roomy is not None and wrong_values(larger := roomy()):
-            sizes = {name: value for name, value in larger.job.options.items() if value != trial.job.options[name]}
-            trial, at = larger, f"At {example_text(sizes)}: "
+    if larger is not None and wrong_values(larger):
+        sizes = {name: value for name, value in larger.job.options.items() if value != trial.job.options[name]}
+        trial, at = larger, f"At {example_text(sizes)}: "
     precise = None
     with contextlib.suppress(RunError, Skip):
         if dtype in _HALF:
@@ -170,7 +200,9 @@ def _from_reruns(trial: Trial, roomy: Callable[[], Trial] | None) -> Iterator[Fi
         ):
             explained = True
             yield finding
-    for finding, pair in locate(trial):
+    divergence = Divergence(trial)
+    pictures.add_layers(failure, trial, divergence)
+    for finding, pair in divergence.firsts():
         inner = (
             None
             if explained or pair.structure

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 
 import torch
@@ -10,6 +11,7 @@ from parity.comparisons.expected import Expected, as_real, size_of
 from parity.comparisons.judge import Pair, widen_budgets
 from parity.observations.observation import Copy, copies
 from parity.observations.probes import module_of
+from parity.observations.subject import Subject
 from parity.paths import is_grad
 from parity.results.model import Finding
 from parity.results.text import percent
@@ -17,10 +19,46 @@ from parity.running.trial import Trial
 from parity.values.weights import renamed
 
 
-def locate(failed: Trial) -> Iterator[tuple[Finding, Pair]]:
-    """The first divergence going forward and the first going backward, each with the tensor that shows it."""
-    if len(failed.reference.modules) < 2:
-        return
+class Divergence:
+    """Every module's tensors on both sides, in the order in which they arose."""
+
+    def __init__(self, failed: Trial) -> None:
+        self._reference = failed.reference
+        self._events = _traced(failed) if len(failed.reference.modules) > 1 else {}
+
+    def _going(self, backward: bool) -> Iterator[tuple[str, list[Pair]]]:
+        return ((key, pairs) for key, pairs in self._events.items() if is_grad(key) == backward)
+
+    def firsts(self) -> Iterator[tuple[Finding, Pair]]:
+        """The first divergence going forward and the first going backward, each with the tensor that shows it."""
+        for backward in (False, True):
+            matched = None
+            for key, pairs in self._going(backward):
+                wrong = next((pair for pair in pairs if _usage(pair) > 1), None)
+                if wrong is not None:
+                    yield _finding(self._reference, key, wrong, matched), wrong
+                    break
+                matched = module_of(key) or matched
+
+    def usages(self, backward: bool) -> dict[str, float]:
+        """The share of its budget that each of those tensors used."""
+        return {_label(key): max(map(_usage, pairs)) for key, pairs in self._going(backward)}
+
+
+def _usage(pair: Pair) -> float:
+    return math.inf if pair.structure else pair.excess()
+
+
+def _tensor_of(key: str) -> str:
+    return key.partition(":")[2].removesuffix(")")
+
+
+def _label(key: str) -> str:
+    call = int(key.partition("@")[2].partition(":")[0] or 0)
+    return f"{module_of(key) or 'top level'}: {_tensor_of(key)}" + f" (call {call + 1})" * (call > 0)
+
+
+def _traced(failed: Trial) -> dict[str, list[Pair]]:
     case = failed.job.case
     trial = failed.variant(trace=True, checks=tuple(c for c in failed.job.checks if c in ("forward", "backward")))
     if failed.baseline.choices.proposals:
@@ -34,16 +72,8 @@ def locate(failed: Trial) -> Iterator[tuple[Finding, Pair]]:
         if isinstance(expected, Expected) and all(isinstance(copy.value, torch.Tensor) for copy in found):
             events[key] = _pairs(key, found, expected, inner=bool(module))
     widen_budgets([pair for pairs in events.values() for pair in pairs], trial.baseline)
-    if not any(module_of(key) for key, pairs in events.items() if pairs):
-        return
-    for backward in (False, True):
-        matched = None
-        for key, pairs in ((key, pairs) for key, pairs in events.items() if pairs and is_grad(key) == backward):
-            wrong = next((pair for pair in pairs if pair.structure or pair.excess() > 1), None)
-            if wrong is not None:
-                yield _finding(trial, key, wrong, matched), wrong
-                break
-            matched = module_of(key) or matched
+    events = {key: pairs for key, pairs in events.items() if pairs}
+    return events if any(module_of(key) for key in events) else {}
 
 
 def _pairs(key: str, found: list[Copy], expected: Expected, inner: bool) -> list[Pair]:
@@ -68,11 +98,11 @@ def _pairs(key: str, found: list[Copy], expected: Expected, inner: bool) -> list
     return []
 
 
-def _finding(trial: Trial, key: str, pair: Pair, matched: str | None) -> Finding:
+def _finding(reference: Subject, key: str, pair: Pair, matched: str | None) -> Finding:
     module = module_of(key)
-    kind = type(trial.reference.modules.get(module, trial.reference.target)).__name__
+    kind = type(reference.modules.get(module, reference.target)).__name__
     name = f"{module} ({kind})" if module else f"the top-level module ({kind})"
-    tensor = key.partition(":")[2].removesuffix(")")
+    tensor = _tensor_of(key)
     scale = size_of(pair.expected.truth, weight=pair.expected.weight).rms
     size = "not finite" if pair.structure else f"off by {percent(pair.error.rms / scale)}" if scale else "not zero"
     before = f" The last to match before it is {matched}." if matched and matched != module else ""

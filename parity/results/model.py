@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-import dataclasses
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
+from parity.results.plain import from_plain, to_plain
+
 Status = Literal["passed", "failed", "known_fault", "inconclusive", "error", "skipped"]
 STATUSES: tuple[Status, ...] = ("failed", "error", "inconclusive", "known_fault", "skipped", "passed")
+FAILING: tuple[Status, ...] = ("failed", "error", "inconclusive")
+"""The statuses that fail a test."""
+OFF_SCALE = 1e30
+"""In a picture, the share of the budget of an error that has no size, such as a NaN."""
 BLIND_FLOOR = 0.10
 """A pass whose detection floor is above this comes with a warning."""
 
@@ -46,10 +50,41 @@ class Finding:
 
 
 @dataclass(kw_only=True)
+class HeatMap:
+    """Where in a tensor the error lies. Its last dim runs across, and all the others down."""
+
+    tensor: str
+    ranks: list[int] = field(default_factory=list)
+    example: dict[str, int] = field(default_factory=dict)
+    shape: list[int]
+    block: list[int]
+    """How many rows and columns of the tensor one cell stands for."""
+    cells: list[list[float | None]]
+    """The largest share of an element's budget in each block, and None where nothing was compared."""
+
+
+@dataclass(kw_only=True)
+class Profile:
+    """The share of the budget that was used along the model (`forward`, `backward`), by `rank` or by `step`."""
+
+    kind: str
+    tensor: str = ""
+    example: dict[str, int] = field(default_factory=dict)
+    dtype: str = ""
+    points: dict[str, float]
+    pooled: int = 1
+    """Each point is the worst of this many, and is named after the first of them that exceeds its budget."""
+
+
+@dataclass(kw_only=True)
 class Failure:
     example: dict[str, int] = field(default_factory=dict)
     comparisons: list[Comparison] = field(default_factory=list)
+    held: list[Comparison] = field(default_factory=list)
+    """Of the same example's comparisons that held, those that came closest to failing."""
     findings: list[Finding] = field(default_factory=list)
+    heat_maps: list[HeatMap] = field(default_factory=list)
+    profiles: list[Profile] = field(default_factory=list)
     traceback: str = ""
     command: str | None = None
     replay: str | None = None
@@ -80,6 +115,8 @@ class Result:
     failure: Failure | None = None
     logs: dict[str, str] = field(default_factory=dict)
     seconds: float = 0.0
+    job: str = ""
+    """In a merged report, the run that this came from."""
 
     @property
     def passed(self) -> bool:
@@ -103,26 +140,13 @@ class Result:
 
     def to_dict(self) -> dict[str, Any]:
         """Exact builtin types and finite numbers only, as xdist and strict JSON need."""
-        return dict(_plain(dataclasses.asdict(self)))
+        return dict(to_plain(self))
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Self:
-        result = cls(**data)
-        result.tensors = [Comparison(**tensor) for tensor in data.get("tensors", ())]
-        if failure := data.get("failure"):
-            result.failure = Failure(**failure)
-            result.failure.comparisons = [Comparison(**comparison) for comparison in failure["comparisons"]]
-            result.failure.findings = [Finding(**finding) for finding in failure["findings"]]
-        return result
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if isinstance(value, float):
-        return float(value) if math.isfinite(value) else None
-    if value is None or isinstance(value, bool):
-        return value
-    return int(value) if isinstance(value, int) else str(value).encode(errors="replace").decode()
+        """Unknown fields are left out. A field that is needed and missing, or of the wrong type, is a ValueError."""
+        if isinstance(data, Mapping):
+            if data.get("status") is None:
+                raise ValueError("status: missing")
+            data = {**data, "backend_label": data.get("backend_label") or data.get("backend")}
+        return from_plain(cls, data)

@@ -257,9 +257,7 @@ class _Run:
                     f"Mismatch in {len(names)} of {total} tensors: {listing(names)}.",
                 )
                 roomy = self._space.roomy(setback.example)
-                failure.findings += explain(
-                    outcome, (lambda: self._judged(roomy)) if roomy != setback.example else None
-                )
+                explain(failure, outcome, (lambda: self._judged(roomy)) if roomy != setback.example else None)
             if settings.replay_folder is not None:
                 try:
                     failure.replay = str(replay.save(settings.replay_folder, result, outcome))
@@ -280,13 +278,12 @@ def _no_verdict(trial: Trial) -> str | None:
     if baseline.unrepeatable:
         return (
             "The reference is not repeatable: two runs with the same inputs and seeds differ in "
-            f"{baseline.unrepeatable}. "
-            "Remove its source of chance or of state, such as an unseeded generator or a global counter."
+            f"{baseline.unrepeatable}. Remove its source of chance or of state, such as an unseeded generator or a "
+            "global counter."
         )
     if baseline.random:
         return (
             f"The reference is not repeatable: it draws random numbers ({listing(sorted(baseline.random))}), and from "
-            "the "
-            "same seed the candidate gives other values. Turn its randomness off, or pass the noise in as an input."
+            "the same seed the candidate gives other values. Turn its randomness off, or pass the noise in as an input."
         )
     return None

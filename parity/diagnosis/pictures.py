@@ -1,0 +1,150 @@
+"""The numbers behind a failure's pictures, pooled by their maximum: they stay small, and one bad value shows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+import torch
+
+from parity.comparisons.expected import Expected, ExpectedExactly, as_real, size_of
+from parity.comparisons.judge import Pair
+from parity.diagnosis.locate import Divergence
+from parity.dtypes import name_of
+from parity.results.model import OFF_SCALE, Comparison, Failure, HeatMap, Profile
+from parity.running.trial import Trial
+
+MOST_ROWS, MOST_COLUMNS = 24, 48
+MOST_POINTS = 64
+MOST_HELD = 50
+_NOT_COMPARED = -1.0
+
+
+def closest_calls(trial: Trial) -> list[Comparison]:
+    """The tensors that were right on every rank, each at its worst."""
+    wrong = {(comparison.check, comparison.tensor) for comparison in trial.mismatches}
+    held: dict[tuple[str, str], Comparison] = {}
+    for comparison in sorted(trial.comparisons, key=lambda comparison: -(comparison.usage or 0)):
+        key = comparison.check, comparison.tensor
+        # The checks of a candidate against itself ask for equal bits, so they have no budget to show.
+        if key not in wrong and comparison.usage is not None and comparison.allowed != 0:
+            held.setdefault(key, replace(comparison, ranks=[]))
+    return list(held.values())[:MOST_HELD]
+
+
+def drawable(trial: Trial) -> list[Pair]:
+    """The failing tensors that can be laid over the reference's."""
+    return [
+        pair
+        for pair in trial.failing_pairs()
+        if isinstance(pair.expected, Expected | ExpectedExactly)
+        and (pair.structure is None or pair.structure[0] == "nonfinite")
+    ]
+
+
+def add_tensors(failure: Failure, trial: Trial) -> None:
+    """Draw the worst tensor of each check."""
+    worst: dict[str, Pair] = {}
+    for pair in drawable(trial):
+        worst[pair.check] = max(worst.get(pair.check, pair), pair, key=_usage)
+    for pair in worst.values():
+        shares = _shares(pair)
+        if shares.numel() > 1:
+            failure.heat_maps.append(_heat_map(pair, shares, _sizes(failure, trial)))
+        if len(ranks := dict(sorted(_by_rank(trial, pair)))) > 1:
+            _add_profile(failure, trial, "rank", {f"rank {rank}": usage for rank, usage in ranks.items()}, pair.path)
+        if pair.check == "decode":
+            steps = shares.transpose(0, 1).flatten(1).amax(1).clamp(min=0).tolist()
+            _add_profile(failure, trial, "step", {f"position {i}": usage for i, usage in enumerate(steps)}, pair.path)
+
+
+def add_layers(failure: Failure, trial: Trial, divergence: Divergence) -> None:
+    for kind in ("forward", "backward"):
+        if len(usages := divergence.usages(backward=kind == "backward")) > 1:
+            _add_profile(failure, trial, kind, usages)
+
+
+def _sizes(failure: Failure, trial: Trial) -> dict[str, int]:
+    return {name: trial.job.options[name] for name in failure.example if name != "seed"}
+
+
+def _short(share: float) -> float:
+    """Three digits, which never turn an error beyond its budget into one within."""
+    rounded = float(f"{min(share, OFF_SCALE):.3g}")
+    return max(rounded, 1.01) if share > 1 else rounded
+
+
+def _usage(pair: Pair) -> float:
+    comparison = pair.comparison()
+    return comparison.usage if comparison.usage is not None else 0.0 if comparison.passed else math.inf
+
+
+def _shares(pair: Pair) -> torch.Tensor:
+    """Each element's error as a share of what one element is allowed, in the shape of the reference's tensor."""
+    expected = pair.expected
+    if isinstance(expected, ExpectedExactly):
+        shares = torch.where(expected.wrong(pair.actual), math.inf, 0.0)
+    elif pair.tolerance is None:
+        shares = expected.gaps(pair.actual).abs_().div_(expected.allowed().peak)
+    else:
+        actual, wanted = as_real(pair.actual).double(), as_real(expected.real).double()
+        shares = (actual - wanted).abs() / (pair.tolerance.atol + pair.tolerance.rtol * wanted.abs())
+    # What is NaN by now is an equal pair of values that has no difference or no budget.
+    shares = shares.nan_to_num_(0.0, math.inf)
+    if isinstance(expected, Expected) and (misplaced := expected.misplaced(pair.actual)) is not None:
+        shares = shares.masked_fill_(misplaced, math.inf)
+    if expected.valid is not None:
+        shares = shares.where(expected.valid, _NOT_COMPARED)
+    return shares.amax(-1) if expected.real.is_complex() else shares
+
+
+def _heat_map(pair: Pair, shares: torch.Tensor, example: dict[str, int]) -> HeatMap:
+    plane = shares.reshape(-1, shares.shape[-1])
+    block = [-(-size // most) for size, most in zip(plane.shape, (MOST_ROWS, MOST_COLUMNS), strict=True)]
+    pooled = torch.nn.functional.max_pool2d(plane[None], block, ceil_mode=True)[0]
+    return HeatMap(
+        tensor=pair.path,
+        ranks=list(pair.copy.ranks),
+        example=example,
+        shape=list(shares.shape),
+        block=block,
+        cells=[[None if share == _NOT_COMPARED else _short(share) for share in row] for row in pooled.tolist()],
+    )
+
+
+def _by_rank(trial: Trial, shown: Pair) -> Iterator[tuple[int, float]]:
+    """A rank answers for its own copy or shard. The error of a sum over ranks belongs to none of them."""
+    for pair in trial.pairs:
+        if (pair.check, pair.path) != (shown.check, shown.path):
+            continue
+        if not pair.copy.pieces or (pair.structure and pair.structure[0] != "nonfinite"):
+            yield from ((rank, _usage(pair)) for rank in pair.copy.ranks)
+        elif all(piece.share is None for piece in pair.copy.pieces):
+            shares = _shares(pair)
+            for rank, piece in zip(pair.copy.ranks, pair.copy.pieces, strict=True):
+                if (own := _shard(shares, piece.positions)).numel():
+                    yield rank, max(float(own.max()), _rms_share(pair, piece.positions))
+
+
+def _shard(whole: torch.Tensor, positions: Mapping[int, torch.Tensor]) -> torch.Tensor:
+    for dim, indices in positions.items():
+        whole = whole.index_select(dim, indices[indices >= 0])
+    return whole
+
+
+def _rms_share(pair: Pair, positions: Mapping[int, torch.Tensor]) -> float:
+    if not isinstance(pair.expected, Expected) or pair.tolerance is not None:
+        return 0.0
+    return size_of(_shard(pair.expected.gaps(pair.actual), positions)) / pair.expected.allowed()
+
+
+def _add_profile(failure: Failure, trial: Trial, kind: str, usages: Mapping[str, float], tensor: str = "") -> None:
+    names, pooled, points = list(usages), -(-len(usages) // MOST_POINTS), {}
+    for start in range(0, len(names), pooled):
+        group = names[start : start + pooled]
+        points[next((name for name in group if usages[name] > 1), group[0])] = _short(max(usages[n] for n in group))
+    example, dtype = _sizes(failure, trial), name_of(trial.dtype)
+    failure.profiles.append(
+        Profile(kind=kind, tensor=tensor, example=example, dtype=dtype, points=points, pooled=pooled)
+    )
