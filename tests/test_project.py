@@ -31,14 +31,14 @@ def test_the_examples_in_the_docs_pass(pytester, project, page):
 def imports(folder):
     for file in sorted((ROOT / folder).rglob("*.py")):
         for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
+            if isinstance(node, ast.Import | ast.ImportFrom) and not getattr(node, "level", 0):
                 names = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
                 yield from ((file.relative_to(ROOT).as_posix(), name) for name in names)
 
 
 @pytest.mark.parametrize(
     ("library", "home"),
-    [("pytest", "parity/plugin/"), ("hypothesis", "parity/examples/search.py"), ("transformers", "parity/hf.py")],
+    [("pytest", "parity/plugin/"), ("hypothesis", "parity/examples/search.py"), ("transformers", "parity/hf")],
 )
 def test_each_outside_library_has_one_home(library, home):
     assert {file.startswith(home) for file, name in imports("parity") if name.split(".")[0] == library} == {True}
@@ -50,7 +50,7 @@ def test_the_core_names_no_backend_and_backends_use_only_the_adapter():
 
 
 def test_reporting_does_not_import_torch():
-    code = "import sys, parity.reports.files, parity.reports.terminal; print('torch' in sys.modules)"
+    code = "import sys, parity.cli.report, parity.reports.terminal; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
 
 

@@ -15,6 +15,7 @@ NO_VERDICT = 2
 # torch before `run`, so that help and mistakes in the arguments come at once.
 _COMMANDS = {
     "backends": "say which backends can run here, and what the others lack",
+    "report": "merge reports into one page, with a Markdown summary and what changed since a baseline",
 }
 
 

@@ -58,10 +58,10 @@ def _plain_facts(trial: Trial) -> Iterator[Finding]:
             "no_grad, or a collective or kernel that has no backward.",
         )
     overtied = _overtied(trial)
-    for names in overtied:
+    for tie in overtied:
         yield Finding(
             "overtied",
-            f"{' and '.join(names)} are separate in the reference but tied in the candidate, so they share one value "
+            f"{' and '.join(tie)} are separate in the reference but tied in the candidate, so they share one value "
             "and one summed gradient.",
         )
     # A tied parameter's gradient is reported under its first name only, so the others just seem to have none.

@@ -44,11 +44,11 @@ def drawable(trial: Trial) -> list[Pair]:
 
 
 def add_tensors(failure: Failure, trial: Trial) -> None:
-    """Draw the worst tensor of each check."""
+    """Draw the worst tensor of each check. If an output is wrong, the others only echo it."""
     worst: dict[str, Pair] = {}
     for pair in drawable(trial):
         worst[pair.check] = max(worst.get(pair.check, pair), pair, key=_usage)
-    for pair in worst.values():
+    for pair in [worst["forward"]] if "forward" in worst else worst.values():
         shares = _shares(pair)
         if shares.numel() > 1:
             failure.heat_maps.append(_heat_map(pair, shares, _sizes(failure, trial)))

@@ -1,86 +1,105 @@
-"""`report.json` and `index.html`."""
+"""Reading and writing `report.json` and `index.html`."""
 
 from __future__ import annotations
 
+import contextlib
 import datetime
 import json
+import math
 import os
 import platform
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from parity.reports.matrix import arrange, severity
-from parity.results import text
+from parity.errors import InvalidArgument
+from parity.reports.page import render
+from parity.reports.report import Report
 from parity.results.model import Result
+from parity.results.plain import from_plain, to_plain
 
 SCHEMA = 1
-_PACKAGES = ("pytest-parity", "torch", "transformers", "numpy", "hypothesis", "pytest")
+DATA, PAGE = "report.json", "index.html"
+_PACKAGES = ("pytest-parity", "torch", "transformers", "hivemind", "triton", "numpy", "hypothesis", "pytest")
 
 
 def environment(seed: int) -> dict[str, Any]:
-    versions = {}
-    for package in _PACKAGES:
-        try:
-            versions[package] = metadata.version(package)
-        except metadata.PackageNotFoundError:
-            continue
-    created = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-    return {
-        "created": created,
+    facts = {
+        "created": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         "seed": seed,
         "python": platform.python_version(),
         "platform": platform.platform(),
-        **versions,
     }
+    for package in _PACKAGES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            facts[package] = metadata.version(package)
+    return facts
 
 
 def write_report(folder: Path, results: Sequence[Result], facts: Mapping[str, Any], complete: bool) -> Path:
-    """Write both files, and return the page's path. `complete` is False for a run that was cut short."""
-    results = sorted(results, key=lambda result: result.id)
-    report = {
-        "schema": SCHEMA,
-        "complete": complete,
-        "environment": dict(facts),
-        "results": [r.to_dict() for r in results],
-    }
-    contents = {
-        "report.json": json.dumps(report, indent=1, allow_nan=False),
-        "index.html": _page(results, facts, complete),
-    }
-    folder.mkdir(parents=True, exist_ok=True)
-    # Both are written in full before either replaces an earlier report.
-    drafts = {name: folder / f".{name}.{os.getpid()}" for name in contents}
+    """Write both files for one run, and return the page's path. `complete` is False for a run that was cut short."""
+    # The page is made from what the file holds, so that `parity report` makes the same page from the file.
+    stored = [Result.from_dict(result.to_dict()) for result in results]
+    report = Report(complete=complete, environment=dict(facts), results=stored)
+    write_files({folder / DATA: as_json(report), folder / PAGE: render(report)})
+    return folder / PAGE
+
+
+def as_json(report: Report) -> str:
+    """One result a line, for grep and diff."""
+    head = {"schema": SCHEMA, "complete": report.complete, "environment": report.environment}
+    head |= {"jobs": report.jobs} if report.jobs else {}
+    fields = [f'"{name}": {json.dumps(to_plain(value), allow_nan=False)}' for name, value in head.items()]
+    results = sorted(report.results, key=lambda result: (result.id, result.job))
+    lines = ",\n".join(json.dumps(result.to_dict(), allow_nan=False) for result in results)
+    return "{" + ",\n".join([*fields, f'"results": [\n{lines}\n]']) + "}\n"
+
+
+def write_files(contents: Mapping[Path, str]) -> None:
+    """All are written in full before any replaces an earlier file."""
+    drafts = {path: path.with_name(f".{path.name}.{os.getpid()}") for path in contents}
     try:
-        for name, draft in drafts.items():
-            draft.write_text(contents[name], encoding="utf-8", errors="replace")
-        for name, draft in drafts.items():
-            draft.replace(folder / name)
+        for path, draft in drafts.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            draft.write_text(contents[path], encoding="utf-8", errors="replace")
+        for path, draft in drafts.items():
+            draft.replace(path)
     finally:
         for draft in drafts.values():
-            draft.unlink(missing_ok=True)
-    return folder / "index.html"
+            with contextlib.suppress(OSError):
+                draft.unlink()
 
 
-def _page(results: Sequence[Result], facts: Mapping[str, Any], complete: bool) -> str:
-    import jinja2
+def _finite(text: str) -> float | None:
+    return number if math.isfinite(number := float(text)) else None
 
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("parity.reports", "templates"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    templates.filters |= {"percent": text.percent, "example": text.example_text, "tensor": text.title}
-    ordered = sorted(results, key=severity)
-    return templates.get_template("report.html").render(
-        results=ordered,
-        anchors={result.id: f"r{number}" for number, result in enumerate(ordered)},
-        counts=Counter(result.status for result in ordered),
-        matrix=arrange(results),
-        environment=facts,
-        complete=complete,
-    )
+
+def read_report(path: Path) -> Report:
+    try:
+        data = json.loads(path.read_text(encoding="utf-8-sig"), parse_float=_finite, parse_constant=_finite)
+    except OSError as error:
+        raise InvalidArgument(
+            f"{path} cannot be read: {error.strerror}. Give the {DATA} that pytest --parity-report wrote."
+        ) from None
+    except (ValueError, RecursionError) as error:
+        raise InvalidArgument(
+            f"{path} is truncated or is not JSON ({error}). Give a whole {DATA}, or run its job again."
+        ) from None
+    if not (isinstance(data, dict) and type(data.get("schema")) is int and data["schema"] >= 1):
+        raise InvalidArgument(f"{path} is not a parity report: it has no schema number. Give a {DATA}.")
+    if data["schema"] > SCHEMA:
+        raise InvalidArgument(
+            f"{path} has schema {data['schema']}, newer than the schema {SCHEMA} that this pytest-parity reads. "
+            "Upgrade pytest-parity."
+        )
+    where = ""
+    try:
+        report = from_plain(Report, {"environment": {}, **data, "results": []})
+        where = "results: "
+        for number, result in enumerate(from_plain(list[Any], data.get("results")), start=1):
+            where = f"result {number}: "
+            report.results.append(Result.from_dict(result))
+    except ValueError as error:
+        raise InvalidArgument(f"{path} is damaged ({where}{error}). Run its job again.") from None
+    return report

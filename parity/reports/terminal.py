@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from parity.reports.matrix import arrange
+from parity.reports.matrix import arrange, short
 from parity.results.model import BLIND_FLOOR, Result
 from parity.results.text import percent
 
 _MOST_WARNINGS = 10
-_SHORT = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64"}
 
 Line = list[tuple[str, str | None]]
 """Pieces of text, each with the status that colours it."""
@@ -17,11 +16,10 @@ Line = list[tuple[str, str | None]]
 
 def summary(results: Sequence[Result], width: int) -> Iterator[Line]:
     matrix = arrange(results)
-    first = max(len(name) for name in ("case", *matrix.rows))
-    titles = {column: f"{column[0]} {_SHORT.get(column[1], column[1])}" for column in matrix.columns}
-    widths = {
-        c: 2 + max(len(titles[c]), *(len(row[c].text) for row in matrix.rows.values() if c in row)) for c in titles
-    }
+    rows = {row.name: row.cells for row in matrix.rows}
+    first = max(len(name) for name in ("case", *rows))
+    titles = {column: f"{column[0]} {short(column[1])}" for column in matrix.columns}
+    widths = {c: 2 + max(len(titles[c]), *(len(row[c].text) for row in rows.values() if c in row)) for c in titles}
     # Backends that do not fit side by side continue in another table below.
     tables: list[list[tuple[str, str]]] = [[]]
     for backend in dict.fromkeys(backend for backend, _ in titles):
@@ -31,7 +29,7 @@ def summary(results: Sequence[Result], width: int) -> Iterator[Line]:
         tables[-1] += columns
     for columns in tables:
         yield [("case".ljust(first), None), *((titles[column].rjust(widths[column]), None) for column in columns)]
-        for name, row in matrix.rows.items():
+        for name, row in rows.items():
             if any(column in row for column in columns):
                 cells = [(row[c].text, row[c].status) if c in row else ("-", None) for c in columns]
                 yield [

@@ -9,7 +9,6 @@ from typing import Any, Literal, Self
 from parity.results.plain import from_plain, to_plain
 
 Status = Literal["passed", "failed", "known_fault", "inconclusive", "error", "skipped"]
-STATUSES: tuple[Status, ...] = ("failed", "error", "inconclusive", "known_fault", "skipped", "passed")
 FAILING: tuple[Status, ...] = ("failed", "error", "inconclusive")
 """The statuses that fail a test."""
 OFF_SCALE = 1e30

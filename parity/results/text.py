@@ -33,6 +33,13 @@ def title(comparison: Comparison) -> str:
     return comparison.tensor + (f" on {ranks_text(comparison.ranks)}" if comparison.ranks else "")
 
 
+def gist(result: Result) -> str:
+    """The one sentence that says most about a result that did not pass."""
+    findings = result.failure.findings if result.failure and result.status == "failed" else []
+    # That a fault is one of logic only prepares the finding that says which.
+    return next((finding.text for finding in findings if finding.kind != "logic"), result.reason)
+
+
 def describe(result: Result) -> str:
     where = f"{result.backend_label}, {result.dtype} on {result.device}{' (emulated)' if result.emulated else ''}"
     lines = [f"{result.status.replace('_', ' ').upper()}: {result.case} [{where}]"]

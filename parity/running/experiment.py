@@ -15,7 +15,7 @@ import torch
 from parity.comparisons.checks import CHECKS
 from parity.diagnosis.explain import explain
 from parity.dtypes import name_of
-from parity.errors import RunError, Skip, as_run_error
+from parity.errors import ExpectedFailure, RunError, Skip, as_run_error
 from parity.examples.example import Example, Space
 from parity.examples.search import Next, profile_examples, search
 from parity.observations.job import Job
@@ -140,7 +140,7 @@ class _Run:
         self._result = experiment.blank_result()
         self._tally = Tally(self._case, experiment.checks)
         self._setback: _Setback | None = None
-        self._skips: list[str] = []
+        self._skips: list[Skip] = []
 
     def run(self, explore: Callable[[_Run], object]) -> Result:
         result, started = self._result, time.monotonic()
@@ -148,8 +148,9 @@ class _Run:
             self._require_runnable()
             explore(self)
             self._conclude()
+            result.not_checked |= self._backend.not_checked()
         except Skip as skip:
-            result.status, result.reason = "skipped", str(skip)
+            result.status, result.reason = "known_fault" if isinstance(skip, ExpectedFailure) else "skipped", str(skip)
         finally:
             details = dict(self._backend.details())
             result.device = details.pop("device", result.device)
@@ -195,7 +196,7 @@ class _Run:
             outcome = error
         except Skip as skip:
             # A factory may refuse some shapes and not others.
-            self._skips.append(str(skip))
+            self._skips.append(skip)
             if len(self._skips) == _MOST_FIRST_SKIPS and not result.examples:
                 raise
             return Next.GO_ON
@@ -220,7 +221,7 @@ class _Run:
     def _conclude(self) -> None:
         result, setback, known_fault = self._result, self._setback, self._case.known_fault
         if self._skips and not result.examples:
-            raise Skip(self._skips[0])
+            raise self._skips[0]
         self._tally.write_notes(result)
         if self._skips and setback is None:
             result.notes.append(f"{len(self._skips)} example(s) were skipped: {self._skips[0]}")

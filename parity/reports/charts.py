@@ -1,0 +1,116 @@
+"""The geometry of the page's pictures. The templates draw it, and the style sheet colours it for light and dark."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import math
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from parity.results.model import OFF_SCALE, Comparison, HeatMap, Profile
+from parity.results.text import title
+
+# A heat map's colours change at these shares of the budget.
+_STEPS = (0.1, 0.5, 1, 10, 100, 1e3, 1e4, OFF_SCALE / 10)
+_LOWEST, _HIGHEST, _MOST_TICKS = -2, 12, 5
+_MOST_BARS = 10
+_PROBLEMS = {"values": "unequal", "replicas": "unequal", "nonfinite": "not finite"}
+
+
+def times(share: float | None) -> str:
+    """A share of the budget in words."""
+    if share is None:
+        return "n/a"
+    if share >= OFF_SCALE:
+        return "off the scale"
+    if share <= 1:
+        return f"{share:.0%}" if share >= 0.01 or not share else "<1%"
+    rounded = max(float(f"{share:.3g}"), 1.01)
+    return (f"{rounded:,g}" if rounded < 1e6 else re.sub(r"e\+0?", "e", f"{rounded:.2g}")) + "\u00d7"
+
+
+def of_budget(share: float) -> str:
+    return times(share) if share >= OFF_SCALE else f"at {times(share)}{' of' * (share <= 1)} its budget"
+
+
+class Bar(NamedTuple):
+    name: str
+    share: float
+    words: str
+
+
+def tensor_bars(comparisons: Iterable[Comparison]) -> list[Bar]:
+    bars = []
+    for c in comparisons:
+        name = title(c) + f" ({c.check})" * (c.check in ("replicas", "round_trip"))
+        if c.problem is not None and (c.usage or 0) <= 1:
+            # A wrong shape, a missing gradient and the like have no size.
+            bars.append(Bar(name, OFF_SCALE, _PROBLEMS.get(c.problem, c.problem.replace("_", " "))))
+        else:
+            bars.append(Bar(name, c.usage or 0, times(c.usage)))
+    return bars
+
+
+def profile_bars(profile: Profile) -> list[Bar]:
+    return [Bar(name, share, times(share)) for name, share in profile.points.items()]
+
+
+def sample(bars: Sequence[Bar]) -> list[Bar]:
+    """The first that fail, with room left for some that hold, since the contrast is what points to the fault."""
+    wrong, right = [bar for bar in bars if bar.share > 1], [bar for bar in bars if bar.share <= 1]
+    wrong = wrong[: _MOST_BARS - min(len(right), _MOST_BARS // 3)]
+    return wrong + right[: _MOST_BARS - len(wrong)]
+
+
+def closest_first(tensors: Iterable[Comparison]) -> list[Comparison]:
+    return sorted(tensors, key=lambda tensor: -(tensor.usage or 0))
+
+
+@dataclass(frozen=True)
+class Scale:
+    """A logarithmic axis for shares of the budget, from 1% to ten to the power of `top`."""
+
+    top: int
+
+    @classmethod
+    def over(cls, shares: Iterable[float]) -> Scale:
+        largest = max((share for share in shares if share < OFF_SCALE), default=0.0)
+        return cls(min(math.ceil(math.log10(max(largest, 10))), _HIGHEST))
+
+    def place(self, share: float) -> float:
+        """In percent of the axis."""
+        power = math.log10(share) if share > 0 else _LOWEST
+        return round(100 * min(max((power - _LOWEST) / (self.top - _LOWEST), 0), 1), 1)
+
+    def ticks(self) -> dict[str, float]:
+        powers = range(0, self.top + 1, -(-(self.top + 1) // _MOST_TICKS))
+        return {times(10.0**power) if power else "budget": self.place(10.0**power) for power in powers}
+
+
+def level(share: float | None) -> str:
+    return "none" if share is None else f"h{bisect.bisect_left(_STEPS, share)}"
+
+
+def heat_paths(heat_map: HeatMap) -> dict[str, str]:
+    """For each colour, an SVG path whose stroke covers its cells."""
+    strokes: dict[str, list[str]] = {}
+    for y, row in enumerate(heat_map.cells):
+        x = 0
+        for name, run in itertools.groupby(map(level, row)):
+            length = len(list(run))
+            strokes.setdefault(name, []).append(f"M{x} {y}h{length}")
+            x += length
+    return {name: "".join(parts) for name, parts in strokes.items()}
+
+
+def rows_of(shape: Sequence[int]) -> int:
+    return math.prod(shape[:-1])
+
+
+def expert_loads(stored: object) -> list[list[int]]:
+    """A backend's details are free in form, so anything but counts for each routing step is left undrawn."""
+    steps = stored if isinstance(stored, list) else []
+    return [s for s in steps if isinstance(s, list) and s and all(type(count) is int and count >= 0 for count in s)]

@@ -1,0 +1,141 @@
+"""The report as one HTML file that needs nothing else."""
+
+from __future__ import annotations
+
+import base64
+import functools
+import gzip
+import hashlib
+import itertools
+import json
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib import resources
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from parity.reports import charts
+from parity.reports.changes import KINDS, Change
+from parity.reports.matrix import Matrix, arrange, short
+from parity.reports.report import OUTCOMES, Report, counted, outcome, severity, tally
+from parity.results import text
+from parity.results.model import FAILING, Result
+
+# The worst results are plain HTML, which any viewer shows. Past this many characters of them, the others are packed,
+# and the page unpacks one when it is opened. Past that many packed bytes, pictures and tables are left out too.
+MOST_PLAIN = 1_000_000
+MOST_PACKED = 4_000_000
+_PACK = 50
+_MOST_ROWS, _MOST_COLUMNS = 60, 8
+_MOST_OPEN = 10
+
+
+@dataclass
+class _Bodies:
+    """What each result shows when it is opened."""
+
+    plain: list[str] = field(default_factory=list)
+    packs: list[str] = field(default_factory=list)
+
+
+def render(report: Report, changes: Mapping[str, Sequence[Change]] | None = None) -> str:
+    """`changes` are those since a baseline, if there is one."""
+    parts = arrange(report.results).split(_MOST_COLUMNS)
+    tables = [Matrix(part.rows[i : i + _MOST_ROWS]) for part in parts for i in range(0, len(part.rows), _MOST_ROWS)]
+    results = _in_order(tables)
+    script = resources.files("parity.reports").joinpath("templates/report.js").read_text(encoding="utf-8")
+    templates, anchors = _templates(), _anchors(results)
+    body = templates.get_template("result.html").module.body  # type: ignore[attr-defined]
+    return templates.get_template("page.html").render(
+        report=report,
+        results=results,
+        tables=tables,
+        counts=tally(results),
+        bodies=_bodies(results, lambda result, full: body(result, anchors[id(result)], full)),
+        pack_size=_PACK,
+        opened=sum(result.status in FAILING for result in results[:_MOST_OPEN]),
+        anchor=anchors,
+        changes=changes,
+        new={id(change.result) for change in (changes or {}).get("failure", ())},
+        choices={name: sorted({getattr(r, name) for r in results}) for name in ("backend_label", "dtype", "job")},
+        script=Markup(script),
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+
+
+@functools.cache
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("parity.reports", "templates"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    filters: dict[str, Callable[..., Any]] = {
+        "percent": text.percent,
+        "example": text.example_text,
+        "tensor": text.title,
+        "gist": text.gist,
+        "times": charts.times,
+        "of_budget": charts.of_budget,
+        "short": short,
+        "outcome": outcome,
+        "identity": id,
+        "fact": _fact,
+    }
+    templates.filters |= filters
+    templates.globals |= {
+        "charts": charts,
+        "counted": counted,
+        "caveats": caveats,
+        "OUTCOMES": OUTCOMES,
+        "KINDS": KINDS,
+    }
+    return templates
+
+
+def caveats(results: Sequence[Result]) -> list[str]:
+    """What makes these results, which share an outcome, show less than the word for it says."""
+    floor = max((result.detection_floor or 0 for result in results if result.is_blind), default=0)
+    return [
+        *["emulated"] * any(result.emulated and not result.passed for result in results),
+        *["partly checked"] * any(result.passed and result.not_checked for result in results),
+        *[f"floor {floor:.0%}"] * bool(floor),
+    ]
+
+
+def _fact(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _in_order(tables: Sequence[Matrix]) -> list[Result]:
+    """The worst first, and otherwise as the tables read, so that the results behind one link are neighbours."""
+    cells = (cell for table in tables for row in table.rows for _, cell in sorted(row.cells.items()))
+    return sorted((result for cell in cells for result in cell.results), key=severity)
+
+
+def _anchors(results: Sequence[Result]) -> dict[int, str]:
+    """A result keeps its anchor from run to run, so that links to it last."""
+    anchors, uses = {}, Counter[str]()
+    for result in results:
+        name = hashlib.sha256(f"{result.job}\n{result.id}".encode(errors="replace")).hexdigest()[:8]
+        uses[name] += 1
+        anchors[id(result)] = f"r{name}" + f"-{uses[name]}" * (uses[name] > 1)
+    return anchors
+
+
+def _bodies(results: Sequence[Result], body: Callable[[Result, bool], str]) -> _Bodies:
+    bodies, rest, size = _Bodies(), iter(results), 0
+    while size < MOST_PLAIN and (result := next(rest, None)) is not None:
+        bodies.plain.append(body(result, True))
+        size += len(bodies.plain[-1])
+    size = 0
+    while pack := list(itertools.islice(rest, _PACK)):
+        data = json.dumps([body(result, size < MOST_PACKED) for result in pack]).encode()
+        bodies.packs.append(base64.b64encode(gzip.compress(data, compresslevel=6, mtime=0)).decode())
+        size += len(bodies.packs[-1])
+    return bodies

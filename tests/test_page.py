@@ -1,0 +1,262 @@
+"""The HTML report in headless Chromium. With PARITY_REQUIRE_BROWSER set, these tests cannot skip."""
+
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from playwright import sync_api
+from playwright.sync_api import expect
+
+from parity.reports import page as pages
+from parity.reports.changes import changes
+from parity.reports.files import read_report
+from parity.reports.report import OUTCOMES, Report, merge
+from parity.results.model import Result
+
+ROOT = Path(__file__).parents[1]
+RESULTS = ".batch > details"
+SHOWN = f"{RESULTS}:visible"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = shutil.which("chromium") or shutil.which("chromium-browser")
+    with sync_api.sync_playwright() as playwright:
+        try:
+            launched = playwright.chromium.launch(executable_path=path, args=["--disable-background-networking"])
+        except sync_api.Error as error:
+            refuse = pytest.fail if os.environ.get("PARITY_REQUIRE_BROWSER") else pytest.skip
+            refuse(f"needs Chromium (see `make browser`): {error.message.splitlines()[0]}")
+        yield launched
+        launched.close()
+
+
+@pytest.fixture(scope="module")
+def gallery(browser, tmp_path_factory):
+    """A real run, with every status and picture."""
+    folder = tmp_path_factory.mktemp("gallery")
+    selection = "not bfloat16 and not colwise and not (tiled_kernel and tp1)"
+    command = ["pytest", "benchmarks/gallery.py", "-k", selection, "-p", "no:cacheprovider", "--parity-report", folder]
+    run = subprocess.run([sys.executable, "-m", *command], cwd=ROOT, capture_output=True, text=True, timeout=600)
+    assert run.returncode == 1, run.stdout + run.stderr
+    return read_report(folder / "report.json")
+
+
+@pytest.fixture
+def show(browser, tmp_path):
+    """Opens a report from a file. Afterwards, no page may have asked for another file or logged an error."""
+    contexts, complaints = [], []
+
+    def show(report, changes=None, fragment="", **options):
+        file = tmp_path / f"{len(contexts)}.html"
+        file.write_text(pages.render(report, changes), encoding="utf-8")
+        contexts.append(browser.new_context(offline=True, **options))
+        page = contexts[-1].new_page()
+        page.on("request", lambda request: request.url.startswith(file.as_uri()) or complaints.append(request.url))
+        page.on("console", lambda message: complaints.append(message.text))
+        page.on("pageerror", lambda error: complaints.append(error))
+        page.goto(file.as_uri() + fragment)
+        return page
+
+    yield show
+    for context in contexts:
+        context.close()
+    assert complaints == []
+
+
+def opened(page, case):
+    page.locator("#matrix tr", has_text=case).get_by_role("link").first.click()
+    result = page.locator(f"{RESULTS}:target")
+    expect(result.locator(".body")).to_be_visible()
+    return result
+
+
+def cases(page):
+    return page.locator(f"{SHOWN} > summary strong").all_inner_texts()
+
+
+def test_it_opens_on_the_matrix_with_failures_first(show, gallery):
+    page = show(gallery)
+    expect(page.locator("h1")).to_have_text("4 of 10 results fail")
+    expect(page.locator("#matrix tbody tr").first).to_be_in_viewport()
+    words = page.locator("#matrix .pill").all_inner_texts()
+    assert list(dict.fromkeys(words)) == list(OUTCOMES.values())
+    assert page.locator(f"{RESULTS} > summary .pill").all_inner_texts() == words
+    expect(page.locator("#environment")).to_contain_text(gallery.environment["torch"])
+
+
+def test_nothing_else_looks_like_a_pass_even_without_colour(show, gallery):
+    page = show(gallery)
+    signs = page.locator("#matrix .pill").evaluate_all(
+        "pills => Object.fromEntries(pills.map(p => [p.textContent, getComputedStyle(p, '::before').content]))"
+    )
+    assert len(set(signs.values())) == len(OUTCOMES)
+    expect(page.locator("#matrix tr", has_text="argsort")).to_contain_text("partly checked")
+    expect(opened(page, "argsort")).to_contain_text("Not checked: backward")
+    expect(opened(page, "interpreted")).to_contain_text("Emulated: this did not run on the real")
+    expect(opened(page, "flash")).to_contain_text("this kernel needs CUDA")
+
+
+def test_a_failure_leads_with_diagnosis_shape_and_command_and_then_draws(show, gallery):
+    page = show(gallery, permissions=["clipboard-read", "clipboard-write"])
+    result = opened(page, "tiled_kernel")
+    assert result.locator("h3, figcaption strong").all_text_contents() == [
+        "Diagnosis", "Smallest example found", "Repeat it", "Error against the budget", "Where the error lies",
+        "Error by layer, forward", "Error by layer, backward", "Error by rank",
+    ]  # fmt: skip
+    assert result.locator(".by-forward .first").get_attribute("title").startswith("layers.2.up: output")
+    expect(result.locator(".by-rank .over th")).to_have_text(["rank 1"])
+    result.get_by_role("button", name="Copy").click()
+    expect(result.get_by_role("button")).to_have_text("Copied")
+    (command,) = (each.failure.command for each in gallery.results if each.case == "tiled_kernel")
+    assert page.evaluate("navigator.clipboard.readText()") == command
+    assert opened(page, "ring_cache").locator(".by-step .first").get_attribute("title").startswith("position 8")
+
+
+def test_the_heat_map_paints_the_wrong_rows_and_bars_cross_the_budget_line(show, gallery):
+    result = opened(show(gallery), "tiled_kernel")
+    result.locator(".heat svg").scroll_into_view_if_needed()
+    rows = result.locator(".heat svg").evaluate(
+        """svg => Array.from({length: 22}, (_, row) => {
+            const box = svg.getBoundingClientRect();
+            const hits = document.elementsFromPoint(box.x + 5, box.y + 1 + (box.height - 2) * (row + .5) / 22);
+            return hits.find(hit => hit.matches("path:not(.grid)")).getAttribute("class") >= "h3";
+        })"""
+    )
+    assert rows == [False] * 16 + [True] * 6
+    line = result.locator(".by-rank .axis span").bounding_box()
+    right, wrong = (bar.bounding_box() for bar in result.locator(".by-rank i").all())
+    assert right["x"] + right["width"] < line["x"] + line["width"] / 2 < wrong["x"] + wrong["width"]
+
+
+def test_a_pass_shows_headroom_floor_shapes_and_experts(show, gallery):
+    (stored,) = (result for result in gallery.results if result.case == "scatter")
+    result = opened(show(gallery), "scatter")
+    expect(result.locator(".numbers")).to_contain_text(f"Headroom{1 - stored.budget_used:.0%}")
+    expect(result.locator(".numbers")).to_contain_text(f"Detection floor{stored.detection_floor:.1e}")
+    expect(result.locator(".tried tr").first.locator("td")).to_have_text([str(s["tokens"]) for s in stored.shapes])
+    expect(result.locator(".loads i")).to_have_text([str(count) for count in stored.details["tokens_per_expert"][0]])
+
+
+def test_filters_and_search_narrow_the_matrix_and_the_list(show, gallery):
+    page = show(gallery)
+    page.get_by_label("2 failed").check()
+    page.get_by_label("1 skipped").check()
+    assert cases(page) == ["ring_cache", "tiled_kernel", "flash"]
+    page.get_by_label("Backend", exact=True).select_option("local")
+    assert cases(page) == ["ring_cache", "flash"]
+    expect(page.locator("#matrix tbody tr:visible")).to_have_count(2)
+    page.get_by_role("button", name="Show all").click()
+    expect(page.locator(SHOWN)).to_have_count(10)
+    page.get_by_role("searchbox").fill("RANKS disagree")
+    assert cases(page) == ["tiled_kernel"]
+    page.get_by_role("searchbox").fill("no such thing")
+    expect(page.locator("#shown")).to_contain_text("0 of 10 results match.")
+
+
+def test_the_keyboard_alone_finds_opens_and_closes_a_result(show, gallery):
+    page = show(gallery)
+    page.keyboard.type("/softmax")
+    for _ in range(5):
+        if not page.locator("#matrix a:focus").count():
+            page.keyboard.press("Tab")
+    page.keyboard.press("Enter")
+    expect(page.locator(f"{RESULTS} > summary:focus")).to_contain_text("softmax")
+    expect(page.locator(":target .numbers")).to_be_in_viewport()
+    page.keyboard.press("Enter")
+    expect(page.locator(":target .numbers")).to_be_hidden()
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_text_has_contrast_and_fits_a_phone(show, gallery, scheme):
+    page = show(gallery, color_scheme=scheme, viewport={"width": 360, "height": 740})
+    page.locator("details").evaluate_all("all => all.forEach(details => details.open = true)")
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    assert max(page.locator("#matrix .pill").evaluate_all("ps => ps.map(p => p.getBoundingClientRect().right)")) < 360
+    page_light, faint = page.evaluate(
+        """() => {
+            const pen = new OffscreenCanvas(1, 1).getContext("2d", {willReadFrequently: true});
+            const light = colour => {
+                pen.fillStyle = colour;
+                pen.fillRect(0, 0, 1, 1);
+                const [r, g, b] = [...pen.getImageData(0, 0, 1, 1).data].map(c => ((c / 255 + .055) / 1.055) ** 2.4);
+                return .2126 * r + .7152 * g + .0722 * b + .05;
+            };
+            const behind = node => {
+                const colour = getComputedStyle(node).backgroundColor;
+                return colour === "rgba(0, 0, 0, 0)" ? behind(node.parentElement) : light(colour);
+            };
+            const texts = [...document.querySelectorAll("body :not(script, .loads *)")].filter(n => n.innerText);
+            const contrast = node => Math.abs(Math.log(light(getComputedStyle(node).color) / behind(node)));
+            return [behind(document.body), texts.filter(n => contrast(n) < Math.log(4.5)).map(n => n.innerText)];
+        }"""
+    )
+    assert (page_light > 0.5, faint) == (scheme == "light", [])
+
+
+def test_it_can_be_read_without_javascript(show, gallery):
+    page = show(gallery, java_script_enabled=False)
+    expect(page.locator(".findings").first).to_be_visible()
+    expect(page.get_by_role("searchbox")).to_be_hidden()
+    page.locator(f"{RESULTS} > summary", has_text="softmax").click()
+    expect(page.locator(".numbers:visible")).to_have_count(1)
+
+
+MARKUP = "</script></pre>\"'><img src=x> <mark>é&amp;{{ 1 }}"
+
+
+def marked_up(value, key=None):
+    if isinstance(value, dict):
+        free = key in ("example", "points", "not_checked", "logs", "options", "shapes", "environment")
+        return {name + MARKUP * free: marked_up(item, name) for name, item in value.items()}
+    if isinstance(value, list):
+        return [marked_up(item, key) for item in value]
+    return value + MARKUP if isinstance(value, str) and key != "status" else value
+
+
+@pytest.mark.parametrize("most_plain", [0, pages.MOST_PLAIN])
+def test_users_text_stays_text(show, gallery, monkeypatch, most_plain):
+    monkeypatch.setattr(pages, "MOST_PLAIN", most_plain)
+    extras = {"logs": {"rank 0": ""}, "notes": [""], "options": {"bias": ""}, "details": {MARKUP: [""]}}
+    results = [Result.from_dict(marked_up(result.to_dict() | extras)) for result in gallery.results]
+    one = Report(environment=marked_up(gallery.environment, "environment"), results=results)
+    report = merge({MARKUP: one, "empty" + MARKUP: Report(environment={MARKUP: MARKUP}, results=[])})
+    page = show(report, changes(report.results, [replace(results[0], id=MARKUP)]))
+    page.locator(RESULTS).evaluate_all("all => all.forEach(details => details.open = true)")
+    expect(page.locator(".body")).to_have_count(10)
+    expect(page.locator("img, mark")).to_have_count(0)
+    expect(page.locator(".findings li").first).to_contain_text(MARKUP)
+    page.get_by_role("searchbox").fill(MARKUP)
+    expect(page.locator(SHOWN)).to_have_count(10)
+
+
+def test_a_link_opens_its_result_in_a_large_report_too(show, gallery, monkeypatch):
+    monkeypatch.setattr(pages, "MOST_PLAIN", 1)
+    report = merge({f"job{number:02}": gallery for number in range(12)})
+    page = show(report)
+    page.get_by_label("Job", exact=True).select_option("job07")
+    result = opened(page, "softmax")
+    expect(result.locator("summary").first).to_contain_text("job07")
+    expect(result.locator(".link")).to_contain_text("softmax[local-float32]")
+    link = result.locator(".link").get_attribute("href")
+    assert page.url.endswith(link)
+    later = show(merge({"job07": gallery, "other": gallery}), fragment=link)
+    expect(later.locator(":target .numbers")).to_be_in_viewport()
+
+
+def test_a_baseline_leads_to_the_new_failure(show, gallery):
+    before = [replace(r, status="passed") if r.case == "ring_cache" else r for r in gallery.results]
+    page = show(gallery, changes(gallery.results, before))
+    expect(page.locator("#changes summary")).to_have_text(["New failures 1"])
+    page.locator("#changes a").click()
+    expect(page.locator(":target > summary")).to_contain_text("ring_cache kernels · local · fp32 new")
+
+
+def test_an_empty_or_unfinished_report_says_so(show):
+    page = show(Report(complete=False, environment={}, results=[]))
+    expect(page.locator("h1")).to_have_text("No parity item ran")
+    expect(page.locator("header")).to_contain_text("The run was cut short")
