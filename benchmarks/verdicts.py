@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from benchmarks.catalog import Entry, caches, experts, faults, ranks, rewrites
+from benchmarks.catalog import Entry, caches, experts, faults, ranks, rewrites, wires
 from benchmarks.catalog.rules import RIVALS, verdicts
 from parity.comparisons.expected import Expected
 from parity.dtypes import name_of
@@ -25,8 +25,8 @@ from parity.examples.search import Next, search
 from parity.running.experiment import Experiment, Settings
 from parity.running.trial import Trial
 
-REWRITES = rewrites.REWRITES + ranks.REWRITES + experts.REWRITES + caches.REWRITES
-FAULTS = faults.FAULTS + ranks.FAULTS + experts.FAULTS + caches.FAULTS
+REWRITES = rewrites.REWRITES + ranks.REWRITES + experts.REWRITES + caches.REWRITES + wires.REWRITES
+FAULTS = faults.FAULTS + ranks.FAULTS + experts.FAULTS + caches.FAULTS + wires.FAULTS
 ENTRIES = {entry.name: entry for entry in (*REWRITES, *FAULTS, experts.FLIPS, experts.SCALED_FLIPS)}
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 OURS = "parity"

@@ -18,6 +18,7 @@ SIZES: dict[str, dict[str, Any]] = {
     "llama": ATTENTION,
     "mistral": ATTENTION | {"sliding_window": 4},
     "mamba": {"state_size": 8},
+    "mamba2": {"state_size": 8, "num_heads": 4, "head_dim": 16, "n_groups": 1, "chunk_size": 4},
     "bamba": ATTENTION | MAMBA | {"attn_layer_indices": [1]},
 }
 
@@ -45,10 +46,11 @@ SHAPES: dict[str, Any] = {
     "max_examples": 3,
 }
 RESTART = "Without explicit position ids, each cached step starts again at position 0"
+FORGETS = "A cached step of several tokens scans from a state of zeros"
 
-caches = parity.Suite([tiny("llama"), tiny("mistral"), tiny("mamba")], dtypes=DTYPES, **SHAPES)
+caches = parity.Suite([tiny("llama"), tiny("mistral"), tiny("mamba2")], dtypes=DTYPES, **SHAPES)
 ranks = parity.Suite([tiny("llama", sharded)], backends=[TensorParallel(2)], dtypes=DTYPES, **SHAPES)
-default_positions = parity.Suite([tiny("bamba", known_fault=RESTART)], **SHAPES)
+faults = parity.Suite([tiny("bamba", known_fault=RESTART), tiny("mamba", known_fault=FORGETS)], **SHAPES)
 
 NAME = "distilbert/distilgpt2"
 distilgpt2 = parity.Suite(

@@ -13,7 +13,6 @@ from parity import hf
 from parity.errors import RunError
 from parity.paths import Inputs, leaves
 
-NEW_TOKENS = 4
 _UNEVEN = (2, 3, 1, 5)
 Step = Callable[..., tuple[Any, Any]]
 
@@ -82,6 +81,7 @@ class Prompts:
 
     rows: list[torch.Tensor]
     keyword: str | None
+    new_tokens: int = 4
 
     def inputs(self, ids: torch.Tensor, mask: torch.Tensor | None = None) -> Inputs:
         masks = {} if mask is None else {"attention_mask": mask}
@@ -114,9 +114,9 @@ def generate(target: object, step: Step | None, prompts: Prompts) -> Any:
     """The greedy continuation of each row, by the model's own `generate` unless the case says how to step."""
     ids, mask = prompts.padded()
     if step is None and hf.is_model(target):
-        return hf.generate(target, ids, mask, NEW_TOKENS)
+        return hf.generate(target, ids, mask, prompts.new_tokens)
     step, state, tokens = step_for(target, step), None, []
-    for _ in range(NEW_TOKENS):
+    for _ in range(prompts.new_tokens):
         inputs = prompts.inputs(ids, mask)
         output, state = step(target, state, *inputs.args, **inputs.kwargs)
         ids = per_token(output, tuple(ids.shape))[1][:, -1:].argmax(-1)

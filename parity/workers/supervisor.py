@@ -17,6 +17,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+import psutil
+
 from parity.errors import RunError, is_plumbing
 from parity.workers import channel, plain, shipping
 from parity.workers.deadline import RAISE_THE_LIMIT
@@ -25,6 +27,7 @@ from parity.workers.launcher import START_SECONDS, shared_launcher
 T = TypeVar("T")
 # After one worker fails, how long to wait for a peer whose failure may have been the cause.
 _GRACE_SECONDS = 0.25
+_POLL_SECONDS = 0.5
 _LOG_BYTES = 2**15
 _STACK_FRAMES = 10
 
@@ -124,7 +127,9 @@ class Workers:
             for worker in self._workers:
                 selector.register(worker.connection, selectors.EVENT_READ, worker)
             while selector.get_map() and (left := limit - time.monotonic()) > 0:
-                for key, _ in selector.select(left):
+                if importing and all(_is_stopped(worker.pid) for worker in importing):
+                    importing, limit = set(), min(limit, time.monotonic() + timeout)
+                for key, _ in selector.select(min(left, _POLL_SECONDS)):
                     worker = key.data
                     try:
                         frames = channel.receive(worker.connection)
@@ -165,7 +170,10 @@ class Workers:
             time.sleep(0.02)
             if written:
                 break
-        places = [f"{worker.name} was at:\n{_stack(worker)}" for worker in waiting]
+        places = [
+            f"{w.name} has been stopped by a signal." if _is_stopped(w.pid) else f"{w.name} was at:\n{_stack(w)}"
+            for w in waiting
+        ]
         if not failures:
             done = [worker.name for worker in self._workers if worker not in waiting]
             names = ", ".join(worker.name for worker in waiting)
@@ -211,6 +219,12 @@ class Workers:
     def close(self) -> None:
         self._end()
         shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def _is_stopped(pid: int) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(pid).status() == psutil.STATUS_STOPPED
+    return False
 
 
 def _stamp(file: str) -> tuple[str, int]:

@@ -43,7 +43,7 @@ class Generate:
         held = table(trial.observations, "generated")
         groups = prompts_of(trial.job.inputs, batched=True)
         if held and "in a batch" not in names_in(held):
-            trial.notes.append("No padded batch was generated, because the case has no input named attention_mask.")
+            trial.notes.append("No padded batch was generated: the case or the backend takes no attention_mask.")
         verdicts: dict[object, str | None] = {}
         for name in names_in(held) or ["alone"]:
             prompts = groups[name]
