@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import argparse
 import sys
+import traceback
 from collections.abc import Sequence
 from importlib import import_module, metadata
 
-from parity.errors import ParityError
+from parity.errors import ParityError, RunError
 
-NO_VERDICT = 2
+PASSED, FAILED, NO_VERDICT = 0, 1, 2
 
 # Each is a module of this package with `add_arguments(parser)` and `run(arguments) -> int`. None of them may import
 # torch before `run`, so that help and mistakes in the arguments come at once.
 _COMMANDS = {
+    "check": "check a transformers causal LM against its eager form",
     "backends": "say which backends can run here, and what the others lack",
     "report": "merge reports into one page, with a Markdown summary and what changed since a baseline",
 }
@@ -36,10 +38,18 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    argv = list(sys.argv[1:] if argv is None else argv)
+    arguments = _parser().parse_args(argv, argparse.Namespace(argv=argv))
     try:
         status: int = arguments.run(arguments)
     except ParityError as error:
-        print(f"parity: {error}", file=sys.stderr)
-        return NO_VERDICT
-    return status
+        print(f"parity: {error.reason if isinstance(error, RunError) else error}", file=sys.stderr)
+    except KeyboardInterrupt:
+        print("parity: interrupted", file=sys.stderr)
+    except Exception:
+        # Python would exit with 1, which a script takes for a verdict on the model.
+        traceback.print_exc()
+        print("parity: this is a bug in parity, and says nothing about the model.", file=sys.stderr)
+    else:
+        return status
+    return NO_VERDICT

@@ -1,8 +1,9 @@
-"""The pytest plugin. It imports neither torch nor Hypothesis: a test file that declares a suite has done that."""
+"""The pytest plugin. It imports neither torch nor Hypothesis until it meets a suite."""
 
 from __future__ import annotations
 
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -20,10 +21,18 @@ def pytest_configure(config: pytest.Config) -> None:
     config.pluginmanager.register(Reporter(config), "parity-reporter")
 
 
+def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
+    if not file_path.name.lower().endswith(".parity.toml"):
+        return None
+    from parity.plugin.items import TomlFile
+
+    return TomlFile.from_parent(parent, path=file_path)
+
+
 def pytest_pycollect_makeitem(collector: pytest.Collector, name: str, obj: object) -> pytest.Collector | None:
     suites = sys.modules.get("parity.suite.suite")
     if suites is None or not issubclass(type(obj), suites.Suite):
         return None
     from parity.plugin.items import SuiteCollector
 
-    return SuiteCollector.from_parent(collector, name=name, suite=obj)
+    return SuiteCollector.from_parent(collector, name=name, suites=[obj])

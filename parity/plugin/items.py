@@ -7,7 +7,7 @@ import os
 import shlex
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,20 +15,37 @@ import pytest
 import torch
 
 from parity.dtypes import name_of
-from parity.errors import ParityError, ParityFailure
+from parity.errors import InvalidArgument, ParityError, ParityFailure
 from parity.plugin.options import OPTIONS
 from parity.plugin.session import RESULT
+from parity.recipes.experiment import ModelExperiment
+from parity.recipes.models import ModelCase
+from parity.recipes.toml import load_suites
 from parity.running.experiment import Experiment, Settings, option_text
 from parity.suite.suite import Suite
 
 
+class TomlFile(pytest.File):
+    def collect(self) -> Iterator[SuiteCollector]:
+        try:
+            named = load_suites(self.path)
+        except InvalidArgument as error:
+            raise self.CollectError(str(error)) from None
+        for name, suites in named.items():
+            yield SuiteCollector.from_parent(self, name=name.replace("::", ":"), suites=suites)
+
+
 class SuiteCollector(pytest.Collector):
-    def __init__(self, *, suite: Suite, **kwargs: Any) -> None:
+    def __init__(self, *, suites: Sequence[Suite], **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.suite = suite
+        self.suites = suites
 
     def collect(self) -> Iterator[SuiteItem]:
-        suite, names = self.suite, Counter[tuple[str, str]]()
+        names = Counter[tuple[str, str]]()
+        for suite in self.suites:
+            yield from self._items(suite, names)
+
+    def _items(self, suite: Suite, names: Counter[tuple[str, str]]) -> Iterator[SuiteItem]:
         for case, backend, dtype, point in itertools.product(
             suite.cases, suite.backends, suite.dtypes, suite.grid_points()
         ):
@@ -37,7 +54,8 @@ class SuiteCollector(pytest.Collector):
             options = "-".join([backend.label, name_of(dtype), *values])
             names[title, options] += 1
             name = f"{title}[{options}{f'-{names[title, options]}' * (names[title, options] > 1)}]".replace("::", ":")
-            experiment = Experiment(f"{self.nodeid}::{name}", self.name, case, backend, dtype, point)
+            kind = ModelExperiment if isinstance(case, ModelCase) else Experiment
+            experiment = kind(f"{self.nodeid}::{name}", self.name, case, backend, dtype, point)
             # Only an id that is given whole is split at its bracket, as those in the cache of --lf are.
             yield SuiteItem.from_parent(self, name=name, nodeid=experiment.id, suite=suite, experiment=experiment)
 

@@ -1,0 +1,110 @@
+"""`parity check`: its arguments. `checking` does the work, and is imported only once those are sound."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import math
+import random
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from parity.errors import InvalidArgument
+from parity.recipes.options import READERS, Recipe, count
+
+_CANDIDATE = {
+    "candidate": ("OTHER_MODEL", "a converted checkpoint, which runs with its own weights"),
+    "backend": ("NAME", "where it runs (default: local); `parity backends` lists them"),
+    "world_size": ("N", "how many ranks or servers"),
+    "dtype": ("DTYPE", "dtypes to check beside float32, such as bf16"),
+    "device": ("DEVICE", "a torch device, such as cuda"),
+    "attn": ("NAME", "an attention implementation, such as sdpa or flash_attention_2"),
+    "experts": ("NAME", "an implementation of the experts, such as batched_mm"),
+    "compile": (None, "run it through torch.compile"),
+    "python": ("PATH", "run it in this interpreter, with the torch and transformers that it has"),
+}
+_BOTH = {
+    "tiny": (None, "shrink the config and draw the weights; MODEL may then be a model type, such as llama"),
+    "set": ("NAME=VALUE", "change a field of the config; may be repeated"),
+    "trust_remote_code": (None, "run the code that comes with the model"),
+    "checks": ("LIST", "some of forward,backward,decode,generate (default: all that apply)"),
+    "seq": ("N", f"the longest sequence (default: {Recipe.seq})"),
+}
+_REPEATABLE = ("backend", "world_size", "dtype", "checks", "set")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", nargs="+", metavar="MODEL", help="a causal LM: its name on the hub, or its folder")
+    for title, options in (("the candidate", _CANDIDATE), ("both sides", _BOTH)):
+        group = parser.add_argument_group(title)
+        for name, (metavar, text) in options.items():
+            flag = f"--{name.replace('_', '-')}"
+            if metavar is None:
+                group.add_argument(flag, action="store_true", help=text)
+            else:
+                group.add_argument(
+                    flag, metavar=metavar, help=text, action="append" if name in _REPEATABLE else "store"
+                )
+    group = parser.add_argument_group("the run")
+
+    def add(name: str, metavar: str, read: Callable[[str], Any], default: Any, text: str) -> None:
+        # Results tell of these by their names in pytest.
+        flags = f"--{name}", f"--parity-{name}"
+        group.add_argument(*flags, metavar=metavar, type=_explaining(read), default=default, help=text)
+
+    add("report", "DIR", Path, Path("parity-report"), "where to write the report (default: %(default)s)")
+    add("examples", "N", count, Recipe.max_examples, "how many to draw, beside two fixed ones (default: %(default)s)")
+    add("seed", "SEED", _seed, 0, "a whole number, or 'random' (default: 0)")
+    add("timeout", "SECONDS", _seconds, 900.0, "the limit for each step of the candidate (default: 900)")
+    add("replay", "EXAMPLE", str, None, "run only this example: a bundle's path, or sizes as in batch=1,seq=3,seed=7")
+
+
+def _explaining(read: Callable[[str], Any]) -> Callable[[str], Any]:
+    def convert(text: str) -> Any:
+        try:
+            return read(text)
+        except InvalidArgument as error:
+            raise argparse.ArgumentTypeError(f"{text!r} will not do. {error}") from None
+
+    return convert
+
+
+def _seed(text: str) -> int:
+    seed = random.SystemRandom().randrange(10**6) if text.lower() == "random" else count(text)
+    if seed >= 2**32:
+        raise InvalidArgument("Give a number below 2**32.")
+    return seed
+
+
+def _seconds(text: str) -> float:
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds < 1e6:
+        raise InvalidArgument("Give a number of seconds, above 0 and below a million.")
+    return seconds
+
+
+def recipe_of(arguments: argparse.Namespace) -> Recipe:
+    values = {}
+    for name in ("model", *_CANDIDATE, *_BOTH):
+        given = getattr(arguments, name)
+        try:
+            if given is not None:
+                values[name] = READERS[name](given)
+        except InvalidArgument as error:
+            option = "MODEL" if name == "model" else f"--{name.replace('_', '-')}"
+            shown = ",".join(given) if isinstance(given, list) else given
+            raise InvalidArgument(f"{option} is {shown!r}. {error}") from None
+    recipe = Recipe(**values, max_examples=arguments.examples)
+    # Faults of a few percent hide in half precision's rounding.
+    return dataclasses.replace(recipe, dtype=tuple(dict.fromkeys(["float32", *recipe.dtype])))
+
+
+def run(arguments: argparse.Namespace) -> int:
+    recipe = recipe_of(arguments)
+    from parity.cli.checking import check
+
+    return check(recipe, arguments)

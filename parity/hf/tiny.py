@@ -1,0 +1,85 @@
+"""The smallest config that is still a model's architecture, found by proposing sizes and trying them."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from parity.errors import InvalidArgument
+from parity.hf.loading import headline
+from parity.hf.sizes import Fields, Target, depth_of, narrowed, shallower
+
+# Heads and their size. Larger ones are for configs whose sizes stand in ratios that the smaller cannot keep.
+_PROPOSALS = ((4, 16), (4, 32), (8, 16), (8, 64), (16, 64))
+_MOST_PARAMETERS = 30_000_000
+_MOST_TRIES = 4
+
+Build = Callable[[Fields], Any]
+
+
+def shrunk(fields: Fields, build: Build, parts: int) -> Fields:
+    """Small sizes for the config `fields`, with every kind of layer that it has and at least `parts` layers.
+
+    `build` makes a model of such fields.
+    """
+    problems = []
+    for (heads, size), halving in itertools.product(_PROPOSALS, (False, True)):
+        try:
+            return _fewest_layers(narrowed(fields, Target(heads, size, parts, halving)), build, max(2, parts))
+        except Exception as error:
+            problems.append(error)
+    raise InvalidArgument(
+        f"no tiny form of it could be built and run ({headline(problems[0])}). Give the sizes at fault with "
+        "--set NAME=VALUE, or check it at its full size."
+    )
+
+
+def _fewest_layers(fields: Fields, build: Build, least: int) -> Fields:
+    def sketch(fields: Fields) -> Any:
+        with torch.device("meta"):
+            return build(fields)
+
+    full, wanted, problems = depth_of(fields), _kinds_of_layer(sketch(fields)), list[Exception]()
+    for depth in range(min(least, full), full + 1):
+        fewer = shallower(fields, depth)
+        try:
+            model = sketch(fewer)
+        except Exception:  # Its pattern of layers needs more of them. At the full depth it was built above.
+            continue
+        if not wanted <= _kinds_of_layer(model):
+            continue
+        if (count := sum(parameter.numel() for parameter in model.parameters())) > _MOST_PARAMETERS:
+            name = max(model.named_parameters(), key=lambda named: named[1].numel())[0]
+            raise InvalidArgument(f"it still has {count:,} parameters, and {name} is the largest")
+        try:
+            with torch.no_grad():
+                build(fewer).eval()(input_ids=torch.arange(3, 15).view(1, -1), use_cache=False)
+        except Exception as error:
+            problems.append(error)
+            if len(problems) == _MOST_TRIES:
+                break
+        else:
+            return fewer
+    raise problems[0]
+
+
+def _kinds_of_layer(model: nn.Module) -> set[object]:
+    """What tells layers apart: their modules, those modules' switches, and their types in the config."""
+    stacks = [m for m in model.modules() if isinstance(m, nn.ModuleList) and any(any(c.children()) for c in m)]
+    kinds: set[object] = {
+        frozenset(
+            (re.sub(r"\d+", "", name), type(module), key, value)
+            for name, module in layer.named_modules()
+            for key, value in vars(module).items()
+            if isinstance(value, bool | str | None)
+        )
+        for stack in stacks
+        for layer in stack
+    }
+    config: Any = model.config
+    return kinds | set(getattr(config.get_text_config(decoder=True), "layer_types", None) or ())

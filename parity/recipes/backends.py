@@ -1,0 +1,56 @@
+"""Backends by their entry points. Options reach them by the names of their constructors' parameters."""
+
+from __future__ import annotations
+
+import inspect
+from importlib import metadata
+from typing import Any
+
+from parity.errors import InvalidArgument
+from parity.hf.loading import headline
+from parity.recipes.elsewhere import Elsewhere
+from parity.recipes.options import Placement
+from parity.running.backend import Backend
+from parity.running.local import Local
+
+
+def backend_class(name: str) -> type[Backend]:
+    entry = metadata.entry_points(group="parity.backends")[name]
+    try:
+        kind: type[Backend] = entry.load()
+    except Exception as error:
+        package = entry.dist.name if entry.dist else entry.module
+        raise InvalidArgument(
+            f"The backend {name} cannot be imported ({headline(error)}). Install {package} again, with what it needs."
+        ) from None
+    return kind
+
+
+def backends_of(placement: Placement, **wishes: Any) -> list[Backend]:
+    """Each option goes to the backends that take it, and one that none takes is refused. `wishes` may go unheard."""
+    kinds = [backend_class(name) for name in placement.backend]
+    kinds = [Elsewhere if kind is Local and placement.python else kind for kind in kinds]
+    accepted = {kind: inspect.signature(kind).parameters for kind in kinds}
+    given = {name: getattr(placement, name) for name in ("world_size", "device", "python") if getattr(placement, name)}
+    for name, value in given.items():
+        # A list of backends may well mix those with ranks and those without, but a device left out misleads.
+        deaf = [kind.name for kind in kinds if name not in accepted[kind]]
+        if deaf and (name != "world_size" or (len(deaf) == len(kinds) and value != (1,))):
+            raise InvalidArgument(
+                f"The backend {deaf[0]} cannot honour --{name.replace('_', '-')}. Leave it out, or choose a backend "
+                "that takes it: `parity backends` lists each one's options."
+            )
+    backends = []
+    for kind in kinds:
+        options = {name: value for name, value in (wishes | given).items() if name in accepted[kind]}
+        for size in options.pop("world_size", [None]):
+            try:
+                backends.append(kind(**options, **({} if size is None else {"world_size": size})))
+            except TypeError as error:
+                raise InvalidArgument(f"The backend {kind.name} can be set up only in Python: {error}.") from None
+    return backends
+
+
+def options_of(kind: type[Backend]) -> list[str]:
+    accepted = {*inspect.signature(kind).parameters, *["python"] * (kind is Local)}
+    return [name for name in ("world_size", "device", "python") if name in accepted]

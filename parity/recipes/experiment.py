@@ -1,0 +1,164 @@
+"""A run of a named model: what is refused before it, and what is added to its result after it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import psutil
+import torch
+
+from parity.dtypes import name_of
+from parity.errors import InvalidArgument, Skip
+from parity.hf.checkpoint import EAGER, Outline
+from parity.hf.conversion import differences
+from parity.hf.loading import headline, quietly
+from parity.hf.stepping import looks_ahead
+from parity.recipes.elsewhere import Elsewhere
+from parity.recipes.models import DefaultChecks, ModelCase
+from parity.results.model import Failure, Finding, Result
+from parity.results.text import listing
+from parity.running.experiment import Experiment, Settings
+from parity.running.local import Local
+from parity.suite.case import STEPPING
+from parity.suite.suite import Suite
+from parity.values.seeds import seeded
+
+# Peak bytes per parameter, without and with a backward pass: both sides, and the reference's float64 twin.
+_FORWARD_BYTES, _BACKWARD_BYTES = 20, 60
+
+
+class ModelExperiment(Experiment):
+    case: ModelCase
+    _outline: Outline | None = None
+    _cacheless: tuple[str, ...] = ()
+
+    def prepare(self) -> Outline:
+        """Raise for what cannot be checked as asked. Weights are fetched last, and outside any time limit."""
+        if self._outline is not None:
+            return self._outline
+        backend, candidate = self.backend, self.case.candidate
+        if why := backend.unavailable():
+            raise Skip(f"The backend {backend.name} cannot run here: {why}")
+        if self.dtype not in backend.dtypes:
+            raise Skip(f"The backend {backend.name} has no {name_of(self.dtype)}. Choose another dtype.")
+        original = self.case.reference.checkpoint.outline(**EAGER)
+        # Only the other environment knows which kernels it has.
+        outline = candidate.checkpoint.outline(**({} if isinstance(backend, Elsewhere) else candidate.kernels))
+        self._require_suited(outline)
+        self._settle_checks(outline)
+        self._require_memory(original)
+        self._require_sound()
+        self._outline = outline
+        return outline
+
+    def _require_suited(self, outline: Outline) -> None:
+        backend, kind = self.backend, outline.architecture
+        if outline.experts is None and (backend.crowds_tokens or self.case.candidate.experts):
+            option = f"--backend {backend.name}" if backend.crowds_tokens else "--experts"
+            raise InvalidArgument(f"{kind} has no experts, so {option} would check nothing of its own. Leave it out.")
+        if "mesh" in backend.offers and (axis := "ep" if backend.crowds_tokens else "tp") not in outline.plans:
+            raise InvalidArgument(
+                f"transformers has no {axis} plan for {kind}, so each rank would run the whole model. Shard it in a "
+                "suite of your own, or choose another backend."
+            )
+
+    def _settle_checks(self, outline: Outline) -> None:
+        checks = self.case.checks or ()
+        if isinstance(checks, DefaultChecks):
+            self._cacheless = () if outline.has_cache else ("decode",)
+            self.case = replace(self.case, checks=[check for check in checks if check not in self._cacheless])
+        elif "decode" in checks and not outline.has_cache:
+            raise InvalidArgument(f"{outline.architecture} has no cache, so it cannot decode. Leave that check out.")
+
+    def _require_memory(self, outline: Outline) -> None:
+        backward, room = "backward" in self.checks, psutil.virtual_memory().available
+        needed = outline.parameters * (_BACKWARD_BYTES if backward else _FORWARD_BYTES)
+        if needed > room:
+            lighter = " --checks forward,decode,generate," * (outline.parameters * _FORWARD_BYTES < room)
+            raise InvalidArgument(
+                f"{self.case.reference.checkpoint.name} has {outline.parameters:,} parameters, so checking it takes "
+                f"about {needed / 1e9:,.0f} GB of memory, and {room / 1e9:,.0f} GB are free. Use{lighter} --tiny, or "
+                "its first layers only, as with --set num_hidden_layers=2."
+            )
+
+    def _require_sound(self) -> None:
+        original, converted = self.case.reference.checkpoint, self.case.candidate.checkpoint
+        self.case.inputs(batch=1, seq=1, padding=0, seed=0)
+        if converted != original:
+            converted.load(torch.float32, **EAGER)
+            if converted.vocab < original.vocab:
+                raise InvalidArgument(
+                    f"{converted.name} has {converted.vocab} tokens, and {original.name} has {original.vocab}. The "
+                    "candidate must be a conversion of the same model."
+                )
+        with seeded(0), quietly():
+            model = self.case.reference(torch.float32)
+            try:
+                acausal = looks_ahead(model, original.vocab)
+            except Exception as error:
+                raise InvalidArgument(f"{original.name} cannot run on token ids alone. {headline(error)}") from None
+        if acausal and STEPPING & {*self.checks}:
+            fix = "--set is_decoder=true, or " * (getattr(model.config, "is_decoder", None) is False)
+            raise InvalidArgument(
+                f"{original.name} is not causal: a token changes the logits before it, so it cannot be decoded step "
+                f"by step. Use {fix}--checks forward,backward."
+            )
+
+    def run_suite(self, suite: Suite, settings: Settings) -> Result:
+        try:
+            outline = self.prepare()
+        except (Skip, InvalidArgument) as error:
+            self.backend.finish()
+            return replace(
+                self.blank_result(), status="skipped" if isinstance(error, Skip) else "error", reason=str(error)
+            )
+        with quietly():
+            result = super().run_suite(suite, settings)
+        self._describe(result, outline)
+        if self.case.candidate.checkpoint != self.case.reference.checkpoint and result.status in ("passed", "failed"):
+            self._add_differences(result)
+        return result
+
+    def _describe(self, result: Result, outline: Outline) -> None:
+        candidate = self.case.candidate
+        result.details |= {"architecture": outline.architecture, "parameters": outline.parameters}
+        result.not_checked |= dict.fromkeys(self._cacheless, f"{outline.architecture} has no cache")
+        notes = []
+        if candidate.checkpoint.tiny:
+            notes.append(f"A tiny {outline.architecture} with drawn weights: {outline.layers} layers.")
+        if self.case.inputs.text is None and not candidate.checkpoint.tiny:
+            notes.append("Token ids were drawn, since the model has no tokenizer that fits it.")
+        if not isinstance(self.backend, Elsewhere):
+            result.details |= {"attention": outline.attention} | (
+                {"experts": outline.experts} if outline.experts else {}
+            )
+        if self._is_the_reference(outline):
+            own = "Only the cache was put to the test." if STEPPING & {*self.checks} else "Nothing was put to the test."
+            notes.append(f"The candidate is eager too, so its full passes run the reference's own code. {own}")
+            if result.passed and not STEPPING & {*self.checks}:
+                result.status, result.reason = "inconclusive", f"{notes.pop()} Add a check or an option that differs."
+        result.notes[:0] = notes
+
+    def _is_the_reference(self, outline: Outline) -> bool:
+        backend, candidate = self.backend, self.case.candidate
+        here = isinstance(backend, Local) and backend.details().get("device", "cpu") == "cpu"
+        same = candidate.checkpoint == self.case.reference.checkpoint and not candidate.compile
+        return here and same and {outline.attention, outline.experts} <= {"eager", None}
+
+    def _add_differences(self, result: Result) -> None:
+        """A weight that no example reached, such as a rare expert's, can be wrong too."""
+        found = differences(self.case.reference.checkpoint, self.case.candidate.checkpoint)
+        groups: dict[str, list[str]] = {}
+        for difference in sorted(found, key=lambda difference: not difference.fault):
+            groups.setdefault(difference.how, []).append(difference.weight)
+        texts = [
+            f"In the candidate's checkpoint, {'each of ' * (len(names) > 1)}{listing(names)} {how}."
+            for how, names in groups.items()
+        ]
+        if result.passed and any(difference.fault for difference in found):
+            result.status, result.failure = "failed", Failure()
+            result.reason = "No example showed it, but the candidate's weights are wrong."
+        if result.failure is None:
+            result.notes[:0] = [f"{text} No example showed an effect of that." for text in texts]
+        else:
+            result.failure.findings[:0] = [Finding("weights", text) for text in texts]

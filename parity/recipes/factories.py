@@ -1,0 +1,128 @@
+"""A case in a TOML file that names its factories as `module:function`."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import importlib
+import re
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from parity.errors import InvalidArgument, suggest
+from parity.hf.loading import headline
+from parity.recipes.backends import backends_of
+from parity.recipes.options import READERS, Placement, count, one_of, several, switch, text
+from parity.suite import inputs
+from parity.suite.case import CHECK_NAMES, Case
+from parity.suite.dims import Dim
+from parity.suite.suite import Suite
+
+_SPECS: dict[str, Callable[..., inputs.Spec]] = {
+    spec.__name__: spec for spec in (inputs.normal, inputs.uniform, inputs.token_ids, inputs.padding_mask)
+}
+_PLACEMENT = ("backend", "world_size", "device", "dtype")
+_SUITE = ("dims", "grid", "examples", "max_examples")
+
+
+def readers(folder: Path) -> dict[str, Callable[[Any], Any]]:
+    """Modules are looked for in `folder` first."""
+    function = functools.partial(_function, folder=folder)
+    return {
+        "name": text,
+        "reference": function,
+        "candidate": function,
+        "inputs": functools.partial(_inputs, folder=folder),
+        "weights": lambda value: value if isinstance(value, Mapping) else function(value),
+        "call": function,
+        "step": function,
+        "checks": several(one_of("check", lambda: CHECK_NAMES)),
+        "train": switch,
+        "ignore": several(text, split=False),
+        "known_fault": text,
+        "dims": lambda value: {name: _dim(sizes) for name, sizes in _table(value).items()},
+        "grid": _table,
+        "examples": lambda value: [_table(one) for one in (value if isinstance(value, list) else [value])],
+        "max_examples": count,
+        **{key: READERS[key] for key in _PLACEMENT},
+    }
+
+
+def factory_suite(values: Mapping[str, Any]) -> Suite:
+    if lacking := [key for key in ("reference", "candidate", "inputs") if key not in values]:
+        raise InvalidArgument(f"A case with factories needs {' and '.join(lacking)} too.")
+    placement = Placement(**{key: values[key] for key in _PLACEMENT if key in values})
+    options = {field.name: values[field.name] for field in dataclasses.fields(Case) if field.name in values}
+    options["name"] = getattr(values["candidate"], "__name__", "candidate")
+    return Suite(
+        [Case(**options)],
+        backends=backends_of(placement),
+        dtypes=placement.dtype,
+        **{key: values[key] for key in _SUITE if key in values},
+    )
+
+
+def _table(value: object) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping):
+        raise InvalidArgument("Give a table, as in { name = value }.")
+    return value
+
+
+def _dim(sizes: object) -> object:
+    if isinstance(sizes, list) and len(sizes) == 2:
+        return tuple(sizes)
+    if isinstance(sizes, Mapping) and sizes.keys() == {"values"}:
+        return sizes["values"]
+    if isinstance(sizes, Mapping) and {"low", "high"} <= sizes.keys() <= {"low", "high", "multiple_of"}:
+        factors = sizes.get("multiple_of", 1)
+        return Dim(sizes["low"], sizes["high"], multiple_of=tuple(factors) if isinstance(factors, list) else factors)
+    if type(sizes) is int:
+        return sizes
+    raise InvalidArgument(
+        f"{sizes!r} is no dim. Give a size, [low, high], {{ low = 8, high = 64, multiple_of = 8 }} or "
+        "{ values = [1, 5, 9] }."
+    )
+
+
+def _inputs(value: object, folder: Path) -> object:
+    if isinstance(value, list):
+        return tuple(map(_spec, value))
+    if isinstance(value, Mapping):
+        return {name: _spec(one) for name, one in value.items()}
+    return _function(value, folder) if ":" in str(value) else _spec(value)
+
+
+def _spec(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    if not (call := re.fullmatch(r"\s*(\w+)\s*\((.*)\)\s*", value)):
+        raise InvalidArgument('Give a kind and a shape, as in "normal(batch seq hidden)", or "module:function".')
+    return _SPECS[one_of("kind of input", lambda: _SPECS)(call[1])](call[2])
+
+
+def _function(value: object, folder: Path) -> Any:
+    home, _, name = (part.strip() for part in text(value).rpartition(":"))
+    home = home.removesuffix(".py").replace("/", ".")
+    if not all(part.isidentifier() for part in (*home.split("."), *name.split("."))):
+        raise InvalidArgument('Give "module:function", such as "layers:fused_norm".')
+    # It stays there, as pytest leaves a test file's folder, since ranks import the module too.
+    if str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
+    importlib.invalidate_caches()
+    try:
+        found: Any = importlib.import_module(home)
+    except Exception as error:
+        beside = [file.stem for file in sorted(folder.glob("*.py"))]
+        hint = f" {suggest(home, beside)}" if getattr(error, "name", None) == home else ""
+        raise InvalidArgument(f"The module {home} cannot be imported ({headline(error)}).{hint}") from None
+    own = folder.joinpath(*home.split(".")).with_suffix(".py")
+    if own.exists() and not own.samefile(getattr(found, "__file__", None) or folder):
+        raise InvalidArgument(f"Another module named {home} is in use already: {found}. Rename {own}.")
+    for part in name.split("."):
+        if not callable(getattr(found, part, None)):
+            known = [key for key, member in vars(found).items() if callable(member) and not key.startswith("_")]
+            raise InvalidArgument(f"{home} has no function {part!r}. {suggest(part, known)}")
+        found = getattr(found, part)
+    return found

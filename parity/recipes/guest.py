@@ -1,0 +1,60 @@
+"""What runs in the other environment. It imports late, so that it can say what is lacking there."""
+
+from __future__ import annotations
+
+import importlib
+import platform
+import sys
+from typing import Any
+
+from parity.errors import RunError
+
+_loaded: dict[str, Any] = {}
+
+
+def versions(device: str) -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    if tuple(sys.version_info) < (3, 11):
+        raise RunError(f"{sys.executable} is Python {found['python']}, but --python needs 3.11 or later.")
+    for package in ("torch", "transformers"):
+        try:
+            found[package] = str(importlib.import_module(package).__version__)
+        except Exception as error:
+            raise RunError(
+                f"{sys.executable} cannot import {package} ({error}). Install it in that environment."
+            ) from None
+    import torch
+
+    from parity.running.backend import unavailable_device
+
+    if why := unavailable_device(torch.device(device)):
+        raise RunError(f"In {sys.executable}, {why}.")
+    return found
+
+
+def load(described: dict[str, Any], dtype_name: str, seed: int) -> None:
+    from parity.dtypes import resolve
+    from parity.hf.checkpoint import Checkpoint
+    from parity.hf.sides import Candidate
+    from parity.values.seeds import seeded
+
+    candidate = Candidate(Checkpoint(**described.pop("checkpoint")), **described)
+    with seeded(seed):
+        _loaded.update(candidate=candidate, dtype=resolve(dtype_name), model=candidate(None, resolve(dtype_name)))
+
+
+def run(fields: dict[str, Any], inputs: dict[str, Any], device: str) -> dict[str, Any]:
+    import torch
+
+    from parity.dtypes import name_of
+    from parity.hf.sides import logits
+    from parity.observations.execution import Execution
+    from parity.observations.job import Job
+    from parity.observations.subject import Subject
+    from parity.paths import Inputs
+    from parity.suite.case import Case
+
+    case = Case("elsewhere", _loaded["candidate"], _loaded["candidate"], inputs, call=logits)
+    job = Job(case=case, dtype=_loaded["dtype"], inputs=Inputs((), inputs), **fields)
+    observation = Execution(Subject(_loaded.pop("model")), job, device=torch.device(device)).run()
+    return vars(observation) | {"dtypes": [name_of(dtype) for dtype in observation.dtypes]}

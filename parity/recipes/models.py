@@ -1,0 +1,95 @@
+"""From a recipe to a suite of causal LMs."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+
+from parity.errors import InvalidArgument
+from parity.hf.checkpoint import Checkpoint
+from parity.hf.sides import Candidate, Prompts, Reference, logits
+from parity.recipes.backends import backends_of
+from parity.recipes.options import MODEL_CHECKS, Recipe
+from parity.running.backend import Backend
+from parity.suite.case import Case
+from parity.suite.suite import Suite
+
+# Ranks start sooner from a process that has imported this.
+_PRELOAD = ("transformers.modeling_utils", "transformers.models.auto.modeling_auto")
+
+
+class ModelCase(Case):
+    """`ModelExperiment` looks closer at these before and after their run."""
+
+    reference: Reference
+    candidate: Candidate
+
+
+class DefaultChecks(tuple[str, ...]):
+    """Checks that nobody asked for by name, so that one which a model cannot do is left out and is no error."""
+
+
+def model_suite(recipe: Recipe) -> Suite:
+    """This reads no model, so that collecting a file of them is quick and needs no network."""
+    if recipe.tiny and recipe.candidate:
+        raise InvalidArgument("--tiny draws its own weights, so it would not look at those of --candidate. Drop one.")
+    if recipe.candidate and len(recipe.model) > 1:
+        raise InvalidArgument("A candidate is the conversion of one model. Give each pair a case of its own.")
+    backends = backends_of(recipe, preload=_PRELOAD)
+    for backend in backends:
+        _require_honoured(recipe, backend)
+    parts = math.lcm(*(backend.sizes.get("world_size", 1) for backend in backends))
+    seq = recipe.seq
+    return Suite(
+        [_case(recipe, model, parts) for model in recipe.model],
+        dims={"batch": (1, 3), "seq": (1, seq), "padding": (0, seq - 1)},
+        # Kernels take one path where there is a mask and another where there is none.
+        examples=[{"batch": 1, "seq": seq, "padding": 0}, {"batch": 2, "seq": seq // 2 + 1, "padding": -(-seq // 8)}],
+        backends=backends,
+        dtypes=recipe.dtype,
+        max_examples=recipe.max_examples,
+    )
+
+
+def _require_honoured(recipe: Recipe, backend: Backend) -> None:
+    if not getattr(backend, "runs_modules", True):
+        raise InvalidArgument(
+            f"The backend {backend.name} needs a candidate that was written for it, so it cannot take a model by its "
+            "name. Choose another, or write a suite."
+        )
+    for check in recipe.checks or ():
+        if check not in backend.checks:
+            able = ", ".join(check for check in MODEL_CHECKS if check in backend.checks)
+            raise InvalidArgument(f"The backend {backend.name} cannot do the check {check}. Choose among {able}.")
+
+
+def _case(recipe: Recipe, model: str, parts: int) -> Case:
+    def checkpoint(name: str) -> Checkpoint:
+        return Checkpoint(name, recipe.tiny, recipe.set, recipe.trust_remote_code, parts)
+
+    original = checkpoint(model)
+    converted = checkpoint(recipe.candidate) if recipe.candidate else original
+    # A conversion may rename and rearrange its weights, which leaves no gradients to pair.
+    usual = DefaultChecks(check for check in MODEL_CHECKS if not (recipe.candidate and check == "backward"))
+    words = [
+        f"{_title(recipe.candidate)} against {_title(model)}" if recipe.candidate else _title(model),
+        *["tiny"] * recipe.tiny,
+        *filter(None, [recipe.attn, recipe.experts]),
+        *["compiled"] * recipe.compile,
+    ]
+    return ModelCase(
+        ", ".join(words),
+        Reference(original),
+        Candidate(converted, recipe.attn, recipe.experts, recipe.compile),
+        Prompts(original),
+        checks=recipe.checks or usual,
+        call=logits,
+        redraw=None if recipe.tiny else False,
+        known_fault=recipe.known_fault,
+    )
+
+
+def _title(name: str) -> str:
+    """Ids stay the same wherever a folder of models is checked out."""
+    path = Path(name)
+    return "/".join(path.parts[-2:]).lstrip("/") if path.is_absolute() else name
