@@ -44,7 +44,7 @@ def _describe(name: str) -> Iterator[str]:
     yield f"unavailable: {why}" if why else f"ready{', emulated' * backend.emulated}"
     yield f"checks: {', '.join(backend.checks)}"
     yield f"dtypes: {', '.join(map(name_of, backend.dtypes))}"
-    if getattr(backend, "runs_modules", True):
+    if backend.runs_modules:
         yield " ".join([f"parity check --backend {name}", *(f"[--{o.replace('_', '-')}]" for o in options_of(kind))])
     else:
         yield "It needs a candidate that was written for it, in a suite."

@@ -12,15 +12,16 @@ from unittest import mock
 
 import torch
 
-from parity.errors import RunError
+from parity.errors import RunError, suggest
 from parity.observations.job import Job
 from parity.observations.pieces import Mesh, distributed_like, is_dtensor
 from parity.observations.subject import Subject
+from parity.paths import grad_of, matches
 from parity.suite.case import Case, Side, StateDict
 from parity.suite.factories import asks_for, call_by_name
 from parity.suite.layouts import layout_of
 from parity.values.seeds import seeded
-from parity.values.weights import redrawn, replaceable, to_candidate
+from parity.values.weights import is_blank, redrawn, replaceable, to_candidate
 
 _NORM_STATE = ("running_mean", "running_var", "weight", "bias")
 CPU = torch.device("cpu")
@@ -79,10 +80,15 @@ def survey(job: Job, reference: Subject) -> tuple[set[str], bool]:
             chosen = (
                 replaceable(reference.parameters, other.parameters) if redraw is None else set(names if redraw else ())
             )
-        if chosen:
-            chosen |= {name for name in reference.stored if name.rpartition(".")[2] in _NORM_STATE}
         known[names] = chosen, cached
-    return known[names]
+    chosen, cached = known[names]
+    if chosen or (not names and job.case.redraw is not False):
+        # Whether a buffer is blank may depend on the sizes, so this is asked of each example.
+        buffers = {name: reference.buffers[name] for name in reference.stored if name in reference.buffers}
+        chosen = chosen | {
+            n for n, buffer in buffers.items() if n.rpartition(".")[2] in _NORM_STATE or is_blank(buffer)
+        }
+    return chosen, cached
 
 
 def load_reference(job: Job) -> Subject:
@@ -96,7 +102,7 @@ def load_reference(job: Job) -> Subject:
     with torch.no_grad():
         for name, tensor in {id(t): (name, t) for name, t in reversed(subject.weights().items())}.values():
             if name in chosen and tensor.is_floating_point():
-                tensor.copy_(redrawn(name, tensor, job.seed))
+                tensor.copy_(redrawn(name, tensor, job.seed, buffer=name in subject.buffers))
     _cast(subject, job, "reference")
     if job.weights:
         _copy_in(subject.weights(), job.weights)
@@ -177,7 +183,17 @@ def _load_by_name(subject: Subject, job: Job, mesh: Mesh | None) -> None:
             if value.shape != target.shape:
                 raise RunError(
                     f"The candidate's {name} has the shape {tuple(target.shape)}, but the weight for it has "
-                    f"{tuple(value.shape)}. Convert it with Case(weights=...), or declare its shards with layout=.",
+                    f"{tuple(value.shape)}. Convert it with Case(weights=...), or declare its shards with layout=."
+                    + _idle_layouts(job, list(values)),
                     shrinkable=True,
                 )
             target.copy_(distributed_like(value, target) if is_dtensor(target) else value)
+
+
+def _idle_layouts(job: Job, weights: list[str]) -> str:
+    names = [name for tensor in (*weights, *job.shapes) for name in (tensor, grad_of(tensor))]
+    return "".join(
+        f" layout= names {pattern!r}, which matches no tensor. {suggest(pattern, weights)}"
+        for pattern in job.case.layout
+        if not any(matches(pattern, name) for name in names)
+    )

@@ -16,15 +16,20 @@ from parity.observations.subject import Subject, is_plain
 from parity.paths import Inputs, grad_of, leaves
 
 _CHOOSERS = frozenset({"argmax", "argmin", "argsort", "max", "min", "sort", "topk"})
+_COMPARISONS = frozenset({"lt", "le", "gt", "ge"})
 
 
 class Probe(TorchFunctionMode):
-    """Records the indices that top-k and the like return, and the floating dtypes of all results."""
+    """Records the indices that top-k and the like return, and the floating dtypes of all results.
+
+    A mask that holds the latest such scores against a threshold is a choice too. It is kept as +1 and -1.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self.choices: list[torch.Tensor] = []
         self.dtypes: set[torch.dtype] = set()
+        self._ranked: torch.Size | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -32,9 +37,16 @@ class Probe(TorchFunctionMode):
         if isinstance(last, torch.Tensor):
             if last.is_floating_point():
                 self.dtypes.add(last.dtype)
-            elif getattr(func, "__name__", "") in _CHOOSERS and is_plain(last):
+            elif (name := getattr(func, "__name__", "").strip("_")) in _CHOOSERS and is_plain(last):
                 self.choices.append(last.clone())
+                self._ranked = getattr(args[0], "shape", None) if args else None
+            elif name in _COMPARISONS and is_plain(last) and last.shape == self._ranked and _are_scores(args):
+                self.choices.append(last.to(torch.int8) * 2 - 1)
         return result
+
+
+def _are_scores(operands: tuple[Any, ...]) -> bool:
+    return all(isinstance(operand, torch.Tensor) and operand.is_floating_point() for operand in operands)
 
 
 def module_of(event: str) -> str:

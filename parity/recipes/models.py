@@ -52,7 +52,7 @@ def model_suite(recipe: Recipe) -> Suite:
 
 
 def _require_honoured(recipe: Recipe, backend: Backend) -> None:
-    if not getattr(backend, "runs_modules", True):
+    if not backend.runs_modules:
         raise InvalidArgument(
             f"The backend {backend.name} needs a candidate that was written for it, so it cannot take a model by its "
             "name. Choose another, or write a suite."

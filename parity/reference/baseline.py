@@ -20,6 +20,7 @@ from parity.observations.observation import Observation
 from parity.observations.subject import Subject
 from parity.paths import grad_of, is_grad
 from parity.reference.choices import Choices
+from parity.reference.cuts import Cuts
 from parity.reference.jitter import Jitter
 from parity.reference.padding import padding_masks, token_positions, with_other_padding
 from parity.reference.shadow import Shadow, is_inexact
@@ -107,7 +108,7 @@ class Baseline:
         """`proposals` are the candidate's discrete choices, which the reference is to follow at near-ties."""
         self.reference, self.noise = reference, noise
         self.job = dataclasses.replace(job, checks=tuple(check for check in job.checks if check != "round_trip"))
-        self.choices = Choices(proposals or ())
+        self.choices, self._cuts = Choices(proposals or ()), Cuts(proposals)
         self.draws = 0
         self.notes: list[str] = []
         self.unrepeatable: str | None = None
@@ -198,7 +199,7 @@ class Baseline:
             observation = self._run(lanes, dataclasses.replace(self.noise, autocast=None) if lanes else Noise())
             if lanes and self.noise.autocast:
                 # The near-ties are those of the run under autocast, whose outputs may have other dtypes.
-                self.choices = Choices(self.choices.proposals)
+                self.choices, self._cuts = Choices(self.choices.proposals), Cuts(self.choices.proposals)
                 self._run(lanes, self.noise)
                 observation = self._run(0, Noise())
             return observation
@@ -207,8 +208,9 @@ class Baseline:
 
     def _run(self, lanes: int, noise: Noise) -> Observation:
         jitters = [Jitter(self.job.seed * MOST_DRAWS + self.draws + lane, noise) for lane in range(lanes)]
-        shadow = Shadow(jitters, self.choices, persist=bool(self._narrow))
+        shadow = Shadow(jitters, self.choices, self._cuts, persist=bool(self._narrow))
         self.choices.rewind()
+        self._cuts.rewind()
         with _kernels_without(self._narrow):
             observation = self._observe(self.job, shadow, noise)
         if shadow.narrow and not self._narrow:

@@ -76,7 +76,9 @@ class Jitter:
 
     def transmit(self, values: torch.Tensor) -> torch.Tensor:
         """`values` after the declared wire codec."""
-        size = self._noise.wire * values.nan_to_num(0.0, 0.0, 0.0).abs().square().mean().sqrt()
+        # A float codec errs in proportion to each element, and a quantiser in proportion to them all.
+        squares = values.nan_to_num(0.0, 0.0, 0.0).abs().square()
+        size = self._noise.wire * ((squares + squares.mean()) / 2).sqrt()
         return values + size * torch.randn(values.shape, generator=self._stream()).to(values)
 
     def _stream(self) -> torch.Generator:

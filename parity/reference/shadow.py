@@ -21,6 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from parity.observations.subject import is_plain
 from parity.reference import ops
 from parity.reference.choices import Choices
+from parity.reference.cuts import COMPARISONS, Cuts, Ranking
 from parity.reference.jitter import Jitter
 
 Lanes = list[torch.Tensor]
@@ -64,10 +65,12 @@ class _Twin:
 
 
 class Shadow(TorchDispatchMode):
-    def __init__(self, jitters: Sequence[Jitter], choices: Choices, persist: bool) -> None:
+    def __init__(self, jitters: Sequence[Jitter], choices: Choices, cuts: Cuts, persist: bool) -> None:
         """`persist` says to try narrower dtypes for an op that has no float64 kernel."""
         super().__init__()  # type: ignore[no-untyped-call]
         self.jitters, self._choices, self._persist = jitters, choices, persist
+        self._cuts = cuts
+        self._ranking: Ranking | None = None
         self._twins: weakref.WeakKeyDictionary[torch.UntypedStorage, _Twin] = weakref.WeakKeyDictionary()
         self.numbers: dict[float, list[float]] = {}
         """The lanes of each value that left as a Python number."""
@@ -123,8 +126,10 @@ class Shadow(TorchDispatchMode):
         self._resync(unfollowed)
         if op.name == "_local_scalar_dense" and isinstance(result, float):
             self.numbers[result] = [lane.item() for lane in lanes[id(args[0])]]
-        elif op.name in ops.CHOICES and bound.keys() & {"dim"} and not written:
+        elif op.name in ops.CHOICES and bound.keys() & {"dim"} and not written and id(args[0]) in lanes:
             result = self._choose(op, bound, result, lanes[id(args[0])])
+        elif op.name in COMPARISONS and not written and (mask := self._cut(func, operands, lanes)) is not None:
+            result = mask
         elif op.name == "native_dropout":
             scale = result[1].double() / (1 - bound["p"]) if bound["p"] < 1 else 0.0
             self._store(result[0], [lane * scale for lane in lanes[id(args[0])]])
@@ -144,7 +149,25 @@ class Shadow(TorchDispatchMode):
         along = indices if indices.ndim == bound["self"].ndim else indices.unsqueeze(dim)
         values, *lanes = (source.gather(dim, along).view(indices.shape) for source in (bound["self"], *scores))
         self._store(values, lanes)
+        if values.numel() and bound["self"].ndim:
+            ranked = (
+                tensor.detach().movedim(dim, -1).clone() for tensor in (bound["self"], values.view(along.shape), along)
+            )
+            descending = bound.get("largest", bound.get("descending", op.name.endswith("max")))
+            self._ranking = Ranking(*ranked, dim=dim, descending=descending)  # type: ignore[misc]
         return values, indices
+
+    def _cut(self, func: Any, operands: Lanes, lanes: dict[int, Lanes]) -> torch.Tensor | None:
+        """The result of a comparison, if it is one of scores with a value that their latest ranking returned."""
+        if (ranking := self._ranking) is None or len(operands) != 2 or not all(map(is_inexact, operands)):
+            return None
+        order = 1 if operands[0].numel() >= operands[1].numel() else -1
+        scores, threshold = operands[::order]
+        if (count := ranking.count_above(scores, threshold)) is None:
+            return None
+        return self._cuts.settle(
+            lambda values: func(*(values, threshold)[::order]), ranking, count, threshold, lanes[id(scores)]
+        )
 
     def _follow(self, call: _Call, lanes: dict[int, Lanes]) -> None:
         """Repeat one call in every lane, and keep what it gave."""

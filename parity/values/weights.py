@@ -34,7 +34,16 @@ def _is_constant(value: torch.Tensor) -> bool:
     return value.numel() == 0 or bool((value == value.flatten()[0]).all())
 
 
-def redrawn(name: str, initial: torch.Tensor, seed: int) -> torch.Tensor:
+def is_blank(buffer: torch.Tensor) -> bool:
+    """Whether a stored buffer is filled with one number, for training or a checkpoint to replace.
+
+    Scalars are settings, and a table may be constant by chance where it has one row, as cosines are at position 0.
+    """
+    table = buffer.is_floating_point() and buffer.layout is torch.strided and buffer.ndim > 0 and min(buffer.shape) > 1
+    return table and buffer.element_size() > 1 and _is_constant(buffer) and bool(buffer.isfinite().all())
+
+
+def redrawn(name: str, initial: torch.Tensor, seed: int, buffer: bool = False) -> torch.Tensor:
     """Values that keep activations of order one, and under which no gain is 1 and no bias is 0."""
     wide = torch.promote_types(initial.dtype, torch.float32)
     noise = torch.randn(initial.shape, generator=generator(seed, name), dtype=wide).to(initial.device)
@@ -42,7 +51,8 @@ def redrawn(name: str, initial: torch.Tensor, seed: int) -> torch.Tensor:
     if leaf == "running_var":
         return (_SPREAD * noise).exp()
     if initial.numel() > 1 and _is_constant(initial) and initial.any():
-        return initial * (1 + _SPREAD * noise)
+        # A buffer may be a variance or a divisor, which must keep its sign.
+        return initial * ((_SPREAD * noise).exp() if buffer else 1 + _SPREAD * noise)
     if initial.ndim < 2 or "bias" in leaf:
         return initial + _SPREAD * noise
     # Stacked experts, (experts, out, in), have three dims too, but a convolution's last dims are its small kernel.

@@ -1,0 +1,107 @@
+"""What the reference's side must get right for a fault to show: its drawn buffers, and its thresholds."""
+
+import pytest
+import torch
+from torch import nn
+
+import parity
+from parity_tp import TensorParallel
+
+
+class Corrected(nn.Module):
+    def __init__(self, hidden, fill=0.0, forgets=False):
+        super().__init__()
+        self.fc, self.fill, self.forgets = nn.Linear(hidden, 6), fill, forgets
+        self.register_buffer("correction", torch.full((6,), fill))
+
+    def forward(self, x):
+        correction = self.fill if self.forgets else self.correction
+        return self.fc(x) * correction**0.5 if self.fill else self.fc(x) + correction
+
+
+@pytest.mark.parametrize("fill", [0.0, 1.0])
+@pytest.mark.parametrize(("forgets", "status"), [(False, "passed"), (True, "failed")])
+def test_a_stored_buffer_that_holds_a_constant_is_drawn(run, fill, forgets, status):
+    result = run(lambda hidden: Corrected(hidden, fill), lambda hidden: Corrected(hidden, fill, forgets))
+    assert result.status == status
+
+
+def test_redraw_false_keeps_such_a_buffer(run):
+    assert run(Corrected, lambda hidden: Corrected(hidden, forgets=True), redraw=False).passed
+
+
+def test_a_stored_table_that_is_constant_by_chance_is_kept(run):
+    class Rotated(nn.Module):
+        def __init__(self, rows, hidden, stored=True):
+            super().__init__()
+            self.fc = nn.Linear(hidden, hidden)
+            self.register_buffer("cos", torch.outer(torch.arange(rows), torch.arange(hidden) / 7).cos(), stored)
+
+        def forward(self, x):
+            return self.fc(x) * self.cos
+
+    def computed(rows, hidden):
+        table = Rotated(rows, hidden, stored=False)
+        table.table, table.forward = table._buffers.pop("cos"), lambda x: table.fc(x) * table.table
+        return table
+
+    assert run(Rotated, computed, pinned=[{"rows": 1, "hidden": 4}, {"rows": 3, "hidden": 4}]).passed
+
+
+class Gate(nn.Module):
+    def __init__(self, style="threshold", scale=1.0, wide=False):
+        super().__init__()
+        self.router, self.experts = nn.Linear(32, 16), nn.Linear(32, 16 * 8)
+        self.style, self.scale, self.wide = style, scale, wide
+
+    def forward(self, x):
+        weights = [tensor.float() if self.wide else tensor for tensor in (x, self.router.weight, self.router.bias)]
+        logits = nn.functional.linear(*weights)
+        values, indices = logits.topk(2)
+        dropped = {
+            "threshold": lambda: logits < values[:, -1:],
+            "kept": lambda: ~(values.amin(-1, keepdim=True) <= logits),
+            "scatter": lambda: torch.ones_like(logits, dtype=torch.bool).scatter(1, indices, False),
+            "one too few": lambda: logits <= values[:, -1:],
+        }[self.style]()
+        gates = logits.masked_fill(dropped, -torch.inf).softmax(-1).to(x.dtype)
+        return self.scale * (gates[..., None] * self.experts(x).view(-1, 16, 8)).sum(1)
+
+
+def gated(run, reference="threshold", **options):
+    inputs = parity.normal("300 32", std=1)
+    return run(lambda: Gate(reference), lambda: Gate(**options), inputs, dims={}, dtype=torch.bfloat16, examples=2)
+
+
+@pytest.mark.parametrize("wide", [False, True])
+@pytest.mark.parametrize("style", ["threshold", "kept", "scatter"])
+def test_a_top_k_by_threshold_passes_with_a_tight_budget(run, style, wide):
+    result = gated(run, style=style, wide=wide)
+    assert result.passed
+    assert result.detection_floor < 0.1
+
+
+@pytest.mark.parametrize("reference", ["threshold", "kept"])
+@pytest.mark.parametrize("fault", [{"scale": 1.15}, {"scale": 1.15, "wide": True}, {"style": "one too few"}])
+def test_a_top_k_by_threshold_hides_no_fault(run, reference, fault):
+    assert gated(run, reference, **fault).status == "failed"
+
+
+def test_sorting_integers_that_came_from_a_comparison():
+    def ranked(x):
+        return x.gather(1, (x[..., None] < x[..., None, :]).sum(-1).argsort(-1))
+
+    assert parity.check(ranked, lambda x: ranked(x) * 1.1, args=(torch.randn(3, 5),)).status == "failed"
+
+
+def test_a_misspelled_layout_is_named_when_a_weight_does_not_fit(run):
+    result = run(
+        lambda hidden: nn.Linear(hidden, 8, bias=False),
+        lambda hidden: nn.Linear(hidden, 4, bias=False),
+        layout={"wieght": parity.Sharded(0), "output": parity.Sharded(-1)},
+        backend=TensorParallel(2),
+        examples=1,
+    )
+    assert result.status == "error"
+    assert "layout= names 'wieght', which matches no tensor. Did you mean 'weight'?" in result.reason
+    assert "'output'" not in result.reason
