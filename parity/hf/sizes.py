@@ -29,6 +29,8 @@ _KINDS = {
     "last_layers": r"shared_layers$",
     "layer_index": r"layer_end_index$",
     "window": r"window(_size|_len)?$|chunk_?(size|length)$|^local_attention$|^index_topk$",
+    # An indexer sums rectified heads. With a few, its scores would be zero so often that ties decided its choice.
+    "kept": r"^index(er)?_.*heads$",
     "picks": r"experts_per_tok|^moe_(k|top_?k)$|top_k_experts",
     "picked_groups": r"topk_group",
     "groups": r"^(mamba_)?(n_?groups?|num_expert_group)$",

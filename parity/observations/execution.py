@@ -16,9 +16,9 @@ from parity.observations import stepping
 from parity.observations.job import Job
 from parity.observations.observation import Observation, output_leaves
 from parity.observations.pieces import Mesh, distributed_like, dtensor_piece, is_dtensor
-from parity.observations.probes import Probe, tracing
+from parity.observations.probes import Probe, StepProbe, tracing
 from parity.observations.subject import Subject, is_plain
-from parity.paths import grad_of
+from parity.paths import Inputs, grad_of
 from parity.suite.case import STEPPING, Side, StateDict
 from parity.suite.layouts import layout_of
 from parity.values.inputs import is_mask
@@ -140,21 +140,33 @@ class Execution:
 
     def step(self) -> Observation:
         """Decode and generate, if the job has those checks."""
-        job, target, observation = self.job, self.subject.target, self.observation
-        if not STEPPING & set(job.checks):
-            return observation
-        with torch.no_grad():
-            inputs = job.inputs.map(lambda path, tensor: _copy(self._own_part(path, tensor), self.device))
-            if "decode" in job.checks:
-                for schedule, output in stepping.decode(target, stepping.step_for(target, job.case.step), inputs):
-                    path = next(
-                        (path for path, full in self._outputs.items() if getattr(full, "shape", 0) == output.shape), ""
-                    )
-                    observation.decoded[schedule] = self._export(path, path, output)
-            if "generate" in job.checks:
-                for name, prompts in stepping.prompts_of(inputs, batched=hf.is_model(target)).items():
-                    observation.generated[name] = self._snapshot(stepping.generate(target, job.case.step, prompts))
-        return observation
+        job = self.job
+        if STEPPING & set(job.checks):
+            with torch.no_grad():
+                inputs = job.inputs.map(lambda path, tensor: _copy(self._own_part(path, tensor), self.device))
+                if "decode" in job.checks:
+                    self._decode(inputs)
+                if "generate" in job.checks:
+                    self._generate(inputs)
+        return self.observation
+
+    def _decode(self, inputs: Inputs) -> None:
+        target, observation = self.subject.target, self.observation
+        batch, length = stepping.sequence_of(inputs)[1].shape[:2]
+        with StepProbe(self.job.probe).watching(target, stepping.step_for(target, self.job.case.step)) as (probe, step):
+            for schedule, output in stepping.decode(target, step, inputs):
+                path = next((p for p, full in self._outputs.items() if getattr(full, "shape", 0) == output.shape), "")
+                observation.decoded[schedule] = self._export(path, path, output)
+                if choices := probe.take(batch, stepping.schedules(length)[schedule]):
+                    observation.step_choices[schedule] = choices
+
+    def _generate(self, inputs: Inputs) -> None:
+        target, observation = self.subject.target, self.observation
+        with StepProbe(self.job.probe).watching(target, self.job.case.step) as (probe, step):
+            for name, prompts in stepping.prompts_of(inputs, batched=hf.is_model(target)).items():
+                observation.generated[name] = self._snapshot(stepping.generate(target, step, prompts))
+                if choices := probe.take(len(prompts.rows), [max(map(len, prompts.rows))]):
+                    observation.step_choices[name] = choices
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = self.job.case.caller(self.side)

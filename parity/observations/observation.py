@@ -59,6 +59,8 @@ class Observation:
     """For each routing step, the experts of each token. They must be the reference's, except at near-ties."""
     choices: list[torch.Tensor] = field(default_factory=list)
     """What its calls of top-k and the like returned, when it was probed."""
+    step_choices: dict[str, list[torch.Tensor]] = field(default_factory=dict)
+    """The same for each schedule and group of prompts, as (batch, seq, picks)."""
     trace: dict[str, Any] = field(default_factory=dict)
     dtypes: set[torch.dtype] = field(default_factory=set)
     """The floating dtypes that the candidate was seen to compute in, when it was probed."""

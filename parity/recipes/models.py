@@ -9,8 +9,10 @@ from parity.errors import InvalidArgument
 from parity.hf.checkpoint import Checkpoint
 from parity.hf.sides import Candidate, Prompts, Reference, logits
 from parity.recipes.backends import backends_of
+from parity.recipes.elsewhere import Elsewhere
 from parity.recipes.options import MODEL_CHECKS, Recipe
 from parity.running.backend import Backend
+from parity.running.local import Local
 from parity.suite.case import Case
 from parity.suite.suite import Suite
 
@@ -56,6 +58,11 @@ def _require_honoured(recipe: Recipe, backend: Backend) -> None:
         raise InvalidArgument(
             f"The backend {backend.name} needs a candidate that was written for it, so it cannot take a model by its "
             "name. Choose another, or write a suite."
+        )
+    whole = isinstance(backend, Local | Elsewhere) or "mesh" in backend.offers or backend.crowds_tokens
+    if recipe.compile and not whole:
+        raise InvalidArgument(
+            f"The backend {backend.name} cannot honour --compile, as it may take the model apart. Leave one out."
         )
     for check in recipe.checks or ():
         if check not in backend.checks:

@@ -109,6 +109,8 @@ class Backward:
                 "the candidate has no parameter that is paired with this one by identity, name or value. "
                 "Map it with weights=, or leave it out with ignore=."
             )
+        if tie := next((names for names in trial.observations[0].ties if name in names[1:]), None):
+            return f"the candidate ties this to {tie[0]}, so it has no gradient of its own"
         if not expected.size.peak:
             return (
                 "the candidate has no gradient where the reference has one of zeros. An optimizer skips the first and "
