@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import inspect
-import json
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -18,7 +17,6 @@ import torch
 from parity.errors import InvalidArgument, Skip, suggest
 from parity.hf.loading import headline, import_transformers, pretrained, quietly
 from parity.hf.sizes import Fields, depth_of, kind_of, shallower
-from parity.hf.stepping import cache_name
 from parity.hf.tiny import shrunk
 from parity.results.text import listing
 
@@ -36,7 +34,6 @@ class Outline:
     attention: str
     experts: str | None
     """How its experts are computed. None for a dense model."""
-    has_cache: bool
     plans: frozenset[str]
     """The axes, "tp" and "ep", that transformers knows how to shard it along."""
 
@@ -79,7 +76,10 @@ class Checkpoint:
             with torch.device("meta"), quietly():
                 model = self._build(fields, **options)
         except Exception as error:
-            raise InvalidArgument(f"transformers cannot build {self.name} as asked. {headline(error)}") from None
+            fix = (
+                "Choose another implementation, or leave it out." if options not in ({}, EAGER) else "Check its config."
+            )
+            raise InvalidArgument(f"transformers cannot build {self.name} as asked. {headline(error)}\n{fix}") from None
         routed = any("expert" in name or "router" in name for name, _ in model.named_parameters())
         return Outline(
             architecture=type(model).__name__,
@@ -87,7 +87,6 @@ class Checkpoint:
             layers=depth_of(fields),
             attention=model.config._attn_implementation,
             experts=(getattr(model.config, "_experts_implementation", None) or "eager") if routed else None,
-            has_cache=cache_name(model) is not None,
             plans=frozenset(axis for axis in ("tp", "ep") if _has_plan(model.config, axis)),
         )
 
@@ -216,7 +215,7 @@ def reloaded(model: Any, **options: Any) -> Any:
 
     Only that casts, shards and picks kernels as users get them.
     """
-    config = type(model.config).from_dict(json.loads(model.config.to_json_string(use_diff=False)))
+    config = type(model.config).from_dict(model.config.to_dict())
     with quietly():
         return type(model).from_pretrained(None, config=config, state_dict=model.state_dict(), **options)
 

@@ -28,7 +28,7 @@ _KINDS = {
     "depth": r"^(num|n)_(hidden_|decoder_|encoder_)?(layers?|blocks)$|^(de|en)coder_layers$|^depth$",
     "last_layers": r"shared_layers$",
     "layer_index": r"layer_end_index$",
-    "window": r"window(_size|_len)?$|chunk_?(size|length)$|^local_attention$|^index_topk$",
+    "window": r"window(_size|_len)?$|chunk_(size|length)$|^local_attention$|^index_topk$",
     # An indexer sums rectified heads. With a few, its scores would be zero so often that ties decided its choice.
     "kept": r"^index(er)?_.*heads$",
     "picks": r"experts_per_tok|^moe_(k|top_?k)$|top_k_experts",

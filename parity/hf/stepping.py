@@ -22,15 +22,10 @@ def is_model(target: object) -> bool:
     return transformers is not None and isinstance(getattr(target, "_orig_mod", target), transformers.PreTrainedModel)
 
 
-def cache_name(model: Any) -> str | None:
-    """The argument by which `model` takes its cache, if it has one."""
-    accepted = inspect.signature(getattr(model, "_orig_mod", model).forward).parameters
-    return next((name for name in _CACHE_NAMES if name in accepted), None)
-
-
 def step(model: Any, cache: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
     """One cached call as a user would make it: no positions, and no mask unless there is padding."""
-    name = cache_name(model)
+    accepted = inspect.signature(getattr(model, "_orig_mod", model).forward).parameters
+    name = next((name for name in _CACHE_NAMES if name in accepted), None)
     kwargs.pop("labels", None)
     if kwargs.get("attention_mask") is not None and kwargs["attention_mask"].all():
         del kwargs["attention_mask"]
@@ -52,6 +47,18 @@ def generate(model: Any, ids: torch.Tensor, mask: torch.Tensor | None, count: in
         return model.generate(ids, attention_mask=ids.new_ones(ids.shape) if mask is None else mask)[:, ids.shape[1] :]
     finally:
         model.generation_config = theirs
+
+
+def hands_out_its_cache(model: Any) -> bool:
+    import torch
+
+    try:
+        with torch.no_grad():
+            step(model, None, input_ids=torch.tensor([[1, 2]]))
+    except Exception as error:
+        # Any other error is for the check to report.
+        return not isinstance(error, RunError)
+    return True
 
 
 def looks_ahead(model: Any, vocab: int) -> bool:

@@ -12,7 +12,7 @@ from parity.errors import InvalidArgument, Skip
 from parity.hf.checkpoint import EAGER, Outline
 from parity.hf.conversion import differences
 from parity.hf.loading import headline, quietly
-from parity.hf.stepping import looks_ahead
+from parity.hf.stepping import hands_out_its_cache, looks_ahead
 from parity.recipes.elsewhere import Elsewhere
 from parity.recipes.models import DefaultChecks, ModelCase
 from parity.results.model import Failure, Finding, Result
@@ -30,7 +30,7 @@ _FORWARD_BYTES, _BACKWARD_BYTES = 20, 60
 class ModelExperiment(Experiment):
     case: ModelCase
     _outline: Outline | None = None
-    _cacheless: tuple[str, ...] = ()
+    _cacheless = False
 
     def prepare(self) -> Outline:
         """Raise for what cannot be checked as asked. Weights are fetched last, and outside any time limit."""
@@ -45,7 +45,6 @@ class ModelExperiment(Experiment):
         # Only the other environment knows which kernels it has.
         outline = candidate.checkpoint.outline(**({} if isinstance(backend, Elsewhere) else candidate.kernels))
         self._require_suited(outline)
-        self._settle_checks(outline)
         self._require_memory(original)
         self._require_sound()
         self._outline = outline
@@ -61,14 +60,6 @@ class ModelExperiment(Experiment):
                 f"transformers has no {axis} plan for {kind}, so each rank would run the whole model. Shard it in a "
                 "suite of your own, or choose another backend."
             )
-
-    def _settle_checks(self, outline: Outline) -> None:
-        checks = self.case.checks or ()
-        if isinstance(checks, DefaultChecks):
-            self._cacheless = () if outline.has_cache else ("decode",)
-            self.case = replace(self.case, checks=[check for check in checks if check not in self._cacheless])
-        elif "decode" in checks and not outline.has_cache:
-            raise InvalidArgument(f"{outline.architecture} has no cache, so it cannot decode. Leave that check out.")
 
     def _require_memory(self, outline: Outline) -> None:
         backward, room = "backward" in self.checks, psutil.virtual_memory().available
@@ -97,12 +88,17 @@ class ModelExperiment(Experiment):
                 acausal = looks_ahead(model, original.vocab)
             except Exception as error:
                 raise InvalidArgument(f"{original.name} cannot run on token ids alone. {headline(error)}") from None
+            self._cacheless = "decode" in self.checks and not hands_out_its_cache(model)
         if acausal and STEPPING & {*self.checks}:
             fix = "--set is_decoder=true, or " * (getattr(model.config, "is_decoder", None) is False)
             raise InvalidArgument(
                 f"{original.name} is not causal: a token changes the logits before it, so it cannot be decoded step "
                 f"by step. Use {fix}--checks forward,backward."
             )
+        if self._cacheless and not isinstance(self.case.checks, DefaultChecks):
+            raise InvalidArgument(f"{original.name} returns no cache, so it cannot decode. Leave that check out.")
+        if self._cacheless:
+            self.case = replace(self.case, checks=[check for check in self.checks if check != "decode"])
 
     def run_suite(self, suite: Suite, settings: Settings) -> Result:
         try:
@@ -122,7 +118,8 @@ class ModelExperiment(Experiment):
     def _describe(self, result: Result, outline: Outline) -> None:
         candidate = self.case.candidate
         result.details |= {"architecture": outline.architecture, "parameters": outline.parameters}
-        result.not_checked |= dict.fromkeys(self._cacheless, f"{outline.architecture} has no cache")
+        if self._cacheless:
+            result.not_checked["decode"] = f"{outline.architecture} returns no cache"
         notes = []
         if candidate.checkpoint.tiny:
             notes.append(f"A tiny {outline.architecture} with drawn weights: {outline.layers} layers.")

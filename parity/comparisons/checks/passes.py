@@ -13,6 +13,7 @@ from parity.comparisons.judge import Pair
 from parity.observations.observation import Copy, copies
 from parity.paths import grad_of
 from parity.results.model import Comparison
+from parity.results.text import listing
 from parity.values.weights import renamed, to_reference
 
 if TYPE_CHECKING:
@@ -62,7 +63,10 @@ class Backward:
         reference, held = trial.baseline.observation, table(trial.observations, "input_grads")
         for name in reference.input_grads:
             yield from self._judge(trial, name, name, copies(held, name))
-        grads = self._weight_grads(trial)
+        grads, parameters = self._weight_grads(trial), trial.reference.parameters
+        idle = [n for n in reference.weight_grads if trial.baseline.expected[grad_of(n)] is None]
+        if idle := [name for name in idle if name in parameters and parameters[name].requires_grad]:
+            trial.notes.append(f"The reference gave no gradient to {listing(idle)}.")
         for name in reference.weight_grads:
             # A tied parameter's summed gradient is due under each of its names that the candidate trains.
             aliases = next((names for names in reference.ties if name in names), [name])
