@@ -96,7 +96,7 @@ class Prompts:
             starts = torch.randint(len(self.text), (batch, 1), generator=stream)
             ids = torch.tensor(self.text)[(starts + torch.arange(seq)) % len(self.text)]
         mask = torch.ones_like(ids)
-        mask[-1, : min(padding, seq - 1)] = 0
+        mask[-1, : padding % seq] = 0
         return {"input_ids": ids, "attention_mask": mask}
 
 

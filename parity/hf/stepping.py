@@ -27,8 +27,12 @@ def step(model: Any, cache: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
     accepted = inspect.signature(getattr(model, "_orig_mod", model).forward).parameters
     name = next((name for name in _CACHE_NAMES if name in accepted), None)
     kwargs.pop("labels", None)
-    if kwargs.get("attention_mask") is not None and kwargs["attention_mask"].all():
-        del kwargs["attention_mask"]
+    if (mask := kwargs.pop("attention_mask", None)) is not None:
+        if set(getattr(model.config, "layer_types", None) or ["attention"]) == {"linear_attention"}:
+            # With no layer that attends to earlier tokens, a model takes the mask of the new ones only.
+            tokens = next(value for value in (*args, *kwargs.values()) if getattr(value, "ndim", 0) > 1)
+            mask = mask[:, -tokens.shape[1] :]
+        kwargs |= {} if mask.all() else {"attention_mask": mask}
     output = model(*args, **kwargs, use_cache=True, **({name: cache} if name else {}))
     cache = next((output[key] for key in _CACHE_NAMES if key in output), None)
     if name is None or cache is None:
