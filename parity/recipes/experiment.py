@@ -52,9 +52,8 @@ class ModelExperiment(Experiment):
 
     def _require_suited(self, outline: Outline) -> None:
         backend, kind = self.backend, outline.architecture
-        if outline.experts is None and (backend.crowds_tokens or self.case.candidate.experts):
-            option = f"--backend {backend.name}" if backend.crowds_tokens else "--experts"
-            raise InvalidArgument(f"{kind} has no experts, so {option} would check nothing of its own. Leave it out.")
+        if backend.crowds_tokens and outline.experts is None:
+            raise InvalidArgument(f"{kind} has no experts for the backend {backend.name} to check. Choose another.")
         if "mesh" in backend.offers and (axis := "ep" if backend.crowds_tokens else "tp") not in outline.plans:
             raise InvalidArgument(
                 f"transformers has no {axis} plan for {kind}, so each rank would run the whole model. Shard it in a "
