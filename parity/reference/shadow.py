@@ -150,11 +150,11 @@ class Shadow(TorchDispatchMode):
         values, *lanes = (source.gather(dim, along).view(indices.shape) for source in (bound["self"], *scores))
         self._store(values, lanes)
         if values.numel() and bound["self"].ndim:
-            ranked = (
-                tensor.detach().movedim(dim, -1).clone() for tensor in (bound["self"], values.view(along.shape), along)
+            every, picked, picks = (
+                t.detach().movedim(dim, -1) for t in (bound["self"], values.view(along.shape), along)
             )
             descending = bound.get("largest", bound.get("descending", op.name.endswith("max")))
-            self._ranking = Ranking(*ranked, dim=dim, descending=descending)  # type: ignore[misc]
+            self._ranking = Ranking(every.clone(), picked.clone(), picks.clone(), dim, descending)
         return values, indices
 
     def _cut(self, func: Any, operands: Lanes, lanes: dict[int, Lanes]) -> torch.Tensor | None:
