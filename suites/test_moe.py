@@ -1,6 +1,7 @@
 """Mixture-of-experts layers with several inputs and outputs, against a dense loop over the experts."""
 
 from collections.abc import Callable
+from importlib.util import find_spec
 from typing import Any
 
 import pytest
@@ -16,6 +17,7 @@ TOKENS = parity.normal("tokens width")
 DIMS: dict[str, Any] = {"tokens": (1, 48), "width": (1, 40), "hidden": (1, 70)}
 PINNED = [{"tokens": 4, "width": 16, "hidden": 64}]
 ON_THE_CPU = not torch.cuda.is_available()
+NO_FASTMOE = "needs FastMoE, which is not on PyPI and must be built with CUDA"
 
 
 def packed(x: Tensor, y: Tensor, form: str) -> Pair:
@@ -41,7 +43,7 @@ def cases(name: str, candidate: Callable[..., Any], **options: Any) -> list[pari
 
 
 def fastmoe(width: int, hidden: int, experts: int, top_k: int) -> Any:
-    fmoe = pytest.importorskip("fmoe", reason="needs FastMoE, which is not on PyPI and must be built with CUDA")
+    fmoe = pytest.importorskip("fmoe", reason=NO_FASTMOE)
 
     class GateOnX(fmoe.gates.NaiveGate):  # type: ignore[name-defined,misc]
         def forward(self, pair: Pair, return_all_scores: bool = False) -> Any:
@@ -77,9 +79,11 @@ EVERYWHERE: dict[str, Any] = {
     "max_examples": 4,
 }
 FASTMOE_NAMES = {"router": "gate.gate", "up": "experts.htoh4", "down": "experts.h4toh"}
+# A skip in the factory comes only after the reference has run, and there are many items.
+IF_INSTALLED = [pytest.mark.skipif(not find_spec("fmoe"), reason=NO_FASTMOE)]
 
 scatter = parity.Suite(cases("scatter", ScatterMoE), **EVERYWHERE)
-fmoe = parity.Suite(cases("fastmoe", fastmoe, weights=FASTMOE_NAMES), **EVERYWHERE)
+fmoe = parity.Suite(cases("fastmoe", fastmoe, weights=FASTMOE_NAMES, marks=IF_INSTALLED), **EVERYWHERE)
 
 PAIR = ({"x": TOKENS, "y": TOKENS},)
 # With the top_k of 1 and of all the experts, which the grid above lacks.

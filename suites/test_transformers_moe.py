@@ -69,4 +69,4 @@ def suite(candidate: Any, backend: MoE, **grid: list[str]) -> parity.Suite:
 
 
 kernels = suite(fused, MoE(), kernel=["batched_mm", "grouped_mm"])
-ranks = suite(expert_parallel, MoE(2), exchange=["all_to_all", "all_reduce"])
+ranks = suite(expert_parallel, MoE(2, preload=["transformers.modeling_utils"]), exchange=["all_to_all", "all_reduce"])

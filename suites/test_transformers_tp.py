@@ -11,6 +11,7 @@ from parity.hf import pretrained
 from parity_tp import TensorParallel
 
 DTYPES = [torch.float32, torch.bfloat16]
+PRELOAD = ["transformers.modeling_utils"]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXTS = ["Three ranks hold three heads each, and one key-value head. Together they must agree.", "Do they?"]
 
@@ -53,7 +54,7 @@ llama = parity.Suite(
     },
     grid={"tied": [False, True]},
     examples=[{"batch": 2, "seq": 16, "kv_heads": 2, "inner": 64, "vocab": 512}],
-    backends=[TensorParallel(2)],
+    backends=[TensorParallel(2, preload=PRELOAD)],
     dtypes=DTYPES,
     max_examples=8,
 )
@@ -75,7 +76,7 @@ smollm2 = parity.Suite(
     ],
     dims={"batch": (1, 2), "seq": (1, 20)},
     examples=[{"batch": 2, "seq": 16}],
-    backends=[TensorParallel(3)],
+    backends=[TensorParallel(3, preload=PRELOAD)],
     dtypes=DTYPES,
     max_examples=1,
 )
