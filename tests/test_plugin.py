@@ -184,6 +184,7 @@ suite = parity.Suite([
     case("strict", marks=[xfail(reason="was twice", strict=True)]),
     case("not_run", marks=[xfail(reason="hangs", run=False)]),
     case("crashes", lambda y: 1 / 0, marks=[xfail]),
+    parity.Case("factory", linear, lambda: pytest.xfail("no kernel"), parity.normal("rows hidden")),
 ], dims=DIMS, max_examples=2)
 """
 )
@@ -196,16 +197,16 @@ def statuses(outcome):
 def test_the_report_agrees_with_pytest_on_xfail_and_require_wants_a_verdict(pytester, project):
     pytester.makepyfile(XFAILS)
     relaxed = project()
-    relaxed.assert_outcomes(xfailed=4, xpassed=1, failed=1)
-    due = dict.fromkeys(["marked", "known", "not_run", "crashes"], "known_fault")
+    relaxed.assert_outcomes(xfailed=5, xpassed=1, failed=1)
+    due = dict.fromkeys(["marked", "known", "not_run", "crashes", "factory"], "known_fault")
     due |= {"xpass": "passed", "strict": "failed"}
     assert statuses(relaxed) == due
     assert relaxed.results["marked[local-float32]"]["reason"].startswith("twice. Mismatch in")
     assert relaxed.results["not_run[local-float32]"]["reason"] == "[NOTRUN] hangs."
     required = project("--parity-require=local", "-k", "not strict")
     assert required.ret == 1
-    required.assert_outcomes(xfailed=2, xpassed=1, failed=1, errors=1)
-    assert statuses(required) | {"strict": "failed"} == due | {"not_run": "failed", "crashes": "failed"}
+    required.assert_outcomes(xfailed=2, xpassed=1, failed=2, errors=1)
+    assert statuses(required) | {"strict": "failed"} == due | dict.fromkeys(["not_run", "crashes", "factory"], "failed")
 
 
 @pytest.mark.parametrize("options", [["--continue-on-collection-errors"], ["-n", "1"], ["no_such_file.py"]])

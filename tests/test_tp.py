@@ -140,6 +140,25 @@ def test_replicas_must_be_equal_to_the_bit(run):
     assert run(linear, drifts, backend=TWO, checks=["forward", "backward"]).passed
 
 
+def test_replicas_that_differ_from_run_to_run_are_said_to(run):
+    def with_atomics(reference):
+        def forward(x):
+            entropy = torch.Generator().manual_seed(int.from_bytes(os.urandom(4)))
+            y = reference(x)
+            return y.nextafter(y + torch.randn(y.shape, generator=entropy))
+
+        return forward
+
+    result = run(linear, with_atomics, backend=TWO, checks=["forward", "replicas"], dims={"rows": 9, "hidden": 4})
+    assert result.passed, result
+    assert "from run to run" in result.not_checked["replicas"]
+
+
+def test_xfail_on_a_rank_is_a_known_fault(run):
+    result = run(linear, lambda: pytest.xfail("no kernel"), backend=TWO)
+    assert (result.status, result.reason) == ("known_fault", "no kernel")
+
+
 def test_round_trip_catches_weights_that_compute_right_but_read_back_wrong(run):
     def stored_reversed(reference):
         reference.bias.data = reference.bias.data.flip(0)
