@@ -8,11 +8,13 @@ import torch
 
 from parity.observations.execution import wants_gradient
 from parity.observations.job import Job
+from parity.observations.loading import Given
 from parity.observations.observation import Observation
 from parity.observations.pieces import Mesh, Piece
 from parity.paths import grad_of
 from parity.suite.case import StateDict
 from parity.suite.layouts import layout_of
+from parity.values.inputs import rounded
 from parity.values.weights import to_candidate
 
 
@@ -22,7 +24,7 @@ class Portion:
     def __init__(self, job: Job, mesh: Mesh) -> None:
         self._job, self._mesh = job, mesh
         with torch.enable_grad():
-            weights = to_candidate(job.weights, job.case.weights)
+            weights = to_candidate(_reference_weights(job), job.case.weights)
         inputs = job.inputs.tensors()
         self._shapes = {**job.shapes, **{name: tuple(weight.shape) for name, weight in weights.items()}}
         self.inputs: StateDict = {path: self._part(path, tensor) for path, tensor in inputs.items()}
@@ -69,3 +71,12 @@ class Portion:
     def _placed(self, path: str, primal: str, local: torch.Tensor) -> torch.Tensor | Piece:
         layout, shape = layout_of(self._job.case.layout, path), self._shapes.get(primal)
         return local if layout is None or shape is None else self._mesh.piece(local, shape, layout, path)
+
+
+def _reference_weights(job: Job) -> StateDict:
+    """Under `parity.check` the job has none, since a torch candidate brings its own."""
+    if not isinstance(job.case.reference, Given):
+        return job.weights
+    weights = job.case.reference.subject.weights()
+    cast = {id(weight): rounded(weight, job.dtype) for weight in weights.values()}
+    return {name: cast[id(weight)] for name, weight in weights.items()}

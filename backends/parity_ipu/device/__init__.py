@@ -1,0 +1,1 @@
+"""What runs in the worker: on Python 3.8, with NumPy 1.x and `popxl`, and without torch."""
