@@ -44,6 +44,7 @@ class IPU(Backend):
     name = "ipu"
     checks = ("forward", "backward", "replicas", "round_trip")
     dtypes = DTYPES
+    runs_modules = False
 
     def __init__(
         self,

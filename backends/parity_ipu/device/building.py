@@ -56,6 +56,8 @@ class _OnDemand(Mapping[str, Any]):
 class _Stage:
     """One of the user's functions as a graph, called from the main graph. Its inputs and outputs go by name."""
 
+    result: Any
+
     def __init__(self, builder: Builder, function: Callable[..., Any], before: _Stage | None) -> None:
         request, self._ir = builder.request, builder.ir
         self._inputs: dict[str, Any] = {}
@@ -93,7 +95,6 @@ class _Stage:
                 raise InvalidArgument(f"{function.__name__} returned no Tensor. Return the shard's output.")
             return list(inner.values())
 
-        self.result: Any = None
         self._graph, self._inner = self._ir.create_graph(stage), inner
         outer = [before.outputs[n] if before and n in before.outputs else builder.source(n) for n in self._inputs]
         self._call = ops.call_with_info(self._graph, *outer)

@@ -168,7 +168,7 @@ class Run:
         }
 
     def _unflattened(self, name: str, part: Array) -> Array:
-        due = self._shapes.get(name, part.shape)
+        due = self._shapes.get(name) or tuple(part.shape)
         return part.reshape(due) if self._request.whole_ir and _same_rows(part.shape, due) else part
 
 
