@@ -205,14 +205,13 @@ def test_several_inputs_and_outputs_with_a_residual_after_the_sum(run):
     def check(all_reduce):
         return run(
             Gated,
-            graph("gated", all_reduce=["output.mixed", *all_reduce], then="ipu_graphs.py:residual"),
+            graph("gated", all_reduce=["output.mixed", "output.doubled", *all_reduce], then="ipu_graphs.py:residual"),
             (parity.normal("rows hidden"), parity.normal(""), parity.normal("hidden"), 2),
             dims={"rows": 3, "hidden": 5},
             backend=emulator(2),
             examples=1,
             weights=transposed,
             layout={"up": Sharded(-1), "down": Sharded(0)},
-            ignore=["grad(output[1])"],
         )
 
     assert check(["grad(input)", "grad(gain)"]).status == "passed"
@@ -354,7 +353,7 @@ def test_bad_arguments_are_refused_where_they_are_given(make, words):
         (graph("linear", all_reduce=["output[1]"]), {}, "but the graph returns output."),
         (graph("linear"), {"layout": COLUMN, "dims": {"out": 7}}, "4 ranks do not divide the size 7"),
         (graph("linear"), {"layout": {"bias": Sharded(0, uneven="chunk")}, "dims": {"out": 7}}, "uneven='pad'"),
-        (graph("linear"), {"backend": parity.Local()}, "The candidate's weights do not match"),
+        (graph("linear"), {"backend": parity.Local()}, "only the backend parity_ipu.IPU can run"),
         (graph("linear", export=lambda variables: nn.Linear(8, 12)), {}, "Return a state dict, or (model, state_dict)"),
         (graph("linear", export=lambda state: state), {}, "has the parameter 'state', which nothing provides"),
         (graph("linear", export=lambda variables: variables["w"]), {}, "The export raised KeyError"),
@@ -393,7 +392,7 @@ def test_a_worker_that_dies_or_hangs_is_an_error_and_is_replaced(linear, name, w
 
 @pytest.fixture
 def sdk(tmp_path):
-    """An interpreter with a `popxl` installed, whose Session first runs the given lines. It computes as the emulator."""
+    """An interpreter with a `popxl` installed, whose Session first runs the given lines. It is the emulator."""
 
     def sdk(on_create="pass", on_attach="pass"):
         (tmp_path / "popxl.py").write_text(
