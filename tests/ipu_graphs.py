@@ -26,7 +26,7 @@ def gathered(x, weights):
     return ops.collectives.replicated_all_gather(linear(x, weights), axis=1)
 
 
-def gated(x, scale, weights, shift, power, shards):
+def gated(x, scale, shift, power, weights, shards):
     hidden = ops.gelu((x * weights["gain"] + shift) @ weights["up.weight"] * scale)
     return {"mixed": hidden @ weights["down.weight"], "doubled": x * power / shards}
 

@@ -214,7 +214,7 @@ def test_several_inputs_and_outputs_with_a_residual_after_the_sum(run):
             layout={"up": Sharded(-1), "down": Sharded(0)},
         )
 
-    assert check(["grad(input)", "grad(gain)"]).status == "passed"
+    assert (result := check(["grad(input)", "grad(gain)"])).passed, result
     assert wrong(check(["grad(input)"]))["backward"] == {"grad(gain)"}
 
 

@@ -192,7 +192,9 @@ def index(t: Tensor, key: Any) -> Tensor:
     if isinstance(key, (Tensor, np.ndarray, list)):
         raise NotEmulated("Indexing with a tensor or an array")
     if isinstance(key, bool) or not all(isinstance(part, (int, slice)) for part in keys):
-        raise TypeError(f"A tensor takes ints and slices as indices, not {key!r}.")
+        # PopXL tries to make an index array of such a tuple, and fails at that.
+        error = ValueError if isinstance(key, tuple) else TypeError
+        raise error(f"A tensor takes ints and slices as indices, not {key!r}.")
     require_here(t)
     if len(keys) > t.rank:
         raise popart_exception(f"{t} has fewer axes than the index {key!r}.")
