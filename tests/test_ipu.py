@@ -100,7 +100,7 @@ def test_a_wrong_rotary_dim_in_the_export_fails_only_the_round_trip(gptj, dtype)
 
     result = gptj("attention", dtype, export=export)
     assert wrong(result) == {"round_trip": {"output"}}
-    assert "the exported model does not give this" in str(result)
+    assert "the exported model does not give this. It has the right weights, so check its config." in str(result)
 
 
 @both_dtypes
@@ -136,7 +136,7 @@ def test_a_softmax_over_the_wrong_axis_fails(gptj):
         (lambda variables: transposed(variables) | {"extra": torch.ones(1)}, "exported state dict", "Unexpected key"),
         (lambda variables: {"weight": variables["weight"].t()}, "exported state dict", "Missing key"),
         (lambda variables: variables | {"weight": variables["weight"][:2]}, "exported state dict", "size mismatch"),
-        (lambda variables: variables, "output", "the exported model does not give this"),
+        (lambda variables: variables, "output", "It differs from the reference in weight."),
     ],
 )
 def test_an_export_is_loaded_strictly_and_must_agree(linear, export, check, words):
@@ -359,6 +359,7 @@ def test_bad_arguments_are_refused_where_they_are_given(make, words):
         (graph("linear", export=lambda variables: variables["w"]), {}, "The export raised KeyError"),
         (graph("linear", export=lambda: (nn.Flatten(5), {})), {}, "The exported model raised IndexError"),
         (lambda hidden: nn.Linear(hidden, 12), {}, "The candidate is a Linear. On an IPU the candidate is a"),
+        (graph("linear"), {"call": {"candidate": print}}, "call= cannot adapt PopXL code"),
         (lambda reference: reference, {}, "On an IPU the candidate is a"),
         (graph("linear"), {"backend": IPU(python="/absent/python")}, "/absent/python cannot be started"),
     ],

@@ -171,6 +171,8 @@ class IPU(Backend):
 
 
 def _candidate(job: Job) -> Candidate:
+    if isinstance(job.case.call, Mapping) and "candidate" in job.case.call:
+        raise InvalidArgument("call= cannot adapt PopXL code, which runs in the worker. Do that in its own function.")
     provided = {**job.options, "dtype": job.dtype, "device": torch.device("cpu")}
     fix = "On an IPU the candidate is a parity_ipu.Graph or Program, or a function that returns one."
     require_provided(job.case.candidate, provided, "The candidate factory", fix)

@@ -17,7 +17,7 @@ from parity.errors import RunError, as_run_error
 from parity.observations.observation import Copy, Observation, copies
 from parity.paths import grad_of
 from parity.results.model import Comparison
-from parity.results.text import ranks_text
+from parity.results.text import listing, ranks_text
 from parity.suite.budgets import Tolerance
 from parity.suite.case import StateDict
 from parity.values.weights import renamed, to_candidate, to_reference
@@ -165,9 +165,15 @@ class RoundTrip:
             except RunError as error:
                 reason = error.reason.replace("The reference", "The exported model", 1)
                 raise RunError(reason, error.detail, error.shrinkable) from None
+        other = [
+            name for name, value in state.items() if name not in job.weights or not _same(value, job.weights[name])
+        ]
+        hint = (
+            f"differs from the reference in {listing(other)}" if other else "has the right weights, so check its config"
+        )
         for item in found:
             if isinstance(item, Comparison) and not item.passed:
-                item.detail = f"the exported model does not give this. {item.detail}".strip()
+                item.detail = f"the exported model does not give this. It {hint}. {item.detail}".strip()
             yield item
 
     def _rebuilt(self, trial: Trial, gathered: StateDict) -> Found:
