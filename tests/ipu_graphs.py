@@ -119,6 +119,8 @@ def own_ir(shards, dtype, shapes, weights, mistake):
             store("grad(input)", dx if mistake == "unreduced" else ops.collectives.replicated_all_reduce(dx))
             store("grad(weight)", dw)
             store("grad(bias)", db)
+        if mistake == "empty accumulator":
+            names["grad(bias)"] = popxl.variable(np.zeros((shards, *db.shape)), dtype, replica_grouping=grouping)
     if mistake == "name":
         names["x"] = names.pop("input")
     if mistake == "unnamed":

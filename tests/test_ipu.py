@@ -288,6 +288,8 @@ def test_a_users_own_ir_passes_and_fails():
     assert own_ir(checks=["forward"]).passed
     assert own_ir("partials", emulator(partials="half")).passed
     assert wrong(own_ir("unreduced"))["backward"] == {"grad(input)"}
+    read = own_ir("empty accumulator").failure.comparisons
+    assert [(c.tensor, c.problem, c.error) for c in read] == [("grad(bias)", "values", pytest.approx(1))]
     assert wrong(own_ir("inference")) == {"backward": {"grad(input)", "grad(weight)", "grad(bias)"}}
 
 
