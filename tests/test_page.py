@@ -111,7 +111,8 @@ def test_a_failure_leads_with_diagnosis_shape_and_command_and_then_draws(show, g
     assert result.locator(".by-forward .first").get_attribute("title").startswith("layers.2.up: output")
     expect(result.locator(".by-rank .over th")).to_have_text(["rank 1"])
     result.get_by_role("button", name="Copy").click()
-    expect(result.get_by_role("button")).to_have_text("Copied")
+    expect(result.locator(".copy")).to_have_text(["Copied", "Copy"])
+    expect(result.locator("details .command")).to_contain_text("--parity-replay=batch=1,seq=22,hidden=32,seed=")
     (command,) = (each.failure.command for each in gallery.results if each.case == "tiled_kernel")
     assert page.evaluate("navigator.clipboard.readText()") == command
     assert opened(page, "ring_cache").locator(".by-step .first").get_attribute("title").startswith("position 8")

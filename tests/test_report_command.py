@@ -175,8 +175,8 @@ def test_a_baseline_shows_each_kind_of_change(report):
 def test_a_baseline_is_compared_job_by_job(report):
     for run, statuses in {"old": ["failed", "passed", "passed"], "new": ["failed", "failed"]}.items():
         report(*(save(f"{run}-jobs/{i}.json", result("a", status)) for i, status in enumerate(statuses)), "-o", run)
-    assert re.findall(r" in (\d): (Was \w+)", report("new", "--baseline", "old")) == [
-        ("1", "Was passed"), ("2", "Was passed"),
+    assert re.findall(r" in (\d): Before: (\w+)", report("new", "--baseline", "old")) == [
+        ("1", "passed"), ("2", "passed"),
     ]  # fmt: skip
 
 
@@ -188,6 +188,16 @@ def test_markdown_keeps_users_text_as_text(report):
     assert not re.search("<(img|em|a|h1)[ >]", html)
     assert html.count("a|b &lt;img src=x&gt; *c* [d](e) `f` ``` &amp;amp; # g") == 6
     assert "@name" not in printed
+
+
+def test_the_command_in_markdown_needs_no_file_of_the_ci_machine(report):
+    failure = {
+        "example": {"seq": 3, "seed": 7},
+        "replay": "out/a b",
+        "command": "pytest t.py --parity-replay='out/a b'",
+    }
+    text = report(save("a.json", result("a", "failed", failure=failure)), "--markdown")
+    assert "  pytest t.py --parity-replay=seq=3,seed=7\n" in text
 
 
 def test_many_results_stay_within_the_size_of_a_comment_and_a_page(report, monkeypatch):
@@ -207,4 +217,4 @@ def test_a_wide_matrix_is_split_by_suite_with_the_failures_on_top():
     results = [result("c", suite=s, backend=f"{s}{n}") for s in "abc" for n in range(4)]
     results += [result("bad", "failed", suite="c", backend="c0"), result("d", suite="d", backend="a0")]
     tables = arrange([Result.from_dict(each) for each in results]).split(most_columns=8)
-    assert [[row.name for row in table.rows] for table in tables] == [["c: bad"], ["a: c", "d: d"], ["b: c"], ["c: c"]]
+    assert [[row.name for row in table.rows] for table in tables] == [["c: bad"], ["a: c", "b: c", "d: d"], ["c: c"]]

@@ -42,7 +42,7 @@ def changes(results: Sequence[Result], baseline: Sequence[Result]) -> dict[str, 
     present = {(result.id, result.job * by_job) for result in results}
     for key, old in {(old.id, old.job * by_job): old for old in baseline if old.status != "skipped"}.items():
         if key not in present:
-            found["unchecked"].append(Change(old, f"Was {OUTCOMES[outcome(old)]}, and is not in this report."))
+            found["unchecked"].append(Change(old, f"Before: {OUTCOMES[outcome(old)]}. Now missing."))
     found["headroom"].sort(key=lambda change: -(change.result.budget_used or 0))
     return {kind: items for kind, items in found.items() if items}
 
@@ -54,9 +54,9 @@ def _counterpart(result: Result, olds: Sequence[Result]) -> Result | None:
 
 
 def _differences(new: Result, old: Result | None) -> Iterator[tuple[str, str]]:
-    was = "Not in the baseline." if old is None else f"Was {OUTCOMES[outcome(old)]}."
+    was = "Not in the baseline." if old is None else f"Before: {OUTCOMES[outcome(old)]}."
     if new.status in FAILING and (old is None or old.status not in FAILING):
-        yield "failure", f"{was} {gist(new)}"
+        yield "failure", f"{was} Now {new.status}: {gist(new)}"
     elif old is None:
         return
     elif new.status != old.status and (new.status == "skipped" or (old.passed and new.status == "known_fault")):

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from parity.results.model import OFF_SCALE, Comparison, HeatMap, Profile
-from parity.results.text import title
+from parity.results.text import ranks_text, title
 
 # A heat map's colours change at these shares of the budget.
 _STEPS = (0.1, 0.5, 1, 10, 100, 1e3, 1e4, OFF_SCALE / 10)
@@ -42,10 +42,16 @@ class Bar(NamedTuple):
     words: str
 
 
-def tensor_bars(comparisons: Iterable[Comparison]) -> list[Bar]:
-    bars = []
+def common_ranks(comparisons: Iterable[Comparison]) -> str:
+    """The ranks of all the mismatches, if they are the same, so that they are named only once."""
+    ranks = {tuple(comparison.ranks) for comparison in comparisons if not comparison.passed}
+    return ranks_text(ranks.pop()) if len(ranks) == 1 and () not in ranks else ""
+
+
+def tensor_bars(comparisons: Sequence[Comparison]) -> list[Bar]:
+    bars, named = [], common_ranks(comparisons)
     for c in comparisons:
-        name = title(c) + f" ({c.check})" * (c.check in ("replicas", "round_trip"))
+        name = (c.tensor if named else title(c)) + f" ({c.check})" * (c.check in ("replicas", "round_trip"))
         if c.problem is not None and (c.usage or 0) <= 1:
             # A wrong shape, a missing gradient and the like have no size.
             bars.append(Bar(name, OFF_SCALE, _PROBLEMS.get(c.problem, c.problem.replace("_", " "))))

@@ -9,7 +9,7 @@ from parity.reports.changes import KINDS, Change
 from parity.reports.matrix import arrange, short
 from parity.reports.report import Report, counted, severity, tally
 from parity.results.model import BLIND_FLOOR, FAILING, Result
-from parity.results.text import example_text, gist, percent
+from parity.results.text import command_without_bundle, example_text, gist, percent
 
 MOST_CHARACTERS = 65_000
 """GitHub refuses a comment of more than 65,536."""
@@ -79,8 +79,8 @@ def _failure(result: Result) -> str:
     if failure and set(failure.example) - {"seed"}:
         lines.append(f"Smallest example: {_code(example_text(failure.example))}")
     text = "\\\n  ".join(lines)
-    if failure and failure.command:
-        command = " ".join(failure.command.splitlines())
+    if failure and (command := command_without_bundle(failure)):
+        command = " ".join(command.splitlines())
         text += f"\n  {_fence(command, 3)}sh\n  {command}\n  {_fence(command, 3)}"
     return text
 

@@ -75,7 +75,7 @@ class Matrix:
             tables: list[tuple[set[Column], set[str]]] = []
             for suite, own in suites.items():
                 needed = set(_columns(own))
-                fits = (t for t in tables if len(t[0] | needed) <= max(most_columns, len(t[0])) and t[0] & needed)
+                fits = (t for t in tables if len(t[0] | needed) <= max(most_columns, len(t[0])))
                 if (table := next(fits, None)) is None:
                     tables.append(table := (set(), set()))
                 table[0].update(needed)

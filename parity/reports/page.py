@@ -79,6 +79,7 @@ def _templates() -> jinja2.Environment:
         "percent": text.percent,
         "example": text.example_text,
         "tensor": text.title,
+        "without_bundle": text.command_without_bundle,
         "gist": text.gist,
         "times": charts.times,
         "of_budget": charts.of_budget,

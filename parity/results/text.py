@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import shlex
 import textwrap
 from collections.abc import Mapping, Sequence
 
-from parity.results.model import Comparison, Result
+from parity.results.model import Comparison, Failure, Result
 
 _SHOWN = 12
 _LOG_LINES = 15
@@ -38,6 +39,12 @@ def gist(result: Result) -> str:
     findings = result.failure.findings if result.failure and result.status == "failed" else []
     # That a fault is one of logic only prepares the finding that says which.
     return next((finding.text for finding in findings if finding.kind != "logic"), result.reason)
+
+
+def command_without_bundle(failure: Failure) -> str | None:
+    """The command for a reader on another machine, who can draw the example again from its sizes and seed."""
+    option = f"--parity-replay={shlex.quote(failure.replay or '')}"
+    return failure.command and failure.command.replace(option, f"--parity-replay={example_text(failure.example)}")
 
 
 def describe(result: Result) -> str:
