@@ -3,12 +3,13 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: report test lint bench
+.PHONY: report test lint package browser bench
 
 # Run the shipped suites, and write reports/index.html and reports/report.json.
 report: $(INSTALLED)
 	$(BIN)/pytest suites -n 2 --dist worksteal --parity-report reports $(ARGS)
 
+# The tests of the HTML report skip without Chromium: install your system's package, or run `make browser`.
 test: lint
 	$(BIN)/pytest tests -n 2 --dist worksteal $(ARGS)
 
@@ -16,6 +17,13 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Install from a wheel and from git into a new environment, and use that outside the checkout.
+package: $(INSTALLED)
+	$(BIN)/pytest --noconftest tests/test_packaging.py $(ARGS)
+
+browser: $(INSTALLED)
+	$(BIN)/playwright install chromium
 
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.verdicts $(ARGS)

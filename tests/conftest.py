@@ -6,6 +6,9 @@ import torch
 import parity
 from parity.running.experiment import Experiment, Settings
 
+# It builds environments of its own, so it runs only when it is named.
+collect_ignore = ["test_packaging.py"]
+
 
 @pytest.fixture(autouse=True)
 def _repeatable():
