@@ -152,12 +152,12 @@ class Execution:
 
     def _decode(self, inputs: Inputs) -> None:
         target, observation = self.subject.target, self.observation
-        batch, length = stepping.sequence_of(inputs)[1].shape[:2]
+        batch = len(stepping.sequence_of(inputs)[1])
         with StepProbe(self.job.probe).watching(target, stepping.step_for(target, self.job.case.step)) as (probe, step):
             for schedule, output in stepping.decode(target, step, inputs):
                 path = next((p for p, full in self._outputs.items() if getattr(full, "shape", 0) == output.shape), "")
                 observation.decoded[schedule] = self._export(path, path, output)
-                if choices := probe.take(batch, stepping.schedules(length)[schedule]):
+                if choices := probe.take(batch, stepping.schedules_of(inputs)[schedule]):
                     observation.step_choices[schedule] = choices
 
     def _generate(self, inputs: Inputs) -> None:

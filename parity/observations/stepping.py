@@ -54,6 +54,14 @@ def schedules(length: int) -> dict[str, list[int]]:
     return {name: sizes for name, sizes in ways.items() if name in distinct.values()}
 
 
+def schedules_of(inputs: Inputs) -> dict[str, list[int]]:
+    """Padding on the left all goes into the first chunk, as in generation: a cached step takes its token for real."""
+    length, mask = sequence_of(inputs)[1].shape[1], inputs.kwargs.get("attention_mask")
+    padded = isinstance(mask, torch.Tensor) and mask.ndim == 2 and mask.numel()
+    skipped = int((mask != 0).int().argmax(1).max()) if padded and mask is not None else 0
+    return {name: [sizes[0] + skipped, *sizes[1:]] for name, sizes in schedules(length - skipped).items()}
+
+
 def _chunk(inputs: Inputs, shape: torch.Size, start: int, end: int) -> Inputs:
     """The inputs for the tokens from `start` to `end`. A mask covers the earlier tokens too."""
 
@@ -66,7 +74,7 @@ def _chunk(inputs: Inputs, shape: torch.Size, start: int, end: int) -> Inputs:
 def decode(target: object, step: Step, inputs: Inputs) -> Iterator[tuple[str, torch.Tensor]]:
     """The per-token output of the whole sequence, for each schedule."""
     shape = sequence_of(inputs)[1].shape[:2]
-    for name, sizes in schedules(shape[1]).items():
+    for name, sizes in schedules_of(inputs).items():
         state, parts = None, []
         for start, end in itertools.pairwise([0, *itertools.accumulate(sizes)]):
             chunk = _chunk(inputs, shape, start, end)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,8 +12,9 @@ import torch
 from parity.comparisons.checks.common import Found, names_in, table, tolerance_for
 from parity.comparisons.expected import Expected
 from parity.comparisons.judge import Pair
+from parity.comparisons.stepped import StepChoices
 from parity.observations.observation import copies
-from parity.observations.stepping import Prompts, per_token, prompts_of, schedules, sequence_of
+from parity.observations.stepping import Prompts, per_token, prompts_of, schedules_of, sequence_of
 from parity.reference.baseline import Baseline
 from parity.results.model import Comparison
 
@@ -29,11 +32,11 @@ class Decode:
         full = per_token(list(reals.values()), tuple(shape))[1]
         path = next(path for path, real in reals.items() if real is full)
         declared = (trial.noise.output_dtype, trial.noise.autocast)
-        for schedule in schedules(shape[1]):
+        choices = StepChoices(trial)
+        for schedule in schedules_of(trial.job.inputs):
             for copy in copies(table(trial.observations, "decoded"), schedule):
-                yield Pair(
-                    "decode", f"{path} decoded {schedule}", copy, outputs[path], tolerance_for(trial, path), declared
-                )
+                name, tolerance = f"{path} decoded {schedule}", tolerance_for(trial, path)
+                yield choices.judged(Pair("decode", name, copy, outputs[path], tolerance, declared), schedule, path)
 
 
 class Generate:
@@ -45,6 +48,7 @@ class Generate:
         if held and "in a batch" not in names_in(held):
             trial.notes.append("No padded batch was generated: the case or the backend takes no attention_mask.")
         verdicts: dict[object, str | None] = {}
+        choices = StepChoices(trial)
         for name in names_in(held) or ["alone"]:
             prompts = groups[name]
             for copy in copies(held, name):
@@ -63,7 +67,8 @@ class Generate:
                 for number, (prompt, continuation) in enumerate(zip(prompts.rows, tokens, strict=True)):
                     key = tuple(prompt.tolist()), tuple(continuation.tolist())
                     if key not in verdicts:
-                        verdicts[key] = _first_wrong_token(trial, prompts, prompt, continuation)
+                        routes = partial(choices.of_row, name, number)
+                        verdicts[key] = _first_wrong_token(trial, prompts, prompt, continuation, routes)
                     if verdicts[key] and result.passed:
                         result.problem, result.detail = (
                             "token",
@@ -72,7 +77,13 @@ class Generate:
                 yield replace(result, informative=True)
 
 
-def _first_wrong_token(trial: Trial, prompts: Prompts, prompt: torch.Tensor, tokens: torch.Tensor) -> str | None:
+def _first_wrong_token(
+    trial: Trial,
+    prompts: Prompts,
+    prompt: torch.Tensor,
+    tokens: torch.Tensor,
+    routes: Callable[[int], list[torch.Tensor]],
+) -> str | None:
     """One full forward pass of the reference, on this prompt alone and the candidate's own tokens, judges them all.
 
     So the comparison goes on from the candidate's token after a near-tie, and the reference needs no cache or padding.
@@ -87,7 +98,7 @@ def _first_wrong_token(trial: Trial, prompts: Prompts, prompt: torch.Tensor, tok
     job = replace(trial.job, case=case, inputs=prompts.inputs(ids), checks=("forward",), output_grads={}, padding=())
     if torch.equal(Baseline(trial.reference, job, trial.noise).expected["output"].real, tokens):
         return None
-    choice = Baseline(trial.reference, job, trial.noise, [tokens]).choices.made[-1]
+    choice = Baseline(trial.reference, job, trial.noise, [*routes(ids.shape[1]), tokens]).choices.made[-1]
     wrong = (choice.rows[:, 0].cpu() != tokens).nonzero()[:, 0].tolist()
     if not wrong:
         trial.notes.append("A generated token differed from the reference's at a near-tie, and was excused.")
