@@ -1,10 +1,12 @@
-"""What the reference's side must get right for a fault to show: its drawn buffers, and its thresholds."""
+"""What the reference must get right for a fair verdict: its drawn buffers, its thresholds and its near-ties."""
 
 import pytest
 import torch
 from torch import nn
 
 import parity
+from parity.observations.stepping import schedules_of
+from parity.paths import Inputs
 from parity_tp import TensorParallel
 
 
@@ -105,3 +107,47 @@ def test_a_misspelled_layout_is_named_when_a_weight_does_not_fit(run):
     assert result.status == "error"
     assert "layout= names 'wieght', which matches no tensor. Did you mean 'weight'?" in result.reason
     assert "'output'" not in result.reason
+
+
+class Tied(nn.Module):
+    """The scores of its first two experts are `gap` apart, and a cached step has them the other way round."""
+
+    def __init__(self, gap, scale=1.0):
+        super().__init__()
+        self.embedding, self.experts = nn.Embedding(16, 8), nn.Linear(8, 3 * 16)
+        self.gap, self.scale = gap, scale
+
+    def forward(self, ids, cached=False):
+        x = self.embedding(ids)
+        scores = x.square().sum(-1, keepdim=True) * torch.tensor([1.0, 1.0 + (self.gap if cached else -self.gap), 0.5])
+        chosen = scores.topk(1).indices[..., None].expand(-1, -1, 1, 16)
+        return self.experts(x).unflatten(-1, (3, 16)).gather(2, chosen)[:, :, 0] * (self.scale if cached else 1.0)
+
+
+@pytest.mark.parametrize(
+    ("check", "options", "status"),
+    [
+        ("decode", {"gap": 2e-7}, "passed"),
+        ("generate", {"gap": 2e-7}, "passed"),
+        ("decode", {"gap": 1e-3}, "failed"),
+        ("generate", {"gap": 1e-3}, "failed"),
+        ("decode", {"gap": 2e-7, "scale": 1.001}, "failed"),
+    ],
+)
+def test_a_cached_step_may_route_otherwise_only_at_a_near_tie(run, check, options, status):
+    result = run(
+        lambda: Tied(**options),
+        lambda: Tied(**options),
+        parity.token_ids("2 7", 16),
+        dims={},
+        examples=2,
+        checks=["forward", check],
+        step=lambda module, state, ids: (module(ids, cached=True), None),
+    )
+    assert result.status == status
+
+
+def test_left_padding_is_fed_in_the_first_chunk():
+    mask = torch.tensor([[1] * 7, [0] * 3 + [1] * 4])
+    found = schedules_of(Inputs((), {"input_ids": mask * 5, "attention_mask": mask}))
+    assert list(found.values()) == [[4, 1, 1, 1], [5, 1, 1], [5, 2]]
