@@ -55,7 +55,7 @@ def test_the_shipped_suite_joins_the_swarm_that_the_environment_names(swarm, pyt
 def test_a_swarm_with_other_weights_fails_and_padding_is_not_checked(swarm, run):
     def other():
         model = local()
-        model.transformer.h[4].mlp.dense_4h_to_h.bias.data += 0.01
+        model.transformer.h[4].mlp.dense_4h_to_h.bias.data *= 1.01
         return model
 
     backend = Petals(initial_peers=swarm.addresses, dht_prefix="theirs")
