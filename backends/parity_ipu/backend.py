@@ -20,6 +20,7 @@ from parity.adapter import (
     Job,
     Observation,
     RunError,
+    Warm,
     Workers,
     call_by_name,
     require_provided,
@@ -31,7 +32,9 @@ _DEVICES = ("ipu_hw", "ipu_model", "emulator")
 _PYTHON_VARIABLE = "PARITY_POPXL_PYTHON"
 _IMPORT_SECONDS = 300.0
 # By interpreter and by whether it emulates, so that no process ever holds both the emulator and the real PopXL.
-_warm: dict[tuple[str, bool], Workers] = {}
+_warm: Warm[tuple[str, bool], Workers] = Warm(
+    lambda key: Workers({"The PopXL worker": {}}, preload=["numpy"], python=key[0]), kept=2
+)
 
 
 class IPU(Backend):
@@ -84,12 +87,7 @@ class IPU(Backend):
         return os.fspath(self._python or sdk or sys.executable)
 
     def _worker(self) -> Workers:
-        key = self._interpreter(), self.emulated
-        if key not in _warm or not _warm[key].alive:
-            if key in _warm:
-                _warm.pop(key).close()
-            _warm[key] = Workers({"The PopXL worker": {}}, preload=["numpy"], python=key[0])
-        self._workers = _warm[key]
+        self._workers = _warm[self._interpreter(), self.emulated]
         return self._workers
 
     def _start(self) -> str | None:
