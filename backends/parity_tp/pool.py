@@ -9,7 +9,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from parity.adapter import RunError, Workers
+from parity.adapter import RunError, Warm, Workers
 from parity_tp import collectives, rank
 from parity_tp.rank import Plan
 
@@ -65,6 +65,10 @@ class Pool:
             self.workers.clear_logs()
         self._timeout = timeout
 
+    @property
+    def alive(self) -> bool:
+        return self.workers.alive
+
     def count_threads(self, threads: int) -> None:
         self._threads = [*self._threads[:1], threads]
 
@@ -92,21 +96,14 @@ class Pool:
         self._store = None
 
 
-_pools: dict[Plan, Pool] = {}
+_pools = Warm(Pool, _KEPT)
 
 
 def warm_pool(plan: Plan) -> Pool:
-    pool = _pools.pop(plan, None)
-    if pool is not None and not pool.workers.alive:
-        pool.close()
-        pool = None
-    while len(_pools) >= _KEPT:
-        _pools.pop(next(iter(_pools))).close()
     try:
-        _pools[plan] = pool or Pool(plan)
+        return _pools[plan]
     except (OSError, dist.DistError) as error:
         raise RunError(f"The ranks' rendezvous could not be started on 127.0.0.1: {error}") from None
-    return _pools[plan]
 
 
 def release(pool: Pool) -> None:
@@ -115,5 +112,4 @@ def release(pool: Pool) -> None:
         reusable = pool.leave()
     finally:
         if not reusable:
-            _pools.pop(pool.plan, None)
             pool.close()
