@@ -170,6 +170,22 @@ def test_the_candidate_may_lay_out_its_tokens_in_other_ways(routed, feed):
     assert wrong_routes(fed(choose=slips, twins=twins, dims=DIMS | {"batch": 3, "seq": 7}, examples=1))
 
 
+@pytest.mark.parametrize(
+    ("reference", "choose", "feed", "example"),
+    [
+        (one_by_one, top_k, micro_batched, {"batch": 3, "seq": 3, "seed": 186}),
+        (negated, fused, padded, {"batch": 1, "seq": 1, "seed": 2421}),
+        (one_by_one, fused, chunked_along_seq, {"batch": 2, "seq": 1, "seed": 2751}),
+        (one_by_one, fused, None, {"batch": 3, "seq": 1, "seed": 3781}),
+        (one_by_one, one_by_one, micro_batched, {"batch": 2, "seq": 8, "seed": 4343}),
+    ],
+)
+def test_a_flip_is_followed_where_few_or_equal_tokens_fit_other_pairings_too(routed, reference, choose, feed, example):
+    result = routed(reference, choose, feed, dtype=torch.bfloat16, pinned=[example], examples=0)
+    assert_compared(result)
+    assert result.details["excused_flips"] > 0
+
+
 def test_ranks_may_split_the_sequence_and_pad_their_shares(routed):
     def shared(layers, x, mask):
         share = -(-x.shape[1] // 2)

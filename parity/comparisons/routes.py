@@ -108,15 +108,21 @@ def sift(routings: Sequence[Routing], failing: bool) -> tuple[list[Routing], lis
     ]
 
 
-def match_routes(observations: Sequence[Observation], baseline: Baseline) -> list[Routing]:
-    """Pair the routing steps with decisions of the reference, in the way that most tokens agree with."""
+def match_routes(observations: Sequence[Observation], baseline: Baseline) -> list[list[Routing]]:
+    """The ways to pair the routing steps with decisions of the reference, first the one that most tokens agree with."""
     matcher, found = _Matcher(observations, baseline), []
     for layers in layerings([observation.routes for observation in observations]):
         routings = matcher.match(layers)
         if all(routing.exact and not routing.wrong for routing in routings):
-            return routings
+            return [routings]
         found.append(routings)
-    return max(found, key=_merit)
+    return sorted(found, key=_merit, reverse=True)
+
+
+def proposed(routings: Sequence[Routing]) -> list[torch.Tensor]:
+    """Each step's routes in the reference's order of tokens, as the first rank has them."""
+    first = {routing.step: routing.experts for routing in reversed(routings) if routing.decision}
+    return list(reversed(first.values()))
 
 
 def _explains(routings: Sequence[Routing]) -> bool:

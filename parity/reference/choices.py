@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -62,7 +61,7 @@ class Choices:
         as good a choice as the reference's own, so it need not be known which op each belongs to. A row with a
         negative index proposes nothing."""
         self.proposals = list(proposals)
-        self._taken: Counter[int] = Counter()
+        self._untaken = [torch.ones(proposal.numel(), dtype=torch.bool) for proposal in self.proposals]
         self._position = 0
         self.made: list[Choice] = []
         self.followed = 0
@@ -124,19 +123,21 @@ class Choices:
             given, covered = shaped[number].shape[1], offer.picks.shape[1]
             # Most of a sort goes unused, so there a few right picks are as good as all.
             fair = int(offer.fair.sum()) * (1 if choice.op == "sort" else covered)
-            return fair, self._taken[number] < given, covered, -given
+            return fair, 2 * int(self._untaken[number].sum()) >= int((offer.picks[:, 0] >= 0).sum()), covered, -given
 
         offers = ((number, offer) for number, theirs in shaped.items() for offer in _offers(choice, contest, theirs))
         number, best = max(offers, key=fit, default=(0, None))
         if best is None:
             self.unseen_ties += contest.near_ties()
             return mine
-        self._taken[number] += shaped[number].shape[1] if choice.op == "sort" else mine.shape[1]
+        taken = torch.zeros_like(contest.scores, dtype=torch.bool).scatter_(1, best.picks.clamp(min=0), True)
+        theirs = shaped[number]
+        self._untaken[number] &= ((theirs >= 0) & ~taken.gather(1, theirs.clamp(min=0))).flatten().cpu()
         wrong = (~best.fair & (best.picks >= 0).all(1)).nonzero()[:, 0]
         if len(wrong) > int(best.fair.sum()) + 1:
             self.unseen_ties += contest.near_ties()
         # A proposal of all the options may be in no order, and then leaves nothing to dispute.
-        elif len(wrong) and shaped[number].shape[1] < choice.options:
+        elif len(wrong) and theirs.shape[1] < choice.options:
             choice.dispute = len(wrong), best.contest.difference(best.picks, int(wrong[0]))
         rows = torch.where(best.fair[:, None], best.rows, mine)
         self.followed += int((differ_as_sets(rows, mine) if choice.op == "topk" else (rows != mine).any(1)).sum())

@@ -12,7 +12,7 @@ import torch
 
 from parity.comparisons.checks import CHECKS
 from parity.comparisons.judge import Pair, widen_budgets
-from parity.comparisons.routes import Routing, match_routes, over_ranks, sift
+from parity.comparisons.routes import Routing, match_routes, over_ranks, proposed, sift
 from parity.errors import RunError, as_run_error
 from parity.observations.job import Job
 from parity.observations.loading import Given, survey
@@ -121,14 +121,14 @@ class Trial:
 
     def run_checks(self) -> list[Comparison]:
         """What `Backend.compare` does by default."""
-        found, routings = self._collect(), match_routes(self.observations, self.baseline)
-        differs = any(routing.wrong for routing in routings) or any(pair.excess() > 1 for pair in self.pairs)
+        found, pairings = self._collect(), match_routes(self.observations, self.baseline)
+        differs = any(routing.wrong for routing in pairings[0]) or any(pair.excess() > 1 for pair in self.pairs)
         if differs and self.baseline.choices.made:
-            self.follow(self._choices(routings))
-            found, routings = self._collect(), match_routes(self.observations, self.baseline)
+            self.follow(self._choices(pairings))
+            found, pairings = self._collect(), match_routes(self.observations, self.baseline)
         widen_budgets(self.pairs, self.baseline)
         comparisons = [item.comparison() if isinstance(item, Pair) else item for item in found]
-        self.routings, notes = sift(routings, failing=not all(comparison.passed for comparison in comparisons))
+        self.routings, notes = sift(pairings[0], failing=not all(comparison.passed for comparison in comparisons))
         self.notes += notes
         return [*(routing.comparison(self.job.checks[0]) for routing in self.routings), *comparisons]
 
@@ -149,7 +149,7 @@ class Trial:
         self.pairs = [item for item in found if isinstance(item, Pair)]
         return found
 
-    def _choices(self, routings: Sequence[Routing]) -> list[torch.Tensor]:
+    def _choices(self, pairings: Sequence[Sequence[Routing]]) -> list[torch.Tensor]:
         """Whatever shows what the candidate chose: its routes, its integer outputs, and its calls of top-k."""
         calls: list[torch.Tensor] = []
         with contextlib.suppress(RunError):
@@ -157,6 +157,7 @@ class Trial:
         outputs = [[o.local if isinstance(o, Piece) else o for o in run.outputs.values()] for run in self.observations]
         integers = [[o for o in run if getattr(o, "dtype", None) in (torch.int32, torch.int64)] for run in outputs]
         # The calls are in the order of the reference's own, so they are kept where they show the same.
-        routes = {routing.step: routing.experts for routing in reversed(routings) if routing.decision}
-        direct = [*reversed(routes.values()), *over_ranks(integers)]
-        return [one for one in direct if not any(torch.equal(one.flatten(), call.flatten()) for call in calls)] + calls
+        direct = proposed(pairings[0]) + over_ranks(integers)
+        direct = [one for one in direct if not any(torch.equal(one.flatten(), call.flatten()) for call in calls)]
+        # Where many tokens flip at once, the right pairing looks best only after the reference has followed it.
+        return [*direct, *calls, *(routes for pairing in pairings[1:] for routes in proposed(pairing))]
