@@ -178,6 +178,9 @@ def test_the_candidate_may_lay_out_its_tokens_in_other_ways(routed, feed):
         (one_by_one, fused, chunked_along_seq, {"batch": 2, "seq": 1, "seed": 2751}),
         (one_by_one, fused, None, {"batch": 3, "seq": 1, "seed": 3781}),
         (one_by_one, one_by_one, micro_batched, {"batch": 2, "seq": 8, "seed": 4343}),
+        (descending, top_k, chunked_along_seq, {"batch": 2, "seq": 2, "seed": 239}),
+        (ascending, fused, padded_along_seq, {"batch": 2, "seq": 1, "seed": 2063}),
+        (ascending, top_k, padded_along_seq, {"batch": 3, "seq": 3, "seed": 2066}),
     ],
 )
 def test_a_flip_is_followed_where_few_or_equal_tokens_fit_other_pairings_too(routed, reference, choose, feed, example):

@@ -190,10 +190,10 @@ class _Matcher:
             yield from self._of_width(step, layer, 1, exact=batched)
 
     def _of_width(self, step: int, layer: Layer, width: int, exact: bool) -> Iterator[list[Routing]]:
-        pieces = [[record.reshape(-1, width).long() for record in chunks] for chunks in layer]
+        pieces = [[r.long() if r.shape[1:][-1:] == (width,) else r.long()[..., None] for r in own] for own in layer]
         # Either each rank routes all the tokens, or each routes the next share of them.
         holdings = [[(ranks, own) for ranks, own in zip(self._ranks, pieces, strict=True) if own]]
-        if len({tuple(map(len, own)) for _, own in holdings[0]}) > 1:
+        if len({tuple(piece.shape for piece in own) for _, own in holdings[0]}) > 1:
             holdings.clear()
         if len(pieces) > 1:
             holdings.append([(sum(self._ranks, ()), [piece for own in pieces for piece in own])])

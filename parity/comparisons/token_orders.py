@@ -40,10 +40,17 @@ class Tokens:
         flat = (mask.flatten() for mask in self.masks if mask.numel() == self.count)
         return next(flat, torch.ones(self.count, dtype=torch.bool))
 
-    def readings(self, pieces: Sequence[torch.Tensor]) -> Iterator[tuple[torch.Tensor, bool]]:
-        """The rows of `pieces` with one per token, -1 where a token has none, and whether no row was left over."""
-        joined, count = torch.cat(list(pieces)), self.count
+    def readings(self, records: Sequence[torch.Tensor]) -> Iterator[tuple[torch.Tensor, bool]]:
+        """The rows of `records` with one per token, -1 where a token has none, and whether no row was left over."""
+        pieces = [record.flatten(0, -2) for record in records]
+        joined, count = torch.cat(pieces), self.count
         rows, width = joined.shape
+        for batch, seq in self.grids:
+            # Where tokens are nearly equal several orders fit, so a record that has kept its batch axis settles it.
+            if batch > 1 and batch * seq == count <= rows and all(r.ndim == 3 and len(r) == batch for r in records):
+                yield torch.cat(list(records), 1)[:, :seq].flatten(0, 1), rows == count
+                if any(record.shape[1] != batch for record in records):
+                    return
         if rows >= count:
             yield joined[:count], rows == count
         for mask in self.masks:
