@@ -294,7 +294,8 @@ def test_a_crashed_xdist_worker_leaves_an_error_in_the_report(pytester, project)
     pytester.makepyfile(
         HEADER + "import os\nsuite = parity.Suite([case('dies', lambda y: os._exit(1)), case('next')], dims=DIMS)"
     )
-    assert statuses(project("-n", "1")) == {"dies": "error", "next": "passed"}
+    outcome = project("-n", "1")
+    assert (statuses(outcome), outcome.report["complete"]) == ({"dies": "error", "next": "passed"}, False)
 
 
 @pytest.mark.parametrize("mode", ["prepend", "importlib"])

@@ -65,14 +65,18 @@ class Reporter:
         self._results: dict[str, Result] = {}
         self._problems: list[str] = []
         self._page: str | None = None
-        self._all_collected = True
+        self._all_reached = True
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
         node.workerinput[SEED_FOR_WORKERS] = self._options.seed
 
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, error: object) -> None:
+        self._all_reached &= error is None
+
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
-        self._all_collected &= not report.failed
+        self._all_reached &= not report.failed
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
@@ -131,7 +135,7 @@ class Reporter:
         if options.report is not None:
             from parity.reports.files import environment, write_report
 
-            complete = self._all_collected and not cut_short
+            complete = self._all_reached and not cut_short
             try:
                 self._page = str(write_report(options.report, results, environment(options.seed), complete=complete))
             except OSError as error:
