@@ -86,7 +86,7 @@ class Workers:
         with selectors.DefaultSelector() as selector:
             for worker in self._workers:
                 selector.register(worker.connection, selectors.EVENT_READ)
-            if selector.select(0):
+            if selector.select(0) or any(_status(pid) == psutil.STATUS_ZOMBIE for pid in self.pids):
                 return False
         now = {
             name: file if name == file else getattr(sys.modules.get(name), "__file__", None)
@@ -127,9 +127,15 @@ class Workers:
             for worker in self._workers:
                 selector.register(worker.connection, selectors.EVENT_READ, worker)
             while selector.get_map() and (left := limit - time.monotonic()) > 0:
+                # Imports may take long, but a stopped worker will never finish them.
                 if importing and all(_is_stopped(worker.pid) for worker in importing):
                     importing, limit = set(), min(limit, time.monotonic() + timeout)
-                for key, _ in selector.select(min(left, _POLL_SECONDS)):
+                ready = selector.select(min(left, _POLL_SECONDS))
+                for key in [] if ready else selector.get_map().values():
+                    # A process that it forked may hold a dead worker's end of the connection open.
+                    if _status(key.data.pid) == psutil.STATUS_ZOMBIE:
+                        key.data.connection.shutdown(socket.SHUT_RD)
+                for key, _ in ready:
                     worker = key.data
                     try:
                         frames = channel.receive(worker.connection)
@@ -166,7 +172,7 @@ class Workers:
                 os.kill(worker.pid, signal.SIGUSR1)
         patience = time.monotonic() + 1
         while waiting and time.monotonic() < patience:
-            written = all(_tail(worker.stacks) for worker in waiting)
+            written = all(_tail(worker.stacks) or _is_stopped(worker.pid) for worker in waiting)
             time.sleep(0.02)
             if written:
                 break
@@ -221,10 +227,14 @@ class Workers:
         shutil.rmtree(self.folder, ignore_errors=True)
 
 
-def _is_stopped(pid: int) -> bool:
+def _status(pid: int) -> str | None:
     with contextlib.suppress(psutil.Error):
-        return psutil.Process(pid).status() == psutil.STATUS_STOPPED
-    return False
+        return psutil.Process(pid).status()
+    return None
+
+
+def _is_stopped(pid: int) -> bool:
+    return _status(pid) == psutil.STATUS_STOPPED
 
 
 def _stamp(file: str) -> tuple[str, int]:

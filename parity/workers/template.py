@@ -27,12 +27,14 @@ from parity.workers import channel
 
 _PRELOAD = ("parity.adapter", "parity.suite.suite", "torch._dynamo", "torch.distributed.tensor.parallel")
 _PR_SET_PDEATHSIG = 1
+_POLL_SECONDS = 0.1
+_MOST_LOG_BYTES, _KEPT_LOG_BYTES = 2**22, 2**15
 
 
 def main(descriptor: str, folder: str, codec: str, *preload: str) -> None:
     """`codec` is the module of this package that reads and writes messages."""
     control, parent = socket.socket(fileno=int(descriptor)), os.getppid()
-    children: set[int] = set()
+    children: dict[int, str] = {}
     messages = importlib.import_module(f"parity.workers.{codec}")
     for name in (*(_PRELOAD if codec == "shipping" else ()), *preload):
         # A worker that needs a module that cannot be imported will say so itself.
@@ -40,7 +42,9 @@ def main(descriptor: str, folder: str, codec: str, *preload: str) -> None:
             importlib.import_module(name)
     try:
         while os.getppid() == parent:
-            if not select.select([control], [], [], 0.5)[0]:
+            for log in children.values():
+                _trim(log)
+            if not select.select([control], [], [], _POLL_SECONDS)[0]:
                 continue
             descriptors = array.array("i")
             mark, attached, _, _ = control.recvmsg(1, socket.CMSG_LEN(descriptors.itemsize))
@@ -49,10 +53,10 @@ def main(descriptor: str, folder: str, codec: str, *preload: str) -> None:
             descriptors.frombytes(b"".join(data for _, _, data in attached))
             request = json.loads(channel.receive(control)[0])
             if "end" in request:
-                children.discard(request["end"])
+                children.pop(request["end"], None)
                 answer = _end(request["end"])
             elif answer := os.fork():
-                children.add(answer)
+                children[answer] = request["log"]
                 os.close(descriptors[0])
             else:
                 control.close()
@@ -62,6 +66,17 @@ def main(descriptor: str, folder: str, codec: str, *preload: str) -> None:
         for child in children:
             _end(child)
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def _trim(log: str) -> None:
+    """Cut a log down to its end, so that a worker that floods its output cannot fill the disk."""
+    with contextlib.suppress(OSError):
+        if os.stat(log).st_size > _MOST_LOG_BYTES:
+            with open(log, "a+b", buffering=0) as file:
+                file.seek(-_KEPT_LOG_BYTES, os.SEEK_END)
+                end = file.read(_KEPT_LOG_BYTES)
+                file.truncate(0)
+                file.write(end)
 
 
 def _end(child: int) -> int:
