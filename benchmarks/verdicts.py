@@ -80,7 +80,10 @@ def run_examples(name: str, dtype: torch.dtype, count: int, seed: int) -> list[R
         return Next.GO_ON
 
     space = Space(entry.suite(dtype).dims, entry.backend.sizes)
-    search(space, [], count, zlib.crc32(f"{seed} {name.partition(',')[0]} {dtype}".encode()), judge)
+    stream = zlib.crc32(f"{seed} {name.partition(',')[0]} {dtype}".encode())
+    # Hypothesis counts a repeated draw, which is not run again.
+    while len(runs) < count:
+        search(space, [], count - len(runs), stream + len(runs), judge)
     entry.backend.finish()
     return runs
 
