@@ -1,5 +1,6 @@
 """`parity check` and `parity backends`, as a user runs them. Nothing here needs the network."""
 
+import functools
 import json
 import os
 import shlex
@@ -15,6 +16,7 @@ import safetensors.torch
 import torch
 
 from parity.cli import main
+from parity.hf.checkpoint import Checkpoint
 
 transformers = pytest.importorskip("transformers")
 QUICK = "--examples 0 --seq 6"
@@ -130,6 +132,32 @@ def test_a_transposed_weight_fails_even_where_no_example_reaches_it(parity, copy
     run = parity(f"check silenced --candidate copy --checks forward {QUICK}")
     assert run.status == 1
     assert "model.layers.1.self_attn.q_proj.weight is transposed" in run.out
+
+
+def test_one_transposed_expert_fails_though_the_checkpoint_cannot_load(parity):
+    tiny = Checkpoint("mixtral", tiny=True)
+    for folder in ("original", "converted"):
+        tiny.save(tiny.load(torch.float32)[0].state_dict(), Path(folder))
+    weights = safetensors.torch.load_file("original/model.safetensors")
+    name = "model.layers.1.block_sparse_moe.experts.3.w1.weight"
+    safetensors.torch.save_file(weights | {name: weights[name].T.contiguous()}, "converted/model.safetensors")
+    run, alone = parity("check original --candidate converted"), parity("check converted")
+    assert (run.status, f"{name} has the shape" in run.out, "transposed" in run.out) == (1, True, True)
+    assert (alone.status, "missing or misshapen" in alone.err) == (2, True)
+
+
+def test_a_sequence_longer_than_the_model_allows_is_explained(parity):
+    run = parity("check gpt2 --tiny --set n_positions=16 --replay batch=1,seq=24")
+    assert (run.status, "only 16 positions, so lower --seq" in run.out) == (2, True)
+
+
+def test_the_candidate_is_really_compiled(parity, monkeypatch):
+    def scaling(graph, _):
+        return lambda *inputs: [out * 1.01 if out.is_floating_point() else out for out in graph(*inputs)]
+
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=scaling))
+    monkeypatch.setattr("parity.running.experiment.explain", lambda *args: [])
+    assert parity("check gpt2 --tiny --compile --checks forward --replay batch=1,seq=3").status == 1
 
 
 def test_comparing_eager_with_itself_is_no_pass(parity, original):
@@ -264,7 +292,7 @@ def test_a_reference_that_lacks_a_weight_is_refused(parity, copy):
 def test_without_transformers_the_extra_is_named(parity, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     run = parity("check llama --tiny")
-    assert (run.status, "'hf' extra" in run.err) == (2, True)
+    assert (run.status, "pytest-parity[hf]" in run.err) == (2, True)
 
 
 def test_backends_says_what_runs_and_why_the_rest_does_not(parity, monkeypatch):

@@ -83,6 +83,7 @@ def test_each_spelling_gives_the_same_suite(tmp_path, content):
         (MODELS.replace('"tp"', '"tpp"'), "backend is ['local', 'tpp']. There is no backend 'tpp'. Did you mean 'tp'?"),
         (MODELS.replace("bfloat16", "bfloat61"), "Did you mean 'bfloat16'?"),
         (MODELS.replace("true", "True"), "line 3, column 8).\n    tiny = True"),
+        (MODELS.replace("tiny ", "tiny\xa0"), "tiny\\N{NO-BREAK SPACE}= true"),
         (MODELS.replace("true", "2"), "tiny is 2. Give true or false"),
         (MODELS.replace("[2, 3]", "true"), "world_size is True. Give a whole number"),
         (MODELS.replace('["forward"]', "[]"), "checks is []. That leaves nothing to check"),

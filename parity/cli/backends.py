@@ -59,4 +59,4 @@ def _machine() -> Iterator[str]:
     try:
         yield f"transformers {metadata.version('transformers')} is installed."
     except metadata.PackageNotFoundError:
-        yield "parity check needs transformers. Install pytest-parity with its 'hf' extra."
+        yield "parity check needs transformers: pip install 'pytest-parity[hf]'"

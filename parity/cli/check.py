@@ -5,10 +5,13 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import math
+import os
 import random
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from parity.errors import InvalidArgument
 from parity.recipes.options import READERS, Recipe, count
@@ -105,6 +108,8 @@ def recipe_of(arguments: argparse.Namespace) -> Recipe:
 
 def run(arguments: argparse.Namespace) -> int:
     recipe = recipe_of(arguments)
-    from parity.cli.checking import check
+    # Hypothesis would leave a cache in the current folder.
+    with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, HYPOTHESIS_STORAGE_DIRECTORY=cache):
+        from parity.cli.checking import check
 
-    return check(recipe, arguments)
+        return check(recipe, arguments)

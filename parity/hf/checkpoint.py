@@ -24,6 +24,10 @@ EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
 _TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model")
 
 
+class Unjoinable(InvalidArgument):
+    """The files are sound, but their tensors do not fit together."""
+
+
 @dataclass(frozen=True)
 class Outline:
     """What can be told about a model without its weights."""
@@ -34,6 +38,7 @@ class Outline:
     attention: str
     experts: str | None
     """How its experts are computed. None for a dense model."""
+    positions: int | None
     plans: frozenset[str]
     """The axes, "tp" and "ep", that transformers knows how to shard it along."""
 
@@ -70,6 +75,14 @@ class Checkpoint:
             )
         return model, _faults(report)
 
+    def save(self, weights: Mapping[str, torch.Tensor], folder: Path) -> None:
+        """Write a checkpoint under the names on the hub, which are the ones that every release reads."""
+        with quietly(), torch.random.fork_rng(devices=[]):
+            # A model that was loaded would be saved under the names that it was loaded from.
+            model = self._build(self._fields, **EAGER)
+            model.load_state_dict(weights)
+            model.save_pretrained(folder)
+
     def outline(self, **options: Any) -> Outline:
         fields = self._fields
         try:
@@ -87,6 +100,7 @@ class Checkpoint:
             layers=depth_of(fields),
             attention=model.config._attn_implementation,
             experts=(getattr(model.config, "_experts_implementation", None) or "eager") if routed else None,
+            positions=getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None),
             plans=frozenset(axis for axis in ("tp", "ep") if _has_plan(model.config, axis)),
         )
 
@@ -191,6 +205,11 @@ class Checkpoint:
         except (Skip, InvalidArgument):
             raise
         except Exception as error:
+            if "automatic conversion" in str(error):
+                raise Unjoinable(
+                    f"{self.name}: weights that transformers joins as it loads, such as a layer's experts, are missing "
+                    "or misshapen. Download or save the model again."
+                ) from None
             raise InvalidArgument(f"{self.name}: {what} cannot be loaded. {self._advice(error)}") from None
 
     def _advice(self, error: Exception) -> str:
@@ -225,11 +244,14 @@ def _faults(report: Mapping[str, Any]) -> dict[str, str]:
     for mismatch in sorted(report["mismatched_keys"]):
         if isinstance(mismatch, str):
             faults[mismatch] = "has the wrong shape"
-            continue
-        name, stored, due = mismatch[0], tuple(mismatch[1]), tuple(mismatch[2])
-        transposed = ", so it is transposed" * (stored == (*due[:-2], *due[:-3:-1]))
-        faults[name] = f"has the shape {stored} where the model needs {due}{transposed}"
+        else:
+            faults[mismatch[0]] = wrong_shape(tuple(mismatch[1]), tuple(mismatch[2]))
     return faults
+
+
+def wrong_shape(stored: tuple[int, ...], due: tuple[int, ...]) -> str:
+    transposed = ", so it is transposed" * (stored == (*due[:-2], *due[:-3:-1]))
+    return f"has the shape {stored} where the model needs {due}{transposed}"
 
 
 def _has_plan(config: Any, axis: str) -> bool:

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import torch
+from safetensors import SafetensorError, safe_open
 
 from parity.dtypes import name_of
-from parity.hf.checkpoint import EAGER, Checkpoint
+from parity.hf.checkpoint import EAGER, Checkpoint, wrong_shape
+from parity.hf.loading import import_transformers
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,31 @@ def differences(original: Checkpoint, converted: Checkpoint) -> list[Difference]
         else:
             found.append(Difference(name, "has other values", fault=False))
     return found
+
+
+def misfits(original: Checkpoint, converted: Checkpoint) -> list[Difference]:
+    """By the files' headers alone, for a checkpoint that does not load because it has one odd expert."""
+    try:
+        due, stored = _stored_shapes(original.name), _stored_shapes(converted.name)
+    except (OSError, SafetensorError):
+        return []
+    # Under other names, nothing says which weight should be which.
+    if not stored.keys() <= due.keys():
+        return []
+    return [
+        Difference(name, wrong_shape(stored[name], shape) if name in stored else "is missing", fault=True)
+        for name, shape in due.items()
+        if stored.get(name) != shape
+    ]
+
+
+def _stored_shapes(name: str) -> dict[str, tuple[int, ...]]:
+    config = import_transformers().utils.cached_file(name, "config.json", local_files_only=True)
+    shapes = {}
+    for path in sorted(Path(config).parent.glob("*.safetensors")):
+        file: Any = safe_open(path, "pt")
+        shapes |= {key: tuple(file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118
+    return shapes
 
 
 def _is_transposed(value: torch.Tensor, due: torch.Tensor) -> bool:

@@ -10,6 +10,8 @@ from typing import Any
 
 from parity.errors import ParityError, Skip
 
+PRELOAD = ("transformers.modeling_utils",)
+"""Workers start sooner from a process that has imported this."""
 _LONGEST_CAUSE = 300
 
 
@@ -17,7 +19,7 @@ def import_transformers() -> Any:
     try:
         import transformers
     except ImportError as error:
-        raise Skip(f"transformers cannot be imported ({error}). Install pytest-parity with its 'hf' extra.") from None
+        raise Skip(f"transformers cannot be imported ({error}). Install it: pip install 'pytest-parity[hf]'") from None
     return transformers
 
 

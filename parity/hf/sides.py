@@ -57,15 +57,19 @@ class Candidate:
 
     def __call__(self, reference: Any, dtype: torch.dtype, mesh: Any = None) -> Any:
         """Asking for `reference` also keeps its weights from being loaded over those of a converted checkpoint."""
+        return self.load(reference, dtype, mesh)[0]
+
+    def load(self, reference: Any, dtype: torch.dtype, mesh: Any = None) -> tuple[Any, dict[str, str]]:
+        """The model, and the weights that its checkpoint failed to supply."""
         options: dict[str, Any] = self.kernels | ({} if mesh is None else _sharding(mesh))
         if self.checkpoint.tiny:
-            model = reloaded(reference, dtype=dtype, **options)
+            model, faults = reloaded(reference, dtype=dtype, **options), dict[str, str]()
         else:
-            model = self.checkpoint.load(dtype, **options)[0]
+            model, faults = self.checkpoint.load(dtype, **options)
         if self.compile:
             # Wrapping the module would leave out `generate`, which calls the module inside.
             model.forward = torch.compile(model.forward)
-        return model
+        return model, faults
 
 
 def _sharding(mesh: Any) -> dict[str, Any]:

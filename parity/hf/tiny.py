@@ -28,9 +28,10 @@ def shrunk(fields: Fields, build: Build, parts: int) -> Fields:
     `build` makes a model of such fields.
     """
     problems = []
-    for (heads, size), halving in itertools.product(_PROPOSALS, (False, True)):
+    # A cache may put demands of its own on the sizes. One that works at no size is for the check to report.
+    for cached, (heads, size), halving in itertools.product((True, False), _PROPOSALS, (False, True)):
         try:
-            return _fewest_layers(narrowed(fields, Target(heads, size, parts, halving)), build, max(2, parts))
+            return _fewest_layers(narrowed(fields, Target(heads, size, parts, halving)), build, max(2, parts), cached)
         except Exception as error:
             problems.append(error)
     raise InvalidArgument(
@@ -39,7 +40,7 @@ def shrunk(fields: Fields, build: Build, parts: int) -> Fields:
     )
 
 
-def _fewest_layers(fields: Fields, build: Build, least: int) -> Fields:
+def _fewest_layers(fields: Fields, build: Build, least: int, cached: bool) -> Fields:
     def sketch(fields: Fields) -> Any:
         with torch.device("meta"):
             return build(fields)
@@ -58,7 +59,7 @@ def _fewest_layers(fields: Fields, build: Build, least: int) -> Fields:
             raise InvalidArgument(f"it still has {count:,} parameters, and {name} is the largest")
         try:
             with torch.no_grad():
-                build(fewer).eval()(input_ids=torch.arange(3, 15).view(1, -1), use_cache=False)
+                build(fewer).eval()(input_ids=torch.arange(3, 15).view(1, -1), use_cache=cached)
         except Exception as error:
             problems.append(error)
             if len(problems) == _MOST_TRIES:

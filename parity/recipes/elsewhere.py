@@ -11,13 +11,12 @@ import torch
 
 from parity.dtypes import name_of
 from parity.errors import RunError
-from parity.hf.loading import quietly
+from parity.hf.loading import PRELOAD
 from parity.hf.sides import Candidate
 from parity.observations.job import Job
-from parity.observations.loading import load_reference
 from parity.observations.observation import Observation
 from parity.paths import grad_of
-from parity.results.model import Comparison
+from parity.results.model import Comparison, Finding
 from parity.results.text import listing
 from parity.running.backend import Backend
 from parity.running.local import Local
@@ -37,6 +36,7 @@ class Elsewhere(Backend):
         self._python, self._device = python, str(Local(device).device or "cpu")
         self._workers: Workers | None = None
         self._versions: dict[str, str] = {}
+        self._faults: dict[str, str] = {}
 
     @property
     def label(self) -> str:
@@ -56,7 +56,7 @@ class Elsewhere(Backend):
     def _started(self) -> Workers:
         if self._workers is None or not self._workers.alive:
             self.finish()
-            workers = self._workers = Workers({"The candidate": {}}, python=self._python)
+            workers = self._workers = Workers({"The candidate": {}}, PRELOAD, python=self._python)
             inspect = FileFunction(f"{_GUEST}:versions")
             self._versions = workers.call(inspect, self._device, timeout=300, doing="importing torch")[0]
         return self._workers
@@ -66,16 +66,15 @@ class Elsewhere(Backend):
         assert isinstance(candidate, Candidate)
         workers.clear_logs()
         if candidate.checkpoint.tiny:
-            # A checkpoint is the one form of weights that all releases of transformers agree on.
             folder = workers.folder / "tiny"
             shutil.rmtree(folder, ignore_errors=True)
-            drawn: Any = load_reference(job).target
-            with quietly():
-                drawn.save_pretrained(folder)
+            candidate.checkpoint.save(job.weights, folder)
             saved = dataclasses.replace(candidate.checkpoint, name=str(folder), tiny=False, overrides={})
             candidate = dataclasses.replace(candidate, checkpoint=saved)
         load, described = FileFunction(f"{_GUEST}:load"), dataclasses.asdict(candidate)
-        workers.call(load, described, name_of(job.dtype), job.seed, timeout=job.timeout, doing="loading the model")
+        self._faults = workers.call(
+            load, described, name_of(job.dtype), job.seed, timeout=job.timeout, doing="loading"
+        )[0]
         return workers
 
     def run(self, candidate: Workers, job: Job) -> list[Observation]:
@@ -101,6 +100,10 @@ class Elsewhere(Backend):
                     "not compared."
                 )
         return trial.run_checks()
+
+    def findings(self) -> list[Finding]:
+        faults = listing([f"{name} {fault}" for name, fault in self._faults.items()])
+        return [Finding("weights", f"The other environment could not load all weights: {faults}.")] if faults else []
 
     def logs(self) -> dict[str, str]:
         return self._workers.logs() if self._workers else {}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import psutil
@@ -9,10 +10,11 @@ import torch
 
 from parity.dtypes import name_of
 from parity.errors import InvalidArgument, Skip
-from parity.hf.checkpoint import EAGER, Outline
-from parity.hf.conversion import differences
+from parity.hf.checkpoint import EAGER, Outline, Unjoinable
+from parity.hf.conversion import Difference, differences, misfits
 from parity.hf.loading import headline, quietly
 from parity.hf.stepping import hands_out_its_cache, looks_ahead
+from parity.observations.stepping import Prompts
 from parity.recipes.elsewhere import Elsewhere
 from parity.recipes.models import DefaultChecks, ModelCase
 from parity.results.model import Failure, Finding, Result
@@ -24,13 +26,16 @@ from parity.suite.suite import Suite
 from parity.values.seeds import seeded
 
 # Peak bytes per parameter, without and with a backward pass: both sides, and the reference's float64 twin.
-_FORWARD_BYTES, _BACKWARD_BYTES = 20, 60
+_FORWARD_BYTES, _BACKWARD_BYTES = 20, 80
+# Each rank also gets the weights, and loads a reference of its own.
+_RANK_BYTES = 8
 
 
 class ModelExperiment(Experiment):
     case: ModelCase
     _outline: Outline | None = None
     _cacheless = False
+    _misfits: Sequence[Difference] = ()
 
     def prepare(self) -> Outline:
         """Raise for what cannot be checked as asked. Weights are fetched last, and outside any time limit."""
@@ -62,7 +67,8 @@ class ModelExperiment(Experiment):
 
     def _require_memory(self, outline: Outline) -> None:
         backward, room = "backward" in self.checks, psutil.virtual_memory().available
-        needed = outline.parameters * (_BACKWARD_BYTES if backward else _FORWARD_BYTES)
+        ranks = self.backend.sizes.get("world_size", 1) if "mesh" in self.backend.offers else 0
+        needed = outline.parameters * ((_BACKWARD_BYTES if backward else _FORWARD_BYTES) + _RANK_BYTES * ranks)
         if needed > room:
             lighter = " --checks forward,decode,generate," * (outline.parameters * _FORWARD_BYTES < room)
             raise InvalidArgument(
@@ -75,7 +81,12 @@ class ModelExperiment(Experiment):
         original, converted = self.case.reference.checkpoint, self.case.candidate.checkpoint
         self.case.inputs(batch=1, seq=1, padding=0, seed=0)
         if converted != original:
-            converted.load(torch.float32, **EAGER)
+            try:
+                converted.load(torch.float32, **EAGER)
+            except Unjoinable:
+                self._misfits = misfits(original, converted)
+                if not self._misfits:
+                    raise
             if converted.vocab < original.vocab:
                 raise InvalidArgument(
                     f"{converted.name} has {converted.vocab} tokens, and {original.name} has {original.vocab}. The "
@@ -107,11 +118,17 @@ class ModelExperiment(Experiment):
             return replace(
                 self.blank_result(), status="skipped" if isinstance(error, Skip) else "error", reason=str(error)
             )
+        if self._misfits:
+            result = replace(self.blank_result(), status="failed", failure=Failure())
+            result.reason = "The candidate's weights do not fit the model, so it cannot be loaded."
+            _add_differences(result, self._misfits)
+            return result
         with quietly():
             result = super().run_suite(suite, settings)
         self._describe(result, outline)
-        if self.case.candidate.checkpoint != self.case.reference.checkpoint and result.status in ("passed", "failed"):
-            self._add_differences(result)
+        original, converted = self.case.reference.checkpoint, self.case.candidate.checkpoint
+        if converted != original and result.status in ("passed", "failed", "known_fault"):
+            _add_differences(result, differences(original, converted))
         return result
 
     def _describe(self, result: Result, outline: Outline) -> None:
@@ -133,28 +150,32 @@ class ModelExperiment(Experiment):
             notes.append(f"The candidate is eager too, so its full passes run the reference's own code. {own}")
             if result.passed and not STEPPING & {*self.checks}:
                 result.status, result.reason = "inconclusive", f"{notes.pop()} Add a check or an option that differs."
+        seq = result.failure.example.get("seq", 0) if result.status == "error" and result.failure else 0
+        if seq and outline.positions and seq + Prompts.new_tokens > outline.positions > 0:
+            result.reason += f". The model has only {outline.positions} positions, so lower --seq."
         result.notes[:0] = notes
 
     def _is_the_reference(self, outline: Outline) -> bool:
         backend, candidate = self.backend, self.case.candidate
-        here = isinstance(backend, Local) and backend.details().get("device", "cpu") == "cpu"
+        alone = isinstance(backend, Local) or (backend.crowds_tokens and "mesh" not in backend.offers)
+        here = alone and backend.details().get("device", "cpu") == "cpu"
         same = candidate.checkpoint == self.case.reference.checkpoint and not candidate.compile
         return here and same and {outline.attention, outline.experts} <= {"eager", None}
 
-    def _add_differences(self, result: Result) -> None:
-        """A weight that no example reached, such as a rare expert's, can be wrong too."""
-        found = differences(self.case.reference.checkpoint, self.case.candidate.checkpoint)
-        groups: dict[str, list[str]] = {}
-        for difference in sorted(found, key=lambda difference: not difference.fault):
-            groups.setdefault(difference.how, []).append(difference.weight)
-        texts = [
-            f"In the candidate's checkpoint, {'each of ' * (len(names) > 1)}{listing(names)} {how}."
-            for how, names in groups.items()
-        ]
-        if result.passed and any(difference.fault for difference in found):
-            result.status, result.failure = "failed", Failure()
-            result.reason = "No example showed it, but the candidate's weights are wrong."
-        if result.failure is None:
-            result.notes[:0] = [f"{text} No example showed an effect of that." for text in texts]
-        else:
-            result.failure.findings[:0] = [Finding("weights", text) for text in texts]
+
+def _add_differences(result: Result, found: Sequence[Difference]) -> None:
+    """A weight that no example reached, such as a rare expert's, can be wrong too."""
+    groups: dict[str, list[str]] = {}
+    for difference in sorted(found, key=lambda difference: not difference.fault):
+        groups.setdefault(difference.how, []).append(difference.weight)
+    texts = [
+        f"In the candidate's checkpoint, {'each of ' * (len(names) > 1)}{listing(names)} {how}."
+        for how, names in groups.items()
+    ]
+    if result.passed and any(difference.fault for difference in found):
+        result.status, result.failure = "failed", Failure()
+        result.reason = "No example showed it, but the candidate's weights are wrong."
+    if result.failure is None:
+        result.notes[:0] = [f"{text} No example showed an effect of that." for text in texts]
+    else:
+        result.failure.findings[:0] = [Finding("weights", text) for text in texts]

@@ -32,7 +32,7 @@ def versions(device: str) -> dict[str, str]:
     return found
 
 
-def load(described: dict[str, Any], dtype_name: str, seed: int) -> None:
+def load(described: dict[str, Any], dtype_name: str, seed: int) -> dict[str, str]:
     from parity.dtypes import resolve
     from parity.hf.checkpoint import Checkpoint
     from parity.hf.sides import Candidate
@@ -40,7 +40,9 @@ def load(described: dict[str, Any], dtype_name: str, seed: int) -> None:
 
     candidate = Candidate(Checkpoint(**described.pop("checkpoint")), **described)
     with seeded(seed):
-        _loaded.update(candidate=candidate, dtype=resolve(dtype_name), model=candidate(None, resolve(dtype_name)))
+        model, faults = candidate.load(None, resolve(dtype_name))
+    _loaded.update(candidate=candidate, dtype=resolve(dtype_name), model=model)
+    return faults
 
 
 def run(fields: dict[str, Any], inputs: dict[str, Any], device: str) -> dict[str, Any]:

@@ -7,17 +7,15 @@ from pathlib import Path
 
 from parity.errors import InvalidArgument
 from parity.hf.checkpoint import Checkpoint
+from parity.hf.loading import PRELOAD
 from parity.hf.sides import Candidate, Prompts, Reference, logits
 from parity.recipes.backends import backends_of
 from parity.recipes.elsewhere import Elsewhere
 from parity.recipes.options import MODEL_CHECKS, Recipe
 from parity.running.backend import Backend
 from parity.running.local import Local
-from parity.suite.case import Case
+from parity.suite.case import STEPPING, Case
 from parity.suite.suite import Suite
-
-# Ranks start sooner from a process that has imported this.
-_PRELOAD = ("transformers.modeling_utils", "transformers.models.auto.modeling_auto")
 
 
 class ModelCase(Case):
@@ -37,7 +35,7 @@ def model_suite(recipe: Recipe) -> Suite:
         raise InvalidArgument("--tiny draws its own weights, so it would not look at those of --candidate. Drop one.")
     if recipe.candidate and len(recipe.model) > 1:
         raise InvalidArgument("A candidate is the conversion of one model. Give each pair a case of its own.")
-    backends = backends_of(recipe, preload=_PRELOAD)
+    backends = backends_of(recipe, preload=PRELOAD)
     for backend in backends:
         _require_honoured(recipe, backend)
     parts = math.lcm(*(backend.sizes.get("world_size", 1) for backend in backends))
@@ -76,8 +74,9 @@ def _case(recipe: Recipe, model: str, parts: int) -> Case:
 
     original = checkpoint(model)
     converted = checkpoint(recipe.candidate) if recipe.candidate else original
-    # A conversion may rename and rearrange its weights, which leaves no gradients to pair.
-    usual = DefaultChecks(check for check in MODEL_CHECKS if not (recipe.candidate and check == "backward"))
+    # A conversion may leave no gradients to pair, and each new length of a cache would be compiled anew.
+    unusual = {*["backward"] * bool(recipe.candidate), *(STEPPING if recipe.compile else ())}
+    usual = DefaultChecks(check for check in MODEL_CHECKS if check not in unusual)
     words = [
         f"{_title(recipe.candidate)} against {_title(model)}" if recipe.candidate else _title(model),
         *["tiny"] * recipe.tiny,

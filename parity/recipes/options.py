@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from importlib import metadata
@@ -71,7 +72,7 @@ def count(value: object, least: int = 0) -> int:
 
 def one_of(what: str, known: Callable[[], Iterable[str]]) -> Callable[[object], str]:
     def read(value: object) -> str:
-        name = str(value).strip().lower().replace("-", "_")
+        name = unicodedata.normalize("NFKC", str(value)).strip().lower().replace("-", "_")
         spellings = {other.lower().replace("-", "_"): other for other in known()}
         if name not in spellings:
             raise InvalidArgument(f"There is no {what} {value!r}. {suggest(name, known())}")

@@ -45,7 +45,9 @@ def _parse(path: Path) -> dict[str, Any]:
         return tomllib.loads("\n".join(lines))
     except tomllib.TOMLDecodeError as error:
         place = re.search(r"at line (\d+)", str(error))
-        quoted = f"\n    {lines[int(place[1]) - 1].strip()}" if place else ""
+        # A no-break space or a curly quote would look right.
+        shown = lines[int(place[1]) - 1].encode("ascii", "namereplace").decode() if place else ""
+        quoted = f"\n    {shown.strip()}" if place else ""
         raise InvalidArgument(
             f"It is not TOML: {error}.{quoted}\nText goes in straight quotes, a Windows path in 'single' ones, and "
             "true and false in lower case."
