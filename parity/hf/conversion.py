@@ -58,7 +58,7 @@ def misfits(original: Checkpoint, converted: Checkpoint) -> list[Difference]:
 
 def _stored_shapes(name: str) -> dict[str, tuple[int, ...]]:
     config = import_transformers().utils.cached_file(name, "config.json", local_files_only=True)
-    shapes = {}
+    shapes: dict[str, tuple[int, ...]] = {}
     for path in sorted(Path(config).parent.glob("*.safetensors")):
         file: Any = safe_open(path, "pt")
         shapes |= {key: tuple(file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118

@@ -53,44 +53,43 @@ class Cuts:
     def rewind(self) -> None:
         self._position = 0
 
-    def settle(
-        self,
-        compare: Callable[[torch.Tensor], torch.Tensor],
-        ranking: Ranking,
-        count: int,
-        threshold: torch.Tensor,
-        lanes: list[torch.Tensor],
-    ) -> torch.Tensor:
-        """The mask that `compare(scores)` is to return. `lanes` are those of the scores."""
+    def settle(self, cut: Cut) -> torch.Tensor:
+        """The mask that the comparison is to return."""
         position, self._position = self._position, self._position + 1
-        own = compare(ranking.scores.movedim(-1, ranking.dim))
-        if self._masks is not None and position == len(self._made):
-            self._made.append(self._decide(compare, ranking, count, threshold, lanes))
-        return (
-            self._made[position].clone() if self._masks is not None and self._made[position].shape == own.shape else own
-        )
+        own = cut.compare(cut.ranking.scores.movedim(-1, cut.ranking.dim))
+        if self._masks is None:
+            return own
+        if position == len(self._made):
+            self._made.append(cut.following(self._masks))
+        return self._made[position].clone() if self._made[position].shape == own.shape else own
 
-    def _decide(
-        self,
-        compare: Callable[[torch.Tensor], torch.Tensor],
-        ranking: Ranking,
-        count: int,
-        threshold: torch.Tensor,
-        lanes: list[torch.Tensor],
-    ) -> torch.Tensor:
+
+@dataclass(frozen=True)
+class Cut:
+    """`compare(scores)` holds them against `threshold`, the last of `count` picks. `lanes` are those of the scores."""
+
+    compare: Callable[[torch.Tensor], torch.Tensor]
+    ranking: Ranking
+    count: int
+    threshold: torch.Tensor
+    lanes: list[torch.Tensor]
+
+    def following(self, masks: Sequence[torch.Tensor]) -> torch.Tensor:
+        """The mask of exactly the picks, or one of the candidate's `masks` that differs from it only at near-ties."""
+        ranking, count, threshold, lanes = self.ranking, self.count, self.threshold, self.lanes
         dim, scores = ranking.dim, ranking.scores.movedim(-1, ranking.dim)
         inside, last = (
             torch.zeros_like(ranking.scores, dtype=torch.bool).scatter_(-1, picks, True).movedim(-1, dim)
             for picks in (ranking.indices[..., :count], ranking.indices[..., count - 1 : count])
         )
         best = torch.inf if ranking.descending else -torch.inf
-        exactly = compare(torch.where(last, threshold, torch.where(inside, best, -best).to(threshold)))
+        exactly = self.compare(torch.where(last, threshold, torch.where(inside, best, -best).to(threshold)))
         # A candidate with a threshold of its own keeps whatever ties with its last pick, and may tie elsewhere.
         errors = torch.stack([(lane - lanes[0]).abs() for lane in (scores, *lanes[1:])]).nan_to_num(0, 0, 0).amax(0)
         noise = errors + (errors * last).sum(dim, keepdim=True)
         close = (scores == threshold) | ((scores.double() - threshold).abs() <= _MARGIN * noise)
         certain = last | ~close
-        for mask in self._masks or ():
+        for mask in masks:
             for reading in (mask, ~mask) if mask.numel() == exactly.numel() else ():
                 if torch.equal((theirs := reading.to(exactly).view(exactly.shape))[certain], exactly[certain]):
                     return theirs

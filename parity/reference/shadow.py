@@ -21,7 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from parity.observations.subject import is_plain
 from parity.reference import ops
 from parity.reference.choices import Choices
-from parity.reference.cuts import COMPARISONS, Cuts, Ranking
+from parity.reference.cuts import COMPARISONS, Cut, Cuts, Ranking
 from parity.reference.jitter import Jitter
 
 Lanes = list[torch.Tensor]
@@ -165,9 +165,8 @@ class Shadow(TorchDispatchMode):
         scores, threshold = operands[::order]
         if (count := ranking.count_above(scores, threshold)) is None:
             return None
-        return self._cuts.settle(
-            lambda values: func(*(values, threshold)[::order]), ranking, count, threshold, lanes[id(scores)]
-        )
+        cut = Cut(lambda values: func(*(values, threshold)[::order]), ranking, count, threshold, lanes[id(scores)])
+        return self._cuts.settle(cut)
 
     def _follow(self, call: _Call, lanes: dict[int, Lanes]) -> None:
         """Repeat one call in every lane, and keep what it gave."""
