@@ -77,7 +77,9 @@ suite = parity.Suite([case], backends=[parity.Local(), parity_swarm.Swarm(2)])
     assert (local["status"], swarm["status"]) == ("passed", "skipped")
     assert re.search(r"pip install .*\[swarm\]", swarm["reason"])
     assert bare.results(suite, "--parity-require=swarm", status=1)[1]["status"] == "failed"
-    assert re.search(r"pip install .*\[hf\]", bare.run("parity", "check", "distilbert/distilgpt2", status=2))
+    assert re.search(
+        r"(?i)install .*pytest-parity.*\bhf\b", bare.run("parity", "check", "distilbert/distilgpt2", status=2)
+    )
 
 
 def test_a_separate_package_adds_a_backend_through_its_entry_point(bare):
@@ -110,7 +112,9 @@ suite = parity.Suite(cases, dims={"hidden": 4}, backends=[parity.Local(), Export
 def test_the_readmes_suite_and_parity_check_run(shared, wheel, source):
     """The git URL gives what is committed."""
     shared.run("pip", "uninstall", "-y", "pytest-parity")
-    shared.install(f"pytest-parity[hf] @ {wheel.as_uri() if source == 'wheel' else f'git+{ROOT.as_uri()}'}")
+    # Older pips take a URL without a host for a path.
+    url = wheel.as_uri() if source == "wheel" else f"git+{ROOT.as_uri().replace('://', '://localhost')}"
+    shared.install(f"pytest-parity[hf] @ {url}")
     tiny = """
 import parity, transformers
 print(parity.__file__)
@@ -119,7 +123,7 @@ transformers.GPT2LMHeadModel(config).save_pretrained("tiny")
 """
     assert str(shared.folder) in shared.run("python", "-c", tiny)
     assert [result["status"] for result in shared.results(example("README.md"))] == ["passed", "passed"]
-    assert "passed" in shared.run("parity", "check", "tiny", "--dtype=float32")
+    assert "PASSED: tiny" in shared.run("parity", "check", "tiny", "--dtype=float32")
 
 
 def test_reports_merge_where_only_jinja_is_installed(wheel, tmp_path):
