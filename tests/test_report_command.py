@@ -1,5 +1,7 @@
 """`parity report`: merging, the Markdown summary, baselines, and the files that it refuses."""
 
+import base64
+import gzip
 import json
 import re
 from pathlib import Path
@@ -210,6 +212,11 @@ def test_many_results_stay_within_the_size_of_a_comment_and_a_page(report, monke
     assert text.startswith("## ❌ Parity: 120 of 120 results fail")
     html = Path("parity-report/index.html").read_text()
     assert (html.count("<details id="), html.count('class="body"'), html.count('class="pack"')) == (120, 1, 3)
+    packs = [json.loads(gzip.decompress(base64.b64decode(pack))) for pack in re.findall('"pack">(.*?)<', html)]
+    assert [("Output of rank 0" in pack[0], "left out here" in pack[0]) for pack in packs[:2]] == [
+        (True, False), (False, True),
+    ]  # fmt: skip
+    assert all(failure["command"] in body for pack in packs for body in pack)
     assert len(read_report(Path("parity-report/report.json")).results) == 120
 
 
