@@ -44,6 +44,11 @@ def single_steps(model: Any, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Ten
     return _fed(model, ids, [8, 1, 1, 1, 1])
 
 
+def many_steps(model: Any, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """For a small error that a recurrent state gathers."""
+    return _fed(model, ids.repeat(1, 5), [1] * 5 * ids.shape[1])
+
+
 def second_chunk(model: Any, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return _fed(model, ids, [8, 4])
 
@@ -110,9 +115,7 @@ FAMILIES = {
             ("attn_layer_indices=[1]",),
             Fault("Without `position_ids`, each cached step starts again at position 0", single_steps),
         ),
-        Architecture(
-            "zamba2", fault=Fault("A full pass clamps the time step, and a cached step does not", single_steps)
-        ),
+        Architecture("zamba2", fault=Fault("A full pass clamps the time step, and a cached step does not", many_steps)),
     ],
 }
 

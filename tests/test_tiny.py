@@ -48,7 +48,7 @@ def test_what_is_set_is_not_shrunk():
     assert (config.num_hidden_layers, len(config.layer_types), config.intermediate_size) == (3, 3, 1000)
 
 
-@pytest.mark.parametrize("witness", ["single_steps", "second_chunk", "left_padding"])
+@pytest.mark.parametrize("witness", ["single_steps", "many_steps", "second_chunk", "left_padding"])
 def test_no_witness_accuses_a_right_model(witness):
     assert architectures.gap(architectures.Architecture("llama"), getattr(architectures, witness)) < 1e-5
 
