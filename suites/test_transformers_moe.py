@@ -1,5 +1,6 @@
 """transformers' fused experts and its expert parallelism, against its eager experts, with the auxiliary loss."""
 
+from importlib import metadata
 from typing import Any
 
 import pytest
@@ -49,9 +50,10 @@ def expert_parallel(reference: Any, dtype: torch.dtype, world_size: int, exchang
     return reloaded(reference, dtype=dtype, distributed_config=distributed, experts_implementation="batched_mm")
 
 
-def suite(candidate: Any, backend: MoE, **grid: list[str]) -> parity.Suite:
+def suite(candidate: Any, backend: MoE, known_fault: str | None = None, **grid: list[str]) -> parity.Suite:
+    ids = {"input_ids": parity.token_ids("batch seq", vocab=64)}
     return parity.Suite(
-        [parity.Case(candidate.__name__, eager, candidate, {"input_ids": parity.token_ids("batch seq", vocab=64)})],
+        [parity.Case(candidate.__name__, eager, candidate, ids, known_fault=known_fault)],
         dims={
             "batch": (1, 3),
             "seq": (1, 16),
@@ -69,4 +71,11 @@ def suite(candidate: Any, backend: MoE, **grid: list[str]) -> parity.Suite:
 
 
 kernels = suite(fused, MoE(), kernel=["batched_mm", "grouped_mm"])
-ranks = suite(expert_parallel, MoE(2, preload=["transformers.modeling_utils"]), exchange=["all_to_all", "all_reduce"])
+OLDEST = any(package.version.startswith("5.17.") for package in metadata.distributions(name="transformers"))
+TWICE = "transformers 5.17 all-reduces the routing weights' gradient twice, in the router and in the experts"
+ranks = suite(
+    expert_parallel,
+    MoE(2, preload=["transformers.modeling_utils"]),
+    known_fault=TWICE if OLDEST else None,
+    exchange=["all_to_all", "all_reduce"],
+)
