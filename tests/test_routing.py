@@ -95,7 +95,7 @@ def test_a_wrong_route_fails_and_names_the_token_the_experts_and_the_margin(moe,
 
 
 def test_routes_that_were_not_recorded_are_not_claimed(moe):
-    assert "Routes were not compared" in moe(Twins, Twins, inputs=TOKENS).notes[0]
+    assert "Routes were not compared" in " ".join(moe(Twins, Twins, inputs=TOKENS).notes)
     assert "matches none" in moe(Twins, Twins, inputs=TOKENS, backend=MoE(routers=["gate"])).reason
 
 

@@ -39,6 +39,8 @@ class Block(nn.Module):
             os.kill(os.getpid(), signal.SIGSTOP if fault == "stop" else signal.SIGKILL)
         if fault == "daemon":
             psutil.Process().children()[0].kill()
+        if fault in ("stop", "daemon"):
+            time.sleep(0.5)  # A signal takes a moment, in which the reply could get out.
         if fault == "gradient":
             y = y + 0.5 * (self.linear.bias - self.linear.bias.detach())
         self.__dict__.setdefault("calls", []).append(1)
