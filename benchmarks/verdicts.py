@@ -79,7 +79,7 @@ def run_examples(name: str, dtype: torch.dtype, count: int, seed: int) -> list[R
         )
         return Next.GO_ON
 
-    space = Space(entry.suite(dtype).dims, entry.backend.sizes)
+    space = Space(entry.suite(dtype).dims, entry.backend.sizes, [entry.backend.sizes.get("world_size", 1)])
     stream = zlib.crc32(f"{seed} {name.partition(',')[0]} {dtype}".encode())
     # Hypothesis counts a repeated draw, which is not run again.
     while len(runs) < count:

@@ -13,12 +13,13 @@ from parity.results.model import Comparison, Finding
 from parity.running.backend import Backend, unavailable_device
 from parity.running.trial import Trial
 from parity.suite.factories import asks_for, call_by_name, require_provided
+from parity.workers.hosts import Host, hosts_for
 from parity.workers.plain import FileFunction
 from parity.workers.supervisor import Workers
 from parity.workers.warm import Warm
 
 __all__ = [
-    "Backend", "Comparison", "Execution", "FileFunction", "Finding", "InvalidArgument", "Job", "Mesh", "Observation",
-    "Portion", "RunError", "Trial", "Warm", "Workers", "asks_for", "call_by_name", "decode", "load_candidate",
-    "matches", "prompts_of", "require_provided", "unavailable_device",
+    "Backend", "Comparison", "Execution", "FileFunction", "Finding", "Host", "InvalidArgument", "Job", "Mesh",
+    "Observation", "Portion", "RunError", "Trial", "Warm", "Workers", "asks_for", "call_by_name", "decode", "hosts_for",
+    "load_candidate", "matches", "prompts_of", "require_provided", "unavailable_device",
 ]  # fmt: skip

@@ -47,6 +47,10 @@ class RunError(ParityError):
         return f"{self.reason}\n{self.detail}".strip()
 
 
+class TooLarge(RunError, InvalidArgument):
+    """An example is past one of the limits. No other way of running it is to be tried."""
+
+
 class ParityFailure(AssertionError):
     """`assert_parity` did not pass. `result` is what `check` would have returned."""
 

@@ -11,6 +11,9 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from parity.errors import TooLarge
+from parity.limits import how_to_raise, limit
+
 T = TypeVar("T")
 
 
@@ -19,6 +22,11 @@ def leaves(tree: object, path: str, _within: tuple[int, ...] = ()) -> Iterator[t
     if id(tree) in _within:
         return
     within = (*_within, id(tree))
+    if len(_within) > (most := limit("depth")):
+        raise TooLarge(
+            f"{path:.60}... is nested more than {most} levels deep, which is the limit. Pass or return the tensors in "
+            f"a flatter form, or {how_to_raise('depth', 2 * most)}."
+        )
     children: Iterable[tuple[str, object]]
     if isinstance(tree, Mapping):
         children = ((f"{path}.{key}", value) for key, value in tree.items())

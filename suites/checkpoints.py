@@ -7,6 +7,12 @@ import pytest
 
 from parity.hf import pretrained
 
+# Ranks start sooner if these were imported before they are forked.
+PRELOAD = [
+    "transformers.models.auto.modeling_auto",
+    *(f"transformers.models.{family}.modeling_{family}" for family in ("llama", "mixtral", "qwen3_moe")),
+]
+
 
 def reloaded(reference: Any, **options: Any) -> Any:
     with tempfile.TemporaryDirectory() as folder:

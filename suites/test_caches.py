@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import parity
-from checkpoints import reloaded
+from checkpoints import PRELOAD, reloaded
 from parity.hf import pretrained
 from parity_tp import TensorParallel
 
@@ -49,7 +49,7 @@ RESTART = "Without explicit position ids, each cached step starts again at posit
 FORGETS = "A cached step of several tokens scans from a state of zeros"
 
 caches = parity.Suite([tiny("llama"), tiny("mistral"), tiny("mamba2")], dtypes=DTYPES, **SHAPES)
-ranks = parity.Suite([tiny("llama", sharded)], backends=[TensorParallel(2)], dtypes=DTYPES, **SHAPES)
+ranks = parity.Suite([tiny("llama", sharded)], backends=[TensorParallel(2, preload=PRELOAD)], dtypes=DTYPES, **SHAPES)
 faults = parity.Suite([tiny("bamba", known_fault=RESTART), tiny("mamba", known_fault=FORGETS)], **SHAPES)
 
 NAME = "distilbert/distilgpt2"

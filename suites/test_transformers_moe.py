@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import parity
-from checkpoints import reloaded
+from checkpoints import PRELOAD, reloaded
 from parity_moe import MoE
 
 
@@ -75,7 +75,7 @@ OLDEST = any(package.version.startswith("5.17.") for package in metadata.distrib
 TWICE = "transformers 5.17 all-reduces the routing weights' gradient twice, in the router and in the experts"
 ranks = suite(
     expert_parallel,
-    MoE(2, preload=["transformers.modeling_utils"]),
+    MoE(2, preload=PRELOAD),
     known_fault=TWICE if OLDEST else None,
     exchange=["all_to_all", "all_reduce"],
 )

@@ -6,12 +6,11 @@ import pytest
 import torch
 
 import parity
-from checkpoints import reloaded
+from checkpoints import PRELOAD, reloaded
 from parity.hf import pretrained
 from parity_tp import TensorParallel
 
 DTYPES = [torch.float32, torch.bfloat16]
-PRELOAD = ["transformers.modeling_utils"]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXTS = ["Three ranks hold three heads each, and one key-value head. Together they must agree.", "Do they?"]
 

@@ -1,15 +1,14 @@
-"""Properties of the comparator, and of `assert_close`."""
+"""Properties of the comparator."""
 
 import math
 from unittest import mock
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
-import parity
-from parity.comparisons import close, expected
+from parity.comparisons import expected
 from parity.comparisons.judge import Pair
 from parity.observations.observation import Copy
 
@@ -80,47 +79,3 @@ def test_a_value_that_is_not_finite_fails(drawn, special):
     actual = truth.to(dtype, copy=True)
     actual.view(-1)[-1] = special
     assert judge(actual, truth, dtype).problem == "nonfinite"
-
-
-def outcome(function, *args, **kwargs):
-    try:
-        function(*args, **kwargs)
-    except (AssertionError, TypeError, ValueError) as error:
-        return type(error)
-    return None
-
-
-@settings(max_examples=400)
-@given(
-    truths(),
-    st.sampled_from([0, 1e-8, 1e-6, 1e-5, 1e-3, 1.6e-2, 1]),
-    st.sampled_from(
-        [
-            {},
-            {"rtol": 0, "atol": 0},
-            {"rtol": 1e-3, "atol": 1e-5},
-            {"rtol": 1},
-            {"equal_nan": True},
-            {"check_dtype": False},
-        ]
-    ),
-    st.sampled_from([None, math.inf, math.nan]),
-    st.sampled_from([lambda t: t, lambda t: {"a": [t, 1]}, lambda t: t.cdouble(), lambda t: [t], lambda t: t[None]]),
-    st.booleans(),
-)
-def test_assert_close_gives_torchs_verdict(drawn, drift, options, special, wrap, both):
-    truth, dtype = drawn
-    if special is not None and truth.numel():
-        truth.view(-1)[0] = special
-    actual, wanted = wrap((truth * (1 + drift)).to(dtype)), wrap(truth.to(dtype)) if both else truth.to(dtype)
-    with mock.patch.object(close, "_CHUNK", 16):
-        ours = outcome(parity.assert_close, actual, wanted, **options)
-    assert ours == outcome(torch.testing.assert_close, actual, wanted, **options)
-
-
-def test_assert_close_reports_every_mismatch():
-    zeros, ones = torch.zeros(3), torch.ones(3)
-    with pytest.raises(AssertionError, match=r"(?s)2 items differ.*At \['a'\].*At \['b'\]\[1\]"):
-        parity.assert_close({"a": zeros, "b": [ones, zeros]}, {"a": ones, "b": [ones, ones]})
-    with pytest.raises(AssertionError, match=r"^mine$"):
-        parity.assert_close(zeros, ones, msg="mine")

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -14,8 +15,10 @@ import pytest
 import torch
 from torch import nn
 
+import parity
 from mishaps import MISHAPS, strike
 from parity.adapter import RunError, Workers
+from parity.reports.files import write_files
 from parity_ipu import IPU, Graph
 from parity_moe import MoE
 from parity_swarm import Swarm
@@ -129,11 +132,11 @@ suite = parity.Suite(cases, backends=[TensorParallel(2)], max_examples=1)
 """
 
 
-@pytest.mark.parametrize("ending", ["Ctrl-C", "crashed xdist worker"])
+@pytest.mark.parametrize("ending", ["Ctrl-C", "SIGKILL", "crashed xdist worker"])
 def test_a_run_that_is_cut_short_keeps_its_results_and_leaves_nothing(tmp_path, ending):
     (tmp_path / "test_it.py").write_text(SUITE)
     (scratch := tmp_path / "scratch").mkdir()
-    xdist = ["-n1", "--max-worker-restart=0"] * (ending != "Ctrl-C")
+    xdist = ["-n1", "--max-worker-restart=0"] * ("xdist" in ending)
     with subprocess.Popen(
         [sys.executable, "-m", "pytest", "--parity-report=out", *xdist],
         cwd=tmp_path,
@@ -143,7 +146,9 @@ def test_a_run_that_is_cut_short_keeps_its_results_and_leaves_nothing(tmp_path, 
     ) as parent:
         assert eventually((tmp_path / "stalled").exists, 300)
         family = psutil.Process(parent.pid).children(recursive=True)
-        family[0].kill() if xdist else parent.send_signal(signal.SIGINT)
+        if ending == "SIGKILL":
+            assert eventually(lambda: (file := tmp_path / "out/report.json").exists() and "stall" in file.read_text())
+        family[0].kill() if xdist else parent.send_signal(signal.SIGINT if ending == "Ctrl-C" else signal.SIGKILL)
     assert len(family) == 3 + bool(xdist)
     assert eventually(lambda: not [p for p in family if p.is_running() and p.status() != "zombie"])
     assert eventually(lambda: not list(scratch.glob("parity-*")))
@@ -153,6 +158,33 @@ def test_a_run_that_is_cut_short_keeps_its_results_and_leaves_nothing(tmp_path, 
         ("stall", "error"),
     ]
     assert report["complete"] is False
+
+
+def test_two_runs_at_once_do_not_collide(tmp_path):
+    (tmp_path / "test_it.py").write_text(SUITE.replace("sin, stall)]", "sin, torch.tanh)]"))
+    command = [sys.executable, "-m", "pytest", "--parity-report=out"]
+    runs = [subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) for _ in range(2)]
+    assert ["1 failed, 1 passed" in run.communicate()[0] for run in runs] == [True, True]
+    report = json.loads((tmp_path / "out" / "report.json").read_text())
+    assert (report["complete"], [result["status"] for result in report["results"]]) == (True, ["passed", "failed"])
+    assert parity.load_replay(tmp_path / report["results"][1]["failure"]["replay"]).candidate
+    assert sorted(file.name for file in (tmp_path / "out").iterdir()) == ["index.html", "replays", "report.json"]
+
+
+def test_the_two_files_of_a_report_come_from_one_writer(tmp_path):
+    files = [tmp_path / "one", tmp_path / "other"]
+    with ThreadPoolExecutor(4) as pool:
+        for _ in range(100):
+            list(pool.map(lambda text: write_files(dict.fromkeys(files, text)), "abcd"))
+            assert files[0].read_text() == files[1].read_text()
+
+
+def test_a_folder_that_cannot_be_written_is_a_clear_error(pytester):
+    pytester.makepyfile("def test_it(): pass")
+    # Not even root can make a folder there.
+    outcome = pytester.runpytest("--parity-report=/dev/fd/report")
+    assert outcome.ret == 1
+    outcome.stdout.fnmatch_lines(["The report could not be written to /dev/fd/report: *choose another folder."])
 
 
 def test_a_full_disk_is_a_clear_error_and_leaves_the_earlier_report_whole(tmp_path):

@@ -3,7 +3,9 @@
 import contextlib
 import ipaddress
 import os
+import re
 import shutil
+import signal
 import subprocess
 from pathlib import Path
 
@@ -82,6 +84,21 @@ def test_every_listener_is_on_loopback_and_a_lost_server_is_named(swarm):
     os.killpg(swarm.servers[1].workers.pids[0], 9)
     with pytest.raises(parity.ParityError, match=rf"Server 1 \(peer {swarm.servers[1].id}, blocks 3 to 5\) was lost"):
         swarm.call("forward_backward", torch.ones(1, 2, dtype=torch.long), None, doing="the test")
+
+
+@needs_petals
+def test_a_stopped_server_and_a_crashed_client_are_errors_and_the_next_item_passes(run):
+    class Unlucky(Petals):
+        def run(self, network, job):
+            if mishaps:
+                peer, number = mishaps.pop()
+                os.kill(network.members[peer].workers.pids[0], number)
+            return super().run(network, job)
+
+    mishaps, backend = [(-1, signal.SIGSEGV), (1, signal.SIGSTOP)], Unlucky(1)
+    for words in (r"Server 0 .* was lost.*timed out", r"The Petals client died .* SIGSEGV", r"^$"):
+        result = run(local, tiny_bloom, IDS, backend=backend, timeout=20, **SHAPE)
+        assert (result.status, bool(re.search(words, result.reason))) == ("passed" if words == "^$" else "error", True)
 
 
 @needs_petals

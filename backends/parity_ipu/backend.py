@@ -79,8 +79,8 @@ class IPU(Backend):
     def label(self) -> str:
         return f"ipu{self.shards}-{self.device}" + "-half_partials" * (self._partials == "half")
 
-    def noise_in(self, dtype: torch.dtype | None) -> Noise:
-        return Noise(accumulate=dtype) if (self._partials, dtype) == ("half", torch.float16) else Noise()
+    def noise_for(self, job: Job, modules: object) -> Noise:
+        return Noise(accumulate=job.dtype) if (self._partials, job.dtype) == ("half", torch.float16) else Noise()
 
     def _interpreter(self) -> str:
         sdk = None if self.emulated else os.environ.get(_PYTHON_VARIABLE)

@@ -29,6 +29,8 @@ _CODECS = {
 }
 # The limit on the client's own code comes this much after that on its calls, whose errors say more.
 _CLIENT_SECONDS = 20.0
+# Servers drop so many bytes of weights right after a run, which leaves room for the reference's next.
+_LARGE_BYTES = 2**27
 
 
 class Swarm(Backend):
@@ -66,12 +68,10 @@ class Swarm(Backend):
         facts = {"device": "cpu", "transport": "hivemind on loopback", "compression": self._codec, **self.sizes}
         return facts | ({"calls": dict(self._calls)} if self._calls else {})
 
-    def load_reference(self, job: Job) -> Any:
-        reference = super().load_reference(job)
-        if self.noise.wire:
-            names = stack_of(reference.modules, self._stack if self._stack in reference.modules else None)
-            self.noise = replace(self.noise, wire_after=tuple(names))
-        return reference
+    def noise_for(self, job: Job, modules: Mapping[str, nn.Module]) -> parity.Noise:
+        if not self.noise.wire:
+            return self.noise
+        return replace(self.noise, wire_after=tuple(stack_of(modules, self._stack if self._stack in modules else None)))
 
     def load_candidate(self, job: Job) -> tuple[Any, list[nn.Module]]:
         network = self._network = warm_networks[self.sizes["world_size"]]
@@ -99,7 +99,10 @@ class Swarm(Backend):
             calls=self._calls,
             seconds=job.timeout,
         )
-        return client.run(subject, replace(job, timeout=job.timeout + _CLIENT_SECONDS))
+        observations = client.run(subject, replace(job, timeout=job.timeout + _CLIENT_SECONDS))
+        if sum(weight.nbytes for block in blocks for weight in block.parameters()) > _LARGE_BYTES:
+            self._network.host([], _CLIENT_SECONDS)
+        return observations
 
     def logs(self) -> dict[str, str]:
         return self._network.logs() if self._network else {}

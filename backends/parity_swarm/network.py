@@ -33,8 +33,9 @@ class Network(Peers):
         for server, span in zip(self.servers, spans(range(len(blocks)), len(self.servers)), strict=True):
             server.span = span
             server.workers.clear_logs()
+            hosted, weights = {ids[i]: blocks[i] for i in span}, [p for i in span for p in blocks[i].parameters()]
             try:
-                server.call("server.py:host", {ids[i]: blocks[i] for i in span}, timeout=timeout, doing="loading")
+                server.call("server.py:host", hosted, timeout=timeout, doing="loading", share=weights)
             except RunError as error:
                 raise RunError(f"{server} could not load. {error.reason}", error.detail) from None
         found = self.client.call("client.py:find", ids, timeout=START_SECONDS, doing="a DHT lookup")

@@ -29,10 +29,10 @@ class Peer:
         self.addresses: list[str] = []
         self.workers = Workers({name: {}}, preload, python)
 
-    def call(self, function: str, *args: Any, timeout: float, doing: str) -> Any:
+    def call(self, function: str, *args: Any, timeout: float, doing: str, share: Sequence[torch.Tensor] = ()) -> Any:
         """`function` is named as in "server.py:host", since this process does not import hivemind."""
         there = FileFunction(str(Path(__file__).with_name(function)))
-        results: list[Any] = self.workers.call(there, *args, timeout=timeout, doing=doing)
+        results: list[Any] = self.workers.call(there, *args, timeout=timeout, doing=doing, share=share)
         return results[0]
 
     def trouble(self) -> RunError | None:

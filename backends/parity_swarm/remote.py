@@ -17,6 +17,8 @@ from parity_swarm.network import Network
 
 # Past this many bytes of weights, their gradients surely need a stream.
 _LARGE_REPLY = 2**20
+# The client runs no block, so it works on no copy of such weights.
+_LARGE_WEIGHT = 2**20
 
 
 class RemoteExecution(Execution):
@@ -34,6 +36,7 @@ class RemoteExecution(Execution):
     ) -> None:
         super().__init__(*args, **kwargs)
         self._network, self._blocks, self._codec, self._calls = network, blocks, codec, calls
+        self.spared = [weight for block in blocks for weight in block.parameters() if weight.nbytes > _LARGE_WEIGHT]
         self._limit = time.monotonic() + seconds
         self._stepping = False
         self._caches: list[Any] = []

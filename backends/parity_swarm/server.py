@@ -4,6 +4,7 @@ As in hivemind's and Petals' servers, backward computes the forward pass again, 
 """
 
 import copy
+import gc
 import traceback
 from typing import Any, AsyncIterator  # noqa: UP035  hivemind recognises a stream only by this spelling.
 
@@ -50,7 +51,9 @@ def host(blocks: dict[str, nn.Module]) -> None:
     _blocks.clear()
     _blank_caches.clear()
     _blocks.update(blocks)
-    if blocks:
+    if not blocks:
+        gc.collect()
+    else:
         peer, expiry = str(node.dht.peer_id), get_dht_time() + _ANNOUNCED_SECONDS
         node.run(node.dht.store_many(list(blocks), [peer] * len(blocks), expiry))
 

@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import inspect
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+import parity
 from parity.adapter import (
     Backend,
     Comparison,
     Execution,
     Finding,
+    Host,
     InvalidArgument,
     Job,
     Observation,
     Trial,
+    hosts_for,
     require_provided,
     unavailable_device,
 )
@@ -88,6 +92,7 @@ class TensorParallel(Backend):
             raise InvalidArgument(f"preload={preload!r} must list modules by name, as in ['megatron.core'].")
         self._pool: Pool | None = None
         self._out_of_step: str | None = None
+        self._hosts: tuple[Host, ...] = ()
 
     @property
     def label(self) -> str:
@@ -95,9 +100,10 @@ class TensorParallel(Backend):
         return shape + (f"-{self._device}" if self._device else "")
 
     def _plan(self) -> Plan:
-        device = self._device or ("cuda" if torch.cuda.is_available() else "cpu")
+        ranks = Counter(self._hosts) or {hosts_for(1)[0]: self.world_size}
+        device = self._device or ("cuda" if torch.cuda.is_available() and all(h.gpus for h in ranks) else "cpu")
         # NCCL refuses two ranks on one GPU, and gloo can carry CUDA tensors.
-        own_gpus = device == "cuda" and torch.cuda.device_count() >= self.world_size and dist.is_nccl_available()
+        own_gpus = device == "cuda" and all(h.gpus >= count for h, count in ranks.items()) and dist.is_nccl_available()
         return Plan(
             tuple(self._axes.items()),
             device,
@@ -115,12 +121,16 @@ class TensorParallel(Backend):
     def details(self) -> dict[str, Any]:
         plan = self._plan()
         transport = self._pool.transport if self._pool else plan.transport
-        return {"device": plan.device, "transport": transport, "world_size": self.world_size, "mesh": self._axes}
+        facts = {"device": plan.device, "transport": transport, "world_size": self.world_size, "mesh": self._axes}
+        return facts | ({"hosts": [host.name for host in self._hosts]} if len(set(self._hosts)) > 1 else {})
 
     def load_candidate(self, job: Job) -> Pool:
         if self._pool is not None and (self._pool.bloated or self._pool.out_of_step):
             self._release()
-        pool = self._pool = warm_pool(self._plan())
+        self._hosts = hosts_for(self.world_size, job)
+        if self._device == "cuda" and (bare := [host.name for host in self._hosts if not host.gpus]):
+            raise parity.Skip(f"the device cuda was asked for, but torch finds no GPU on the host {bare[0]}")
+        pool = self._pool = warm_pool(self._plan(), self._hosts)
         pool.prepare(job.timeout)
         threads = pool.workers.call(rank.load, job, self.execution, timeout=job.timeout, doing="building the candidate")
         pool.count_threads(max(threads))
@@ -142,6 +152,8 @@ class TensorParallel(Backend):
 
     def compare(self, trial: Trial) -> list[Comparison]:
         trial.notes += self._pool.notes if self._pool else []
+        if len(set(self._hosts)) < len(set(hosts_for(self.world_size))):
+            trial.notes.append("All ranks ran on this host, since only the cases of suites can reach the others.")
         if self._out_of_step:
             headline, *calls = self._out_of_step.splitlines()
             trial.notes.append(f"{headline} {'; '.join(calls)}. That can hang a longer run, or mix up its collectives.")
@@ -155,7 +167,7 @@ class TensorParallel(Backend):
         return self._pool.workers.logs() if self._pool else {}
 
     def finish(self) -> None:
-        self._out_of_step = None
+        self._out_of_step, self._hosts = None, ()
         self._release()
 
     def _release(self) -> None:

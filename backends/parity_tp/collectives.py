@@ -18,6 +18,7 @@ import torch.distributed as dist
 
 import parity
 
+LOG = "collectives-{}.jsonl"
 # Every collective goes through one of these operators, whether it starts in Python, DTensor, DDP or FSDP. The flag
 # says whether the first tensor must have the same shape on all ranks.
 _OPERATORS = {
@@ -61,13 +62,9 @@ class Collective:
         return f"{self.operation}{tensor} at {self.site}"
 
 
-def _log(folder: Path, rank: int) -> Path:
-    return folder / f"collectives-{rank}.jsonl"
-
-
 class Recorder:
     def __init__(self, folder: Path, rank: int) -> None:
-        self._file = os.open(_log(folder, rank), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        self._file = os.open(folder / LOG.format(rank), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         self._library = torch.library.Library("c10d", "IMPL")
         for name, (operation, even) in _OPERATORS.items():
             # Every call passes the BackendSelect key on its way to the kernel, and these operators leave it unused.
@@ -109,12 +106,11 @@ def _call_site() -> str:
     return "a hook or backward function of torch's own"
 
 
-def first_disagreement(folder: Path, world_size: int) -> str | None:
+def first_disagreement(logs: list[str]) -> str | None:
     """The first collective at which the members of a process group did different things, in words."""
     groups: dict[tuple[str, tuple[int, ...]], dict[int, list[tuple[int, Collective]]]] = {}
-    for rank in range(world_size):
-        lines = _log(folder, rank).read_text().split("\n")[:-1] if _log(folder, rank).exists() else []
-        for order, entry in enumerate(Collective(**json.loads(line)) for line in lines):
+    for rank, log in enumerate(logs):
+        for order, entry in enumerate(Collective(**json.loads(line)) for line in log.split("\n")[:-1]):
             members = groups.setdefault((entry.group, tuple(entry.ranks)), {member: [] for member in entry.ranks})
             members.get(rank, []).append((order, entry))
     found = [disagreement for members in groups.values() if (disagreement := _in_group(members))]

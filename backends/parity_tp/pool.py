@@ -3,25 +3,23 @@
 from __future__ import annotations
 
 import socket
-import sys
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
-from parity.adapter import RunError, Warm, Workers
+from parity.adapter import Host, RunError, Warm, Workers
 from parity_tp import collectives, rank
 from parity_tp.rank import Plan
 
 _KEPT = 4
 _MOST_LEAKED_THREADS = 60
-_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _JOIN_SECONDS = 60.0
 _IMPORT_SECONDS = 300.0
 
 
 class Pool:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, hosts: tuple[Host, ...]) -> None:
         self.plan, self.transport = plan, plan.transport
         self._timeout: float | None = None
         self._threads: list[int] = []
@@ -29,26 +27,28 @@ class Pool:
         self.out_of_step: str | None = None
         """Where the ranks' collectives differed in a run that ended. Later ones would pair up with the wrong call."""
         # A store that a rank started would listen on every interface. Like torchrun, we host it, on our own socket.
-        listener = socket.create_server(("127.0.0.1", 0))
+        address = hosts[0].address
+        listener = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
         port = listener.getsockname()[1]
         self._store: object = dist.TCPStore(  # type: ignore[attr-defined]
-            "127.0.0.1", port, is_master=True, wait_for_workers=False, timeout=timedelta(seconds=_JOIN_SECONDS),
+            address, port, is_master=True, wait_for_workers=False, timeout=timedelta(seconds=_JOIN_SECONDS),
             master_listen_fd=listener.detach(),
         )  # fmt: skip
-        shared = {
-            "MASTER_ADDR": "127.0.0.1",
-            "MASTER_PORT": str(port),
-            "TORCHELASTIC_USE_AGENT_STORE": "True",
-            "GLOO_SOCKET_IFNAME": _LOOPBACK,
-            "NCCL_SOCKET_IFNAME": _LOOPBACK,
-            "WORLD_SIZE": str(plan.world_size),
-            "LOCAL_WORLD_SIZE": str(plan.world_size),
-        }
-        environments = {
-            f"Rank {number}": shared | {"RANK": str(number), "LOCAL_RANK": str(plan.local_rank(number))}
-            for number in range(plan.world_size)
-        }
-        self.workers = Workers(environments, plan.preload)
+        environments = {}
+        for number, host in enumerate(hosts):
+            # Libraries take LOCAL_RANK for the index of the GPU, which ranks share when they outnumber the GPUs.
+            local = hosts[:number].count(host)
+            environments[f"Rank {number}"] = {
+                **host.variables,
+                "MASTER_ADDR": address,
+                "MASTER_PORT": str(port),
+                "TORCHELASTIC_USE_AGENT_STORE": "True",
+                "RANK": str(number),
+                "WORLD_SIZE": str(len(hosts)),
+                "LOCAL_RANK": str(local % host.gpus if plan.device == "cuda" else local),
+                "LOCAL_WORLD_SIZE": str(hosts.count(host)),
+            }
+        self.workers = Workers(environments, plan.preload, hosts=hosts)
 
     def prepare(self, timeout: float) -> None:
         """Get ready for one run: join the ranks if they are new, and otherwise drop what the last run printed."""
@@ -59,7 +59,7 @@ class Pool:
                 )[0]
             limit = timeout if self.plan.setup else max(timeout, _JOIN_SECONDS)
             self.transport = self.workers.call(
-                rank.join, self.plan, self.workers.folder, torch.get_num_threads(), timeout=limit, doing="setup"
+                rank.join, self.plan, torch.get_num_threads(), timeout=limit, doing="setup"
             )[0]
         else:
             self.workers.clear_logs()
@@ -81,7 +81,7 @@ class Pool:
         return bool(self._threads) and self._threads[-1] > self._threads[0] + _MOST_LEAKED_THREADS
 
     def disagreement(self) -> str | None:
-        return collectives.first_disagreement(self.workers.folder, self.plan.world_size)
+        return collectives.first_disagreement(self.workers.read(collectives.LOG))
 
     def leave(self) -> bool:
         """End the item on every rank, and say whether the ranks can serve another."""
@@ -96,14 +96,14 @@ class Pool:
         self._store = None
 
 
-_pools = Warm(Pool, _KEPT)
+_pools: Warm[tuple[Plan, tuple[Host, ...]], Pool] = Warm(lambda key: Pool(*key), _KEPT)
 
 
-def warm_pool(plan: Plan) -> Pool:
+def warm_pool(plan: Plan, hosts: tuple[Host, ...]) -> Pool:
     try:
-        return _pools[plan]
+        return _pools[plan, hosts]
     except (OSError, dist.DistError) as error:
-        raise RunError(f"The ranks' rendezvous could not be started on 127.0.0.1: {error}") from None
+        raise RunError(f"The ranks' rendezvous could not be started on {hosts[0].address}: {error}") from None
 
 
 def release(pool: Pool) -> None:

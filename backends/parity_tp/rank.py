@@ -34,19 +34,15 @@ class Plan:
     def world_size(self) -> int:
         return math.prod(size for _, size in self.axes)
 
-    def local_rank(self, rank: int) -> int:
-        """Libraries take this for the index of the GPU, which ranks share when they outnumber the GPUs."""
-        return rank % torch.cuda.device_count() if self.device == "cuda" else rank
-
 
 class _Rank:
-    def __init__(self, plan: Plan, folder: Path) -> None:
+    def __init__(self, plan: Plan) -> None:
         self.plan, self.number = plan, int(os.environ["RANK"])
         self.device = torch.device(plan.device)
         if plan.device == "cuda":
-            self.device = torch.device("cuda", plan.local_rank(self.number))
+            self.device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
             torch.cuda.set_device(self.device)
-        self.recorder = Recorder(folder, self.number)
+        self.recorder = Recorder(Path(os.environ["PARITY_WORKER"]), self.number)
         self.offers: dict[str, Any] = {
             "rank": self.number, "world_size": plan.world_size, "device": self.device, "transport": plan.transport,
         }  # fmt: skip
@@ -100,11 +96,11 @@ def preload(modules: tuple[str, ...]) -> list[str]:
     return notes
 
 
-def join(plan: Plan, folder: Path, threads: int) -> str:
+def join(plan: Plan, threads: int) -> str:
     """Set this rank up, and return the transport that its process group really uses."""
     global _me
-    torch.set_num_threads(max(1, threads // plan.world_size))
-    _me = _Rank(plan, folder)
+    torch.set_num_threads(max(1, threads // int(os.environ["LOCAL_WORLD_SIZE"])))
+    _me = _Rank(plan)
     carriers = dict(part.split(":") for part in dist.get_backend_config().split(","))
     return carriers.get(plan.device, plan.transport)
 

@@ -73,18 +73,17 @@ def _plainly_close(actual: Any, expected: Any, rtol: float | None, atol: float |
     ):
         return False
     kinds = [(t.dtype, t.device.type, t.is_nested or (t.shape, t.stride())) for t in (actual, expected)]
-    if (
-        actual.is_nested
-        or kinds[0] != kinds[1]
-        or actual.dtype not in _DEFAULTS
-        or not (actual.is_cpu and actual.is_contiguous())
-    ):
+    if actual.is_nested or kinds[0] != kinds[1] or actual.dtype not in _DEFAULTS or not actual.is_cpu:
+        return False
+    order = sorted(range(actual.ndim), key=actual.stride, reverse=True)
+    actual, expected = (side.detach().permute(order) for side in (actual, expected))
+    if not actual.is_contiguous():
         return False
     if rtol is None and atol is None:
         rtol, atol = _DEFAULTS[actual.dtype]
     if not (isinstance(rtol, int | float) and isinstance(atol, int | float) and rtol >= 0 and atol >= 0):
         return False
-    for one, other in zip(*(t.detach().view(-1).split(_CHUNK) for t in (actual, expected)), strict=True):
+    for one, other in zip(*(t.view(-1).split(_CHUNK) for t in (actual, expected)), strict=True):
         inside = not one.numel() or (one - other).abs_().sub_((other * rtol).abs_().add_(atol)).max() < 0
         if not (inside or torch.isclose(one, other, rtol=rtol, atol=atol).all()):
             return False

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
 from parity.dtypes import rounding_unit
+from parity.observations.subject import is_large
 
 # The budget is the largest of these multiples. docs/verdict.md gives the measurements behind them.
 _ULP_MARGIN = 2.0
@@ -47,19 +49,21 @@ def as_real(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.float() if tensor.element_size() == 1 else tensor
 
 
-def size_of(values: torch.Tensor, minus: torch.Tensor | None = None, weight: torch.Tensor | None = None) -> Size:
-    """The size of `(values - minus) * weight`, taken in float64 a cache-sized chunk at a time.
+def size_of(values: torch.Tensor, minus: Sequence[torch.Tensor] = (), weight: torch.Tensor | None = None) -> Size:
+    """The size of `(values - sum(minus)) * weight`, taken in float64 a cache-sized chunk at a time.
 
     Elements of weight 0 count for nothing. Any other element that is not finite makes the size infinite.
     """
-    flat = [None if tensor is None else tensor.reshape(-1) for tensor in (values, minus, weight)]
+    flat, others = values.reshape(-1), [tensor.reshape(-1) for tensor in minus]
+    factors = None if weight is None else weight.reshape(-1)
     norm = peak = 0.0
     for start in range(0, values.numel(), _CHUNK):
-        chunk, other, factor = (None if tensor is None else tensor[start : start + _CHUNK] for tensor in flat)
-        assert chunk is not None
-        chunk = chunk.double() if other is None else chunk.double() - other
-        if factor is not None:
-            chunk = (chunk * factor).where(factor != 0, 0.0)
+        part = slice(start, start + _CHUNK)
+        chunk = flat[part].to(torch.float64, copy=bool(others))
+        for other in others:
+            chunk -= other[part]
+        if factors is not None:
+            chunk = (chunk * factors[part]).where(factors[part] != 0, 0.0)
         low, high = (float(end) for end in chunk.aminmax())
         if not math.isfinite(high - low) and not chunk.isfinite().all():
             return Size(math.inf, math.inf)
@@ -88,7 +92,8 @@ class Expected:
         number: bool = False,
     ) -> None:
         self.number = number
-        self.real, self.truth, self.dtype = real, as_real(truth).contiguous(), dtype or real.dtype
+        self.real, self.dtype = real, dtype or real.dtype
+        self._terms: tuple[torch.Tensor, ...] = (as_real(truth).contiguous(),)
         self.valid = valid if valid is None or not real.is_complex() else valid[..., None].expand_as(self.truth)
         self.weight = None if self.valid is None else self.valid.double()
         self.size = size_of(self.truth, weight=self.weight)
@@ -96,9 +101,26 @@ class Expected:
             self.weight = self._weigh()
             self.size = size_of(self.truth, weight=self.weight)
         self.own = self.error_of(real)
-        self.draws: list[Size] = []
+        self.draws: tuple[Size, ...] = ()
         self.coarsened = False
         """Some of the draws rounded every op to `dtype`."""
+        if is_large(real) and self.weight is None:
+            self._compact()
+
+    @property
+    def truth(self) -> torch.Tensor:
+        first, *rest = self._terms
+        return first.double() + rest[0] if rest else first
+
+    def _compact(self) -> None:
+        """Keep the truth as `real` and a correction in bfloat16. That is right to 0.4% of `real`'s own error."""
+        real, truth = self.real, self.truth
+        plain = real.dtype in (torch.float16, torch.bfloat16, torch.float32) and real.is_contiguous()
+        if plain and self.size.rms > 1e-20 and self.own.peak < 1e30 and math.isfinite(size_of(real).peak):
+            correction = torch.empty(real.shape, dtype=torch.bfloat16)
+            for part, *ends in zip(*(t.view(-1).split(_CHUNK) for t in (correction, truth, real)), strict=True):
+                part.copy_(ends[0] - ends[1])
+            self._terms = real, correction
 
     def _weigh(self) -> torch.Tensor:
         """Leave out what is not finite, and scale a mask's fill values down so that they do not drown the rest."""
@@ -113,11 +135,11 @@ class Expected:
 
     def error_of(self, actual: torch.Tensor, truth: torch.Tensor | None = None) -> Size:
         """How far `actual` is from the truth where both are finite. `misplaced` judges the other elements."""
-        actual, truth = as_real(actual), self.truth if truth is None else as_real(truth)
-        error = size_of(actual, truth, self.weight)
+        actual, terms = as_real(actual), self._terms if truth is None else (as_real(truth),)
+        error = size_of(actual, terms, self.weight)
         if math.isinf(error.peak):
-            finite = (actual.isfinite() & truth.isfinite()).double()
-            error = size_of(actual, truth, finite if self.weight is None else finite * self.weight)
+            finite = (actual.isfinite() & terms[0].isfinite()).double()
+            error = size_of(actual, terms, finite if self.weight is None else finite * self.weight)
         return error
 
     def gaps(self, actual: torch.Tensor) -> torch.Tensor:
@@ -180,8 +202,11 @@ class Expected:
     def why(self) -> str:
         return max(self.budgets().items(), key=lambda item: item[1].rms)[0]
 
-    def add_draw(self, lane: torch.Tensor, truth: torch.Tensor) -> None:
-        self.draws.append(self.error_of(lane, truth))
+    def add_draw(self, error: Size) -> None:
+        self.draws += (error,)
+
+    def exceeds(self, error: Size) -> bool:
+        return error / self.allowed() > 1
 
     def is_blank(self) -> bool:
         """Whether the tensor is of half precision and zero in theory: its truth is lost in its noise."""
@@ -201,8 +226,11 @@ class ExpectedExactly:
         self.real, self.valid = real, valid
         self.low = self.high = real.long()
 
-    def add_draw(self, lane: torch.Tensor, truth: torch.Tensor) -> None:
+    def add_draw(self, lane: torch.Tensor) -> None:
         self.low, self.high = torch.minimum(self.low, lane.long()), torch.maximum(self.high, lane.long())
+
+    def exceeds(self, actual: torch.Tensor) -> bool:
+        return bool(self.wrong(actual).any())
 
     def wrong(self, actual: torch.Tensor) -> torch.Tensor:
         outside = (actual.long() < self.low) | (actual.long() > self.high)

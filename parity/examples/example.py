@@ -32,6 +32,8 @@ class Space:
 
     dims: Mapping[str, Sizes]
     known: Mapping[str, Any]
+    world_sizes: Sequence[int] = (1,)
+    """Those of all the suite's backends, so that each draws the same sizes and they can share the reference's runs."""
 
     def pick(self, choose: Callable[[Sequence[int]], int], given: Mapping[str, int] | None = None) -> dict[str, int]:
         """Settle the dims in order: the `given` ones as they are, the rest by choosing among the allowed values."""

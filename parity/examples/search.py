@@ -103,7 +103,7 @@ def _index(count: int) -> st.SearchStrategy[int]:
 def _draws(draw: st.DrawFn, space: Space) -> tuple[dict[str, int], int]:
     def choose(values: Sequence[int]) -> int:
         # One draw over the values and then the awkward ones again: an awkward size shrinks into the plain range.
-        awkward = _awkward(values, space.known.get("world_size", 1))
+        awkward = _awkward(values, space.world_sizes)
         position = draw(_index(2 * len(values)))
         return values[position] if position < len(values) else awkward[position % len(awkward)]
 
@@ -115,7 +115,7 @@ def _draws(draw: st.DrawFn, space: Space) -> tuple[dict[str, int], int]:
     return dims, draw(_index(2**16))
 
 
-def _awkward(values: Sequence[int], world_size: int) -> list[int]:
+def _awkward(values: Sequence[int], world_sizes: Sequence[int]) -> list[int]:
     """The sizes at which code tends to break: the ends, primes, and one off a tile or a multiple of the ranks."""
     low, high = values[0], values[-1]
     tiles = [2**power + step for power in range(1, high.bit_length() + 1) for step in (-1, 1)]
@@ -123,6 +123,6 @@ def _awkward(values: Sequence[int], world_size: int) -> list[int]:
         next((n for n in range(max(start, 2), high + 1) if all(n % d for d in range(2, math.isqrt(n) + 1))), low)
         for start in (low, (low + high) // 2)
     ]
-    ranks = [world_size - 1, world_size + 1, (high - 1) // world_size * world_size + 1]
+    ranks = [size for world in world_sizes for size in (world - 1, world + 1, (high - 1) // world * world + 1)]
     odd = sorted({size for size in (*tiles, *primes, *ranks) if size in values})
     return [low, high, values[min(1, len(values) - 1)], *odd]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import TracebackType
 from typing import Any, Self
 
@@ -46,6 +46,8 @@ class Execution:
     """
 
     side: Side = "candidate"
+    spared: Sequence[torch.Tensor] = ()
+    """Weights that this run leaves as they are, so that it needs no copy of them."""
 
     def __init__(
         self, subject: Subject, job: Job, *, device: torch.device | None = None, mesh: Mesh | None = None
@@ -62,7 +64,7 @@ class Execution:
         subject, job = self.subject, self.job
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.inference_mode(False))
-            stack.enter_context(subject.borrowed() if subject.shared else subject.cleanup)
+            stack.enter_context(subject.borrowed(self.spared) if subject.shared else subject.cleanup)
             if subject.given or (subject.shared and job.cast_buffers):
                 subject.cast(job.dtype, job.cast_buffers)
             subject.prepare(self.device, job.case.train)
@@ -83,6 +85,8 @@ class Execution:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
+        # A hook in the graph may lead back here, and the collector cannot see a cycle that goes through autograd.
+        self._outputs, self._sources = {}, {}
         self._stack.close()
 
     def run(self) -> Observation:

@@ -6,16 +6,17 @@ import contextlib
 import copy
 import inspect
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 from unittest import mock
 
 import torch
 
 from parity.errors import RunError, suggest
+from parity.limits import require_memory
 from parity.observations.job import Job
 from parity.observations.pieces import Mesh, distributed_like, is_dtensor
-from parity.observations.subject import Subject
+from parity.observations.subject import Subject, is_plain
 from parity.paths import grad_of, matches
 from parity.suite.case import Case, Side, StateDict
 from parity.suite.factories import asks_for, call_by_name
@@ -37,11 +38,35 @@ class Given:
         return self.subject.target
 
 
+def require_room_for(weights: Iterable[torch.Tensor], backward: bool) -> None:
+    """Each side holds the weights and, going backward, their gradients. The reference's come with their truth."""
+    held = {id(weight): weight for weight in weights if is_plain(weight) and weight.is_cpu}.values()
+    needed = sum(2 * w.nbytes + (2 * w.nbytes + 2 * w.numel()) * (backward and w.requires_grad) for w in held)
+    require_memory(needed, f"The reference has {sum(weight.numel() for weight in held):,} parameters")
+
+
+@contextlib.contextmanager
+def _refusing_what_cannot_fit() -> Iterator[None]:
+    """A module registers each weight before it fills it, which is when the memory is really taken."""
+    sizes: dict[int, int] = {}
+
+    def count(module: object, name: str, weight: torch.Tensor | None) -> None:
+        if weight is not None and is_plain(weight) and weight.is_cpu and not torch.nn.parameter.is_lazy(weight):
+            sizes[id(weight)] = weight.nbytes
+            weakref.finalize(weight, sizes.pop, id(weight), None)
+            if weight.nbytes >= 2**20:
+                total = sum(list(sizes.values()))
+                require_memory(2 * total, f"A factory has made {total / 2**30:,.1f} GiB of weights so far")
+
+    with torch.nn.modules.module.register_module_parameter_registration_hook(count):
+        yield
+
+
 def _build(job: Job, side: Side, provided: Mapping[str, Any], seed: int) -> Subject:
     factory = getattr(job.case, side)
     provided = {**job.options, "dtype": job.dtype, "device": CPU, **provided}
     with contextlib.ExitStack() as cleanup:
-        with seeded(seed):
+        with seeded(seed), _refusing_what_cannot_fit():
             if inspect.isgeneratorfunction(factory):
                 target = cleanup.enter_context(call_by_name(contextlib.contextmanager(factory), provided))
             else:

@@ -16,10 +16,16 @@ from parity.values.inputs import rounded
 
 # What torch.compile, activation checkpointing and FSDP put into the names of the modules that they wrap.
 _WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\b\.?")
+LARGE = 2**18
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
     return type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout is torch.strided and not tensor.is_meta
+
+
+def is_large(tensor: torch.Tensor) -> bool:
+    """Whether it is worth some trouble not to copy `tensor`."""
+    return is_plain(tensor) and tensor.numel() >= LARGE
 
 
 class Subject:
@@ -103,8 +109,8 @@ class Subject:
                     root.train(train)
 
     @contextlib.contextmanager
-    def borrowed(self) -> Iterator[None]:
-        """Work on copies of the tensors, then put back values, gradients, modes and whatever modules cached."""
+    def borrowed(self, spared: Collection[torch.Tensor] = ()) -> Iterator[None]:
+        """Work on copies of all but the `spared` tensors, then put back values, gradients, modes and caches."""
         tensors = {id(t): (t, t.detach(), t.grad if _holds_grad(t) else None) for t in self.state().values()}
         modules = [module for root in self._roots for module in root.modules()]
         attributes = [(module, module.training, dict(vars(module))) for module in modules]
@@ -114,11 +120,12 @@ class Subject:
             for value in held.values()
             if isinstance(value, dict | list | set)
         ]
+        uncopied = set(map(id, spared))
         try:
             for tensor, data, _ in tensors.values():
                 if _holds_grad(tensor):
                     tensor.grad = None
-                if is_plain(tensor):
+                if is_plain(tensor) and id(tensor) not in uncopied:
                     tensor.data = data.clone()
             yield
         finally:

@@ -19,6 +19,10 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "parity(backend, dtype): an item of a parity suite")
     config.stash[OPTIONS] = read_options(config)
     config.pluginmanager.register(Reporter(config), "parity-reporter")
+    if config.stash[OPTIONS].torchrun:
+        from parity.plugin.hosts import Hosts
+
+        config.pluginmanager.register(Hosts(), "parity-hosts")
 
 
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import itertools
 import os
 import shlex
-import tempfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +16,13 @@ import torch
 
 from parity.dtypes import name_of
 from parity.errors import InvalidArgument, ParityError, ParityFailure
-from parity.plugin.options import OPTIONS
-from parity.plugin.session import RESULT
+from parity.plugin import bundles
+from parity.plugin.options import FOR_WORKERS, OPTIONS
+from parity.plugin.session import NEXT_ITEM, RESULT
 from parity.recipes.experiment import ModelExperiment
 from parity.recipes.models import ModelCase
 from parity.recipes.toml import load_suites
+from parity.reference.sharing import SharedBaselines
 from parity.running.experiment import Experiment, Settings, option_text
 from parity.suite.suite import Suite
 
@@ -46,24 +48,29 @@ class SuiteCollector(pytest.Collector):
             yield from self._items(suite, names)
 
     def _items(self, suite: Suite, names: Counter[tuple[str, str]]) -> Iterator[SuiteItem]:
-        for case, backend, dtype, point in itertools.product(
-            suite.cases, suite.backends, suite.dtypes, suite.grid_points()
-        ):
+        # The backends come last, so that those which share the reference's runs follow each other.
+        for case, dtype, point in itertools.product(suite.cases, suite.dtypes, suite.grid_points()):
+            shared = SharedBaselines()
             values = [f"{name}={option_text(value)}" for name, value in point.items()]
             title = case.name.replace("[", "(").replace("]", ")")
-            options = "-".join([backend.label, name_of(dtype), *values])
-            names[title, options] += 1
-            name = f"{title}[{options}{f'-{names[title, options]}' * (names[title, options] > 1)}]".replace("::", ":")
-            kind = ModelExperiment if isinstance(case, ModelCase) else Experiment
-            experiment = kind(f"{self.nodeid}::{name}", self.name, case, backend, dtype, point)
-            # Only an id that is given whole is split at its bracket, as those in the cache of --lf are.
-            yield SuiteItem.from_parent(self, name=name, nodeid=experiment.id, suite=suite, experiment=experiment)
+            for backend in suite.backends:
+                options = "-".join([backend.label, name_of(dtype), *values])
+                names[title, options] += 1
+                number = f"-{names[title, options]}" * (names[title, options] > 1)
+                name = f"{title}[{options}{number}]".replace("::", ":")
+                kind = ModelExperiment if isinstance(case, ModelCase) else Experiment
+                experiment = kind(f"{self.nodeid}::{name}", self.name, case, backend, dtype, point)
+                # Only an id that is given whole is split at its bracket, as those in the cache of --lf are.
+                yield SuiteItem.from_parent(
+                    self, name=name, nodeid=experiment.id, suite=suite, experiment=experiment, shared=shared
+                )
 
 
 class SuiteItem(pytest.Item):
-    def __init__(self, *, suite: Suite, experiment: Experiment, **kwargs: Any) -> None:
+    def __init__(self, *, suite: Suite, experiment: Experiment, shared: SharedBaselines, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.suite, self.experiment = suite, experiment
+        self.suite, self.experiment, self.shared = suite, experiment, shared
+        self._told = getattr(self.config, "workerinput", {}).get(FOR_WORKERS, {})
         self.stash[RESULT] = experiment.blank_result()
         self.add_marker(pytest.mark.parity(backend=experiment.backend.name, dtype=name_of(experiment.dtype)))
         for mark in experiment.case.marks:
@@ -71,8 +78,9 @@ class SuiteItem(pytest.Item):
 
     def runtest(self) -> None:
         # Thread pools that together outnumber the cores spend their time waiting for each other.
-        threads, workers = torch.get_num_threads(), getattr(self.config, "workerinput", {}).get("workercount", 1)
-        torch.set_num_threads(max(1, threads // workers))
+        threads = torch.get_num_threads()
+        torch.set_num_threads(max(1, threads // self._told.get("neighbours", 1)))
+        self.shared.keeping = self._is_followed()
         try:
             result = self.stash[RESULT] = self.experiment.run_suite(self.suite, self._settings())
         finally:
@@ -84,24 +92,35 @@ class SuiteItem(pytest.Item):
         if not result.passed:
             raise ParityFailure(result)
 
+    def teardown(self) -> None:
+        if not self._is_followed():
+            self.shared.clear()
+
+    def _is_followed(self) -> bool:
+        """Whether the next item is the same but for its backend."""
+        return getattr(self.stash.get(NEXT_ITEM, None), "shared", None) is self.shared
+
     def _settings(self) -> Settings:
         config, options = self.config, self.config.stash[OPTIONS]
-        here = config.invocation_params.dir
-        if options.report is not None:
-            folder = options.report / "replays"
-        elif hasattr(config, "cache"):
-            folder = config.cache.mkdir("parity-replays")
+        file, _, names = self.nodeid.partition("::")
+        if "root" in self._told:
+            file = os.path.normpath(os.path.join(self._told["root"], file))
         else:
-            folder = Path(tempfile.gettempdir(), "parity-replays")
-        item = f"{os.path.relpath(self.path, here)}::{self.nodeid.partition('::')[2]}"
-        return Settings(
+            file = os.path.relpath(self.path, config.invocation_params.dir)
+        settings = Settings(
             timeout=options.timeout,
             seed=options.seed,
             examples=options.examples,
             replay=options.replay,
-            replay_folder=folder.relative_to(here) if folder.is_relative_to(here) and Path.cwd() == here else folder,
-            command=f"pytest {shlex.quote(item)}",
+            command=f"pytest {shlex.quote(f'{file}::{names}')}",
+            shared=self.shared,
         )
+        if self._told:
+            return replace(settings, replay_folder=Path(self._told["replays"]), save_bundle=self._send_later)
+        return replace(settings, replay_folder=bundles.shown(bundles.folder_for(config, options.report), config))
+
+    def _send_later(self, target: Path, files: dict[str, bytes]) -> None:
+        self.stash[bundles.UNSENT] = target.name, files
 
     def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
         if isinstance(excinfo.value, ParityFailure | ParityError):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import random
 import re
 from collections.abc import Callable
@@ -12,9 +13,12 @@ from typing import Any, Literal
 
 import pytest
 
+from parity import limits
 from parity.dtypes import canonical_name
+from parity.plugin import bundles
 
-SEED_FOR_WORKERS = "parity_seed"
+FOR_WORKERS = "parity"
+"""The key of what xdist's controller tells its workers."""
 
 
 @dataclass(frozen=True)
@@ -27,11 +31,13 @@ class Options:
     seed: int = 0
     timeout: float = 120.0
     replay: dict[str, int] | Path | None = None
+    limit: tuple[str, ...] = ()
+    torchrun: bool = False
 
 
 OPTIONS = pytest.StashKey[Options]()
 
-_LISTS = ("backend", "dtype", "require")
+_LISTS = ("backend", "dtype", "require", "limit")
 _HELP = {
     "report": ("DIR", "write index.html, report.json and replay bundles to this folder"),
     "backend": ("NAME", "run only these backends, by name (tp) or label (tp2); repeat it or use commas"),
@@ -41,6 +47,7 @@ _HELP = {
     "seed": ("SEED", "a whole number, or 'random' (default: 0)"),
     "timeout": ("SECONDS", "the limit for each step of a candidate (default: 120)"),
     "replay": ("EXAMPLE", "run only this example: a replay bundle's path, or sizes as in batch=1,seq=3,seed=7"),
+    "limit": ("NAME=N", "change the limit on elements, depth, ranks or memory, as in ranks=128 or memory=200GiB"),
 }
 
 
@@ -49,6 +56,9 @@ def add_options(parser: pytest.Parser) -> None:
     for name, (metavar, text) in _HELP.items():
         group.addoption(f"--parity-{name}", metavar=metavar, help=text, action="append" if name in _LISTS else "store")
         parser.addini(f"parity_{name}", help=text, default="")
+    text = "spread ranks over the hosts on which torchrun started pytest; they listen on that network, so trust it"
+    group.addoption("--parity-torchrun", action="store_true", help=text)
+    parser.addini("parity_torchrun", help=text, type="bool", default=False)
 
 
 class _Ini:
@@ -99,7 +109,11 @@ def _folder(path: Path) -> Path:
 def read_options(config: pytest.Config) -> Options:
     values: dict[str, Any] = {}
     ini = _Ini(config)
+    told = getattr(config, "workerinput", {}).get(FOR_WORKERS, {})
     for name in _HELP:
+        if name == "replay" and "bundle" in told:
+            values[name] = bundles.unpacked(told["bundle"], config)
+            continue
         given = config.getoption(f"parity_{name}")
         # As with pytest's own options, a path in the ini file is relative to that file's project.
         base = config.rootpath if given is None else config.invocation_params.dir
@@ -110,6 +124,7 @@ def read_options(config: pytest.Config) -> Options:
             "examples": _count,
             "seed": lambda text: random.SystemRandom().randrange(10**6) if text == "random" else _count(text),
             "timeout": _seconds,
+            "limit": lambda text: _set_limits(text, config),
             "replay": lambda text, base=base: _replay(text, base),  # type: ignore[misc]
         }
         try:
@@ -118,9 +133,36 @@ def read_options(config: pytest.Config) -> Options:
         except ValueError as error:
             source = f"parity_{name} in the ini file" if given is None else f"--parity-{name}"
             raise pytest.UsageError(f"{source} is {text!r}. {error}") from None
-    if hasattr(config, "workerinput"):
-        values["seed"] = config.workerinput[SEED_FOR_WORKERS]
-    return Options(**values)
+    if told:
+        values["seed"] = told["seed"]
+    try:
+        limits.limit("ranks")
+    except ValueError as error:
+        raise pytest.UsageError(str(error)) from None
+    return Options(**values, torchrun=_under_torchrun(config))
+
+
+def _set_limits(text: str, config: pytest.Config) -> tuple[str, ...]:
+    """Through the environment they reach `parity.check` and the workers too."""
+    limits.parse(text)
+    patch = pytest.MonkeyPatch()
+    config.add_cleanup(patch.undo)
+    patch.setenv(limits.VARIABLE, f"{os.environ.get(limits.VARIABLE, '')} {text}")
+    return _words(text)
+
+
+def _under_torchrun(config: pytest.Config) -> bool:
+    """The ini twin holds for every run of a project, so it asks for torchrun's hosts only where there are some."""
+    launched = "GROUP_RANK" in os.environ
+    if config.getoption("parity_torchrun") and not launched:
+        raise pytest.UsageError(
+            "--parity-torchrun is for a pytest that torchrun started. On each host, run torchrun --nnodes=N "
+            "--node-rank=I --master-addr=FIRST_HOST -m pytest --parity-torchrun."
+        )
+    asked = launched and bool(config.getoption("parity_torchrun") or config.getini("parity_torchrun"))
+    if asked and (config.getoption("numprocesses", None) or config.getoption("tx", None)):
+        raise pytest.UsageError("--parity-torchrun runs one item at a time on all hosts. Leave out xdist's -n or --tx.")
+    return asked
 
 
 def _replay(text: str, base: Path) -> dict[str, int] | Path:

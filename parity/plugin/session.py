@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Generator
 from dataclasses import replace
 from importlib import metadata
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from parity.errors import suggest
-from parity.plugin.options import OPTIONS, SEED_FOR_WORKERS
+from parity.plugin import bundles
+from parity.plugin.checkpoints import Checkpoints
+from parity.plugin.options import FOR_WORKERS, OPTIONS
 
 if TYPE_CHECKING:
     from parity.results.model import Result
 
 RESULT: pytest.StashKey[Result] = pytest.StashKey()
+NEXT_ITEM: pytest.StashKey[pytest.Item | None] = pytest.StashKey()
 _COLOURS = {
     "passed": "green",
     "failed": "red",
@@ -55,6 +60,11 @@ def _as_reported(
     return replace(result, status="failed") if result.status == "known_fault" else result
 
 
+def _machine(spec: Any) -> str:
+    """What the xdist workers of one machine have in common."""
+    return str(spec.ssh or spec.vagrant_ssh or spec.via or (spec.socket or "").rpartition(":")[0])
+
+
 def _has_verdict(result: Result) -> bool:
     return result.status in ("passed", "failed") or (result.status == "known_fault" and result.failure is not None)
 
@@ -66,10 +76,26 @@ class Reporter:
         self._problems: list[str] = []
         self._page: str | None = None
         self._all_reached = True
+        self._checkpoints = Checkpoints(lambda: self._write(complete=False))
+        # Of the processes that xdist or torchrun starts, only one reports.
+        self._leads = not hasattr(config, "workerinput") and not (self._options.torchrun and os.environ["RANK"] != "0")
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
-        node.workerinput[SEED_FOR_WORKERS] = self._options.seed
+        config, options, spec = self._config, self._options, node.gateway.spec
+        told = node.workerinput[FOR_WORKERS] = {
+            "seed": options.seed,
+            "replays": str(bundles.shown(bundles.folder_for(config, options.report), config)),
+            "neighbours": sum(_machine(other) == _machine(spec) for other in node.nodemanager.specs),
+        }
+        if not spec.popen or spec.chdir:
+            told["root"] = os.path.relpath(config.rootpath, config.invocation_params.dir)
+        if isinstance(options.replay, Path):
+            told["bundle"] = bundles.packed(options.replay)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
+        item.stash[NEXT_ITEM] = nextitem
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, error: object) -> None:
@@ -113,17 +139,43 @@ class Reporter:
         else:
             result = _as_reported(result, report, call.excinfo)
         report.parity_result = result.to_dict()
+        if bundles.UNSENT in item.stash:
+            report.parity_bundle = item.stash[bundles.UNSENT]
+            del item.stash[bundles.UNSENT]
         return report
 
+    @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if (data := getattr(report, "parity_result", None)) is not None:
+        if self._leads and (data := getattr(report, "parity_result", None)) is not None:
             from parity.results.model import Result
 
-            self._results[report.nodeid] = Result.from_dict(data)
+            result = Result.from_dict(data)
+            if bundle := vars(report).pop("parity_bundle", None):
+                self._save(result, *bundle)
+            self._results[report.nodeid] = result
+            if self._options.report is not None:
+                self._checkpoints.changed()
+
+    def _save(self, result: Result, name: str, files: bundles.Files) -> None:
+        from parity.reports.files import write_bundle
+
+        folder = bundles.folder_for(self._config, self._options.report)
+        try:
+            write_bundle(folder / Path(name).name.lstrip("."), files)
+        except OSError as error:
+            result.notes.append(f"No replay bundle could be saved in {folder}: {error}")
+
+    def _write(self, complete: bool) -> Path:
+        from parity.reports.files import environment, write_report
+
+        assert self._options.report is not None
+        results, facts = list(self._results.copy().values()), environment(self._options.seed)
+        return write_report(self._options.report, results, facts, complete=complete)
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         options, results = self._options, list(self._results.values())
-        if hasattr(self._config, "workerinput") or self._config.option.collectonly:
+        self._checkpoints.close()
+        if not self._leads or self._config.option.collectonly:
             return
         cut_short = (
             exitstatus in (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.INTERNAL_ERROR, pytest.ExitCode.USAGE_ERROR)
@@ -133,11 +185,8 @@ class Reporter:
         if not cut_short:
             self._problems += self._unmet(results)
         if options.report is not None:
-            from parity.reports.files import environment, write_report
-
-            complete = self._all_reached and not cut_short
             try:
-                self._page = str(write_report(options.report, results, environment(options.seed), complete=complete))
+                self._page = str(self._write(complete=self._all_reached and not cut_short))
             except OSError as error:
                 self._problems.append(
                     f"The report could not be written to {options.report}: {error}. Free some space or choose another "

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-import psutil
 import torch
 
 from parity.dtypes import name_of
@@ -14,6 +13,7 @@ from parity.hf.checkpoint import EAGER, Outline, Unjoinable
 from parity.hf.conversion import Difference, differences, misfits
 from parity.hf.loading import headline, quietly
 from parity.hf.stepping import hands_out_its_cache, looks_ahead
+from parity.limits import how_to_raise, limit
 from parity.observations.stepping import Prompts
 from parity.recipes.elsewhere import Elsewhere
 from parity.recipes.models import DefaultChecks, ModelCase
@@ -26,7 +26,7 @@ from parity.suite.suite import Suite
 from parity.values.seeds import seeded
 
 # Peak bytes per parameter, without and with a backward pass: both sides, and the reference's float64 twin.
-_FORWARD_BYTES, _BACKWARD_BYTES = 20, 80
+_FORWARD_BYTES, _BACKWARD_BYTES = 20, 70
 # Each rank also gets the weights, and loads a reference of its own.
 _RANK_BYTES = 8
 
@@ -66,15 +66,16 @@ class ModelExperiment(Experiment):
             )
 
     def _require_memory(self, outline: Outline) -> None:
-        backward, room = "backward" in self.checks, psutil.virtual_memory().available
+        backward, room = "backward" in self.checks, limit("memory")
         ranks = self.backend.sizes.get("world_size", 1) if "mesh" in self.backend.offers else 0
         needed = outline.parameters * ((_BACKWARD_BYTES if backward else _FORWARD_BYTES) + _RANK_BYTES * ranks)
         if needed > room:
             lighter = " --checks forward,decode,generate," * (outline.parameters * _FORWARD_BYTES < room)
             raise InvalidArgument(
                 f"{self.case.reference.checkpoint.name} has {outline.parameters:,} parameters, so checking it takes "
-                f"about {needed / 1e9:,.0f} GB of memory, and {room / 1e9:,.0f} GB are free. Use{lighter} --tiny, or "
-                "its first layers only, as with --set num_hidden_layers=2."
+                f"about {needed / 1e9:,.0f} GB of memory, and the limit is {room / 1e9:,.0f} GB. Use{lighter} --tiny, "
+                "or its first layers only, as with --set num_hidden_layers=2, or "
+                f"{how_to_raise('memory', f'{-(-needed // 10**9)}GB')}."
             )
 
     def _require_sound(self) -> None:

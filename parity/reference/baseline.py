@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from parity import dtypes
 from parity.comparisons.expected import Expected, ExpectedExactly
-from parity.errors import RunError, as_run_error
-from parity.observations.execution import Execution
+from parity.errors import RunError, TooLarge, as_run_error
 from parity.observations.job import Job
 from parity.observations.observation import Observation
 from parity.observations.subject import Subject
@@ -23,10 +23,10 @@ from parity.reference.choices import Choices
 from parity.reference.cuts import Cuts
 from parity.reference.jitter import Jitter
 from parity.reference.padding import padding_masks, token_positions, with_other_padding
+from parity.reference.run import Reduce, ReferenceRun, Seen
 from parity.reference.shadow import Shadow, is_inexact
-from parity.reference.wire import wired
 from parity.suite.budgets import Noise
-from parity.values.inputs import incoming_gradient, rounded
+from parity.values.inputs import rounded
 
 MOST_DRAWS = 32
 # Each lane holds the model's activations and gradients in float64, so a large model gets its draws one at a time.
@@ -34,64 +34,18 @@ _LANE_ELEMENTS = 2**24
 
 
 @dataclass
-class _Seen:
-    """A value of the real run with its lanes."""
+class _Drawn:
+    """What one simulated run showed of a tensor: each lane's error or integers, and how far the real run moved.
 
-    real: Any
-    lanes: list[torch.Tensor]
+    `moved` is None if it did not even keep its shape.
+    """
+
+    lanes: list[Any]
+    moved: Any
 
 
-class _Run(Execution):
-    side = "reference"
-
-    def __init__(self, subject: Subject, job: Job, shadow: Shadow | None, noise: Noise) -> None:
-        super().__init__(subject, job)
-        self._shadow, self._noise = shadow, noise
-
-    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        noise, call = self._noise, super()._call
-        if self._shadow is None or not self._shadow.jitters:
-            return call(args, kwargs)
-        if noise.weights:
-            for weight in {id(p): p for p in self.subject.parameters.values() if p.ndim > 1}.values():
-                self._shadow.disturb(weight, Jitter.quantize)
-        device = next(
-            iter([*self.subject.parameters.values(), *self.job.inputs.tensors().values(), torch.empty(0)])
-        ).device
-        with torch.autocast(device.type, noise.autocast) if noise.autocast else contextlib.nullcontext():
-            return wired(call, args, kwargs, self.subject, self._shadow, noise) if noise.wire else call(args, kwargs)
-
-    def _snapshot(self, value: Any, copy: bool = True) -> Any:
-        shadow = self._shadow
-        if isinstance(value, float):
-            numbers = shadow.numbers.get(value, [value]) if shadow else [value]
-            return _Seen(value, [torch.tensor(number, dtype=torch.float64) for number in numbers])
-        if not isinstance(value, torch.Tensor):
-            return value
-        with Shadow.paused():
-            real = super()._snapshot(value, copy)
-            lanes = (
-                shadow.read(value) if shadow else [real.to(torch.complex128 if real.is_complex() else torch.float64)]
-            )
-            return _Seen(real, [lane.to_dense().to("cpu", copy=copy) for lane in lanes])
-
-    def observe(self, tokens: Callable[[str, Any], torch.Tensor | None]) -> Observation:
-        """Both passes. The incoming gradients are drawn between them, once the outputs' shapes are known."""
-        with self, torch.compiler.set_stance("force_eager"), self._shadow or contextlib.nullcontext():
-            self.forward()
-            if "backward" in self.job.checks and not self.job.output_grads:
-                with Shadow.paused():
-                    grads = {
-                        path: incoming_gradient(
-                            output, path, self.job.seed, tokens(path, self.observation.outputs[path])
-                        )
-                        for path, output in self._outputs.items()
-                        if getattr(output, "requires_grad", False) and not self.job.case.ignores(grad_of(path))
-                    }
-                self.job = dataclasses.replace(self.job, output_grads=grads)
-            if self._shadow is not None:
-                self._shadow.going_backward = True
-            return self.backward()
+def _without_round_trip(job: Job) -> Job:
+    return dataclasses.replace(job, checks=tuple(check for check in job.checks if check != "round_trip"))
 
 
 def _by_path(observation: Observation) -> dict[str, Any]:
@@ -103,11 +57,18 @@ class Baseline:
     """Runs the reference once for its truth and its own error, and again for simulated rounding only on demand."""
 
     def __init__(
-        self, reference: Subject, job: Job, noise: Noise, proposals: Sequence[torch.Tensor] | None = None
+        self,
+        reference: Subject,
+        job: Job,
+        noise: Noise,
+        proposals: Sequence[torch.Tensor] | None = None,
+        draw: bool = True,
     ) -> None:
-        """`proposals` are the candidate's discrete choices, which the reference is to follow at near-ties."""
-        self.reference, self.noise = reference, noise
-        self.job = dataclasses.replace(job, checks=tuple(check for check in job.checks if check != "round_trip"))
+        """`proposals` are the candidate's discrete choices, which the reference is to follow at near-ties.
+
+        `draw` says to simulate declared noise at once.
+        """
+        self.reference, self.job, self.noise = reference, _without_round_trip(job), noise
         self.choices, self._cuts = Choices(proposals or ()), Cuts(proposals)
         self.draws = 0
         self.notes: list[str] = []
@@ -115,7 +76,8 @@ class Baseline:
         """A tensor that differed between two runs of the reference by more than rounding."""
         self.masks = padding_masks(job.inputs, job.padding)
         self._narrow: set[str] = set()
-        self._shadowed = True
+        self._shadowed = self._reduces_early = True
+        self._simulated: dict[Hashable, tuple[dict[str, _Drawn], set[str], bool]] = {}
         self.random: set[str] = set()
         self._met_steps = False
         self._other_padding = self._run_with_other_padding()
@@ -127,8 +89,26 @@ class Baseline:
         for table in (self.observation.outputs, self.observation.input_grads, self.observation.weight_grads):
             table.update(dict.fromkeys(table))
         self.observation.trace.update(dict.fromkeys(self.observation.trace))
-        if noise:
+        if noise and draw:
             self.draw()
+
+    def for_another(self, reference: Subject, job: Job, noise: Noise) -> Baseline:
+        """A copy for another candidate on the same example, made before any draw.
+
+        It has a budget of its own, so what one candidate sets off cannot widen another's. Only the runs are shared.
+        """
+        other = copy.copy(self)
+        other.reference, other.noise, other.random = reference, noise, set(self.random)
+        other.job = dataclasses.replace(_without_round_trip(job), output_grads=self.job.output_grads)
+        other.expected = {path: copy.copy(expected) for path, expected in self.expected.items()}
+        if noise:
+            other.draw()
+        return other
+
+    def outputs(self) -> dict[str, torch.Tensor]:
+        """The tensors that the real run returned."""
+        found = {path: self.expected[path] for path in self.observation.outputs}
+        return {path: e.real for path, e in found.items() if isinstance(e, Expected | ExpectedExactly)}
 
     def _run_with_other_padding(self) -> dict[str, Any]:
         if not self.masks:
@@ -139,12 +119,12 @@ class Baseline:
             return _by_path(self._observe(job, None, Noise()))
         return {}
 
-    def _tokens(self, path: str, seen: _Seen) -> torch.Tensor | None:
+    def _tokens(self, path: str, seen: Seen) -> torch.Tensor | None:
         other = self._other_padding.get(path)
-        return token_positions(seen.real, other.real, self.masks) if isinstance(other, _Seen) else None
+        return token_positions(seen.real, other.real, self.masks) if isinstance(other, Seen) else None
 
     def _expect(self, path: str, seen: Any) -> Any:
-        if not isinstance(seen, _Seen):
+        if not isinstance(seen, Seen):
             return seen
         if isinstance(seen.real, float):
             real = torch.tensor(seen.real, dtype=torch.float64)
@@ -173,49 +153,66 @@ class Baseline:
         if not self._shadowed:
             return
         noise = self.noise | Noise(arithmetic=only[0].dtype) if only else self.noise
-        for path, seen in _by_path(self._run(self._lanes, noise)).items():
-            expected = self.expected.get(path)
-            if only and not any(expected is chosen for chosen in only):
-                continue
-            if not (isinstance(seen, _Seen) and isinstance(expected, Expected | ExpectedExactly)):
-                continue
-            if seen.lanes[0].shape != expected.real.shape:
-                self.unrepeatable = self.unrepeatable or path
-                continue
-            for lane in seen.lanes[1:]:
-                expected.add_draw(lane, seen.lanes[0])
-            if not self.noise.autocast and self._moved(expected, torch.as_tensor(seen.real, dtype=expected.real.dtype)):
+        paths = frozenset(
+            path
+            for path, expected in self.expected.items()
+            if isinstance(expected, Expected | ExpectedExactly) and (not only or any(expected is e for e in only))
+        )
+        if (key := (self.draws, noise, paths)) not in self._simulated:
+            self._simulated[key] = self._simulate(noise, paths), set(self.random), self._met_steps
+        found, random, met_steps = self._simulated[key]
+        self.random |= random
+        self._met_steps |= met_steps
+        for path, drawn in found.items():
+            expected = self.expected[path]
+            for lane in drawn.lanes:
+                expected.add_draw(lane)
+            if drawn.moved is None or (not self.noise.autocast and expected.exceeds(drawn.moved)):
                 self.unrepeatable = self.unrepeatable or path
         self.draws += 0 if only else self._lanes
 
-    @staticmethod
-    def _moved(expected: Expected | ExpectedExactly, again: torch.Tensor) -> bool:
-        if isinstance(expected, ExpectedExactly):
-            return bool(expected.wrong(again).any())
-        return expected.error_of(again) / expected.allowed() > 1
+    def _simulate(self, noise: Noise, paths: frozenset[str]) -> dict[str, _Drawn]:
+        def reduce(path: str, seen: Any) -> _Drawn | None:
+            if path not in paths or not isinstance(seen, Seen):
+                return seen if isinstance(seen, _Drawn) else None
+            expected, (truth, *lanes) = self.expected[path], seen.lanes
+            if truth.shape != expected.real.shape:
+                return _Drawn([], None)
+            again = torch.as_tensor(seen.real, dtype=expected.real.dtype)
+            if isinstance(expected, ExpectedExactly):
+                return _Drawn(lanes, again)
+            return _Drawn([expected.error_of(lane, truth) for lane in lanes], expected.error_of(again))
+
+        found = _by_path(self._run(self._lanes, noise, reduce))
+        return {path: drawn for path, seen in found.items() if (drawn := reduce(path, seen))}
 
     def _first_run(self, lanes: int) -> Observation:
         try:
-            observation = self._run(lanes, dataclasses.replace(self.noise, autocast=None) if lanes else Noise())
+            noise = dataclasses.replace(self.noise, autocast=None) if lanes else Noise()
+            observation = self._run(lanes, noise, self._expect)
             if lanes and self.noise.autocast:
                 # The near-ties are those of the run under autocast, whose outputs may have other dtypes.
                 self.choices, self._cuts = Choices(self.choices.proposals), Cuts(self.choices.proposals)
-                self._run(lanes, self.noise)
-                observation = self._run(0, Noise())
+                self._run(lanes, self.noise, lambda *_: None)
+                observation = self._run(0, Noise(), self._expect)
             return observation
+        except TooLarge:
+            raise
         except RunError as error:
             return self._run_unshadowed(error.reason)
 
-    def _run(self, lanes: int, noise: Noise) -> Observation:
+    def _run(self, lanes: int, noise: Noise, reduce: Reduce) -> Observation:
         jitters = [Jitter(self.job.seed * MOST_DRAWS + self.draws + lane, noise) for lane in range(lanes)]
         shadow = Shadow(jitters, self.choices, self._cuts, persist=bool(self._narrow))
         self.choices.rewind()
         self._cuts.rewind()
+        early = self._reduces_early
         with _kernels_without(self._narrow):
-            observation = self._observe(self.job, shadow, noise)
-        if shadow.narrow and not self._narrow:
-            self._narrow = set(shadow.narrow)
-            return self._run(lanes, noise)
+            observation = self._observe(self.job, shadow, noise, reduce if early else None)
+        if (shadow.narrow and not self._narrow) or early != self._reduces_early:
+            self._narrow = self._narrow or set(shadow.narrow)
+            del observation, shadow
+            return self._run(lanes, noise, reduce)
         if not self.draws:
             self.notes = [
                 f"The reference's {op} has no float64 kernel, so its truth was computed in {dtype}."
@@ -225,10 +222,10 @@ class Baseline:
         self._met_steps |= shadow.met_steps
         return observation
 
-    def _observe(self, job: Job, shadow: Shadow | None, noise: Noise) -> Observation:
-        run = _Run(self.reference, job, shadow, noise)
+    def _observe(self, job: Job, shadow: Shadow | None, noise: Noise, reduce: Reduce | None = None) -> Observation:
+        run = ReferenceRun(self.reference, job, shadow, noise)
         try:
-            observation = run.observe(self._tokens)
+            observation = run.observe(self._tokens, reduce)
         except BaseException as error:
             blamed = as_run_error(error, "The reference")
             if isinstance(blamed, RunError) and "not differentiable with respect to" in blamed.reason:
@@ -236,6 +233,7 @@ class Baseline:
                     " Every floating input gets a gradient unless it is listed, as in ignore=['grad(input[1])']."
                 )
             raise blamed from None
+        self._reduces_early &= not run.reduced_too_early
         self.job = dataclasses.replace(self.job, output_grads=self.job.output_grads or run.job.output_grads)
         return observation
 
@@ -252,7 +250,7 @@ class Baseline:
                     )
                 )
                 for path, seen in _by_path(observation).items():
-                    if isinstance(seen, _Seen) and isinstance(wide.get(path), _Seen):
+                    if isinstance(seen, Seen) and isinstance(wide.get(path), Seen):
                         seen.lanes = wide[path].lanes
                 widest = dtypes.name_of(dtype)
                 break

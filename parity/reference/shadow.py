@@ -15,9 +15,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import psutil
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from parity.limits import require_memory
 from parity.observations.subject import is_plain
 from parity.reference import ops
 from parity.reference.choices import Choices
@@ -28,7 +30,7 @@ Lanes = list[torch.Tensor]
 # A step, such as a ReLU's gradient, is crossed only by the rare large error. A lane's error is multiplied by this
 # where it meets one, so that a few draws cross every step that a correct candidate might.
 _REACH = 3.0
-_LARGE = 2**16
+_LARGE, _HUGE = 2**16, 2**22
 
 
 def is_inexact(tensor: torch.Tensor) -> bool:
@@ -79,6 +81,19 @@ class Shadow(TorchDispatchMode):
         self.random: set[str] = set()
         self.met_steps = False
         self.going_backward = False
+        self._spared: dict[torch.UntypedStorage, torch.UntypedStorage | None] = {}
+
+    @contextlib.contextmanager
+    def sparing(self, weights: Sequence[torch.Tensor]) -> Iterator[None]:
+        """Be active, and afterwards undo what any op wrote into these `weights`."""
+        self._spared = dict.fromkeys(weight.untyped_storage() for weight in weights)
+        try:
+            with self:
+                yield
+        finally:
+            for storage, saved in self._spared.items():
+                if saved is not None:
+                    storage.copy_(saved)
 
     @staticmethod
     def paused() -> contextlib.AbstractContextManager[None]:
@@ -102,6 +117,9 @@ class Shadow(TorchDispatchMode):
         operands = list(_tensors([args, list(kwargs.values())]))
         bound = op.bind(args, kwargs)
         written = list(_tensors([bound[name] for name in op.written]))
+        for storage in [t.untyped_storage() for t in written if self._spared and is_plain(t)]:
+            if self._spared.get(storage, storage) is None:
+                self._spared[storage] = storage.clone()
         draws, plain = op.draws(bound), all(map(is_plain, operands))
         if draws:
             self.random.add(op.name)
@@ -175,6 +193,7 @@ class Shadow(TorchDispatchMode):
         if not any(is_inexact(t) for t in results) and not (self.jitters and op.follows_lane):
             self._resync(call.written)
             return
+        self._require_room(op, results)
         truths = {key: held[0] for key, held in lanes.items()}
         # An in-place op is about to overwrite the truth that the other lanes' errors are measured from.
         before = {key: truth.clone() for key, truth in truths.items()} if call.written and call.steps else truths
@@ -215,6 +234,12 @@ class Shadow(TorchDispatchMode):
                         view.copy_(value)
             elif not any(real.untyped_storage() is t.untyped_storage() for t in call.operands):
                 self._store(real, values_)
+
+    def _require_room(self, op: ops.Op, results: Lanes) -> None:
+        for result in results:
+            if result.is_cpu and is_plain(result) and result.numel() >= _HUGE:
+                needed = psutil.Process().memory_info().rss + 8 * result.numel() * (1 + len(self.jitters))
+                require_memory(needed, f"The reference's {op.name} gives a tensor of shape {tuple(result.shape)}")
 
     def _kept_in(self, tensor: torch.Tensor) -> torch.dtype:
         twin = self._twins.get(tensor.untyped_storage()) if self.going_backward else None

@@ -8,7 +8,11 @@ import json
 import math
 import os
 import platform
-from collections.abc import Mapping, Sequence
+import secrets
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -57,18 +61,44 @@ def as_json(report: Report) -> str:
 
 
 def write_files(contents: Mapping[Path, str]) -> None:
-    """All are written in full before any replaces an earlier file."""
-    drafts = {path: path.with_name(f".{path.name}.{os.getpid()}") for path in contents}
+    """All are written in full before any replaces an earlier file, and two runs take turns in that."""
+    drafts = {path: path.with_name(f".{path.name}.{secrets.token_hex(4)}") for path in contents}
     try:
         for path, draft in drafts.items():
             path.parent.mkdir(parents=True, exist_ok=True)
             draft.write_text(contents[path], encoding="utf-8", errors="replace")
-        for path, draft in drafts.items():
-            draft.replace(path)
+        with _locked(next(iter(contents)).parent):
+            for path, draft in drafts.items():
+                draft.replace(path)
     finally:
         for draft in drafts.values():
             with contextlib.suppress(OSError):
                 draft.unlink()
+
+
+def write_bundle(target: Path, files: Mapping[str, bytes]) -> None:
+    """Make the folder `target`, whole or not at all."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".") as scratch:
+        (draft := Path(scratch, "bundle")).mkdir()
+        for name, data in files.items():
+            (draft / Path(name).name).write_bytes(data)
+        with _locked(target.parent):
+            shutil.rmtree(target, ignore_errors=True)
+            draft.rename(target)
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Not every file system has locks, and each file is whole without one."""
+    with contextlib.ExitStack() as stack:
+        if sys.platform != "win32":
+            import fcntl
+
+            with contextlib.suppress(OSError):
+                stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
 
 
 def _finite(text: str) -> float | None:

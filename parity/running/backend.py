@@ -53,8 +53,8 @@ class Backend(ABC):
         """Facts for the result. `device` names what the candidate runs on."""
         return {"device": "cpu"}
 
-    def noise_in(self, dtype: torch.dtype | None) -> Noise:
-        """`noise`, unless the backend rounds differently in some dtypes."""
+    def noise_for(self, job: Job, modules: Mapping[str, torch.nn.Module]) -> Noise:
+        """`noise`, unless it depends on the example or on the reference's `modules`."""
         return self.noise
 
     def load_reference(self, job: Job) -> Subject:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import shlex
 import time
 from collections.abc import Callable, Mapping
@@ -18,8 +19,11 @@ from parity.dtypes import name_of
 from parity.errors import ExpectedFailure, RunError, Skip, as_run_error
 from parity.examples.example import Example, Space
 from parity.examples.search import Next, profile_examples, search
+from parity.limits import require_within
 from parity.observations.job import Job
 from parity.observations.loading import CPU, Given
+from parity.reference.sharing import SharedBaselines
+from parity.reports.files import write_bundle
 from parity.results.model import Failure, Finding, Result
 from parity.results.text import example_text, listing
 from parity.running import replay
@@ -42,8 +46,11 @@ class Settings:
     replay: Mapping[str, int] | Path | None = None
     """Run only this example, or the one in this bundle."""
     replay_folder: Path | None = None
+    save_bundle: Callable[[Path, dict[str, bytes]], None] = write_bundle
     command: str | None = None
     """The command that runs this item alone."""
+    shared: SharedBaselines | None = None
+    """The reference's runs for the same case on the suite's other backends."""
 
 
 @dataclass
@@ -112,7 +119,8 @@ class Experiment:
         )
 
     def run_suite(self, suite: Suite, settings: Settings) -> Result:
-        space = Space(suite.dims, {**self.backend.sizes, **self.point})
+        world_sizes = sorted({backend.sizes.get("world_size", 1) for backend in (*suite.backends, self.backend)})
+        space = Space(suite.dims, {**self.backend.sizes, **self.point}, world_sizes)
         count = next(n for n in (settings.examples, suite.max_examples, profile_examples()) if n is not None)
 
         def explore(run: _Run) -> None:
@@ -141,6 +149,7 @@ class _Run:
         self._tally = Tally(self._case, experiment.checks)
         self._setback: _Setback | None = None
         self._skips: list[Skip] = []
+        self._large = False
 
     def run(self, explore: Callable[[_Run], object]) -> Result:
         result, started = self._result, time.monotonic()
@@ -156,6 +165,8 @@ class _Run:
             result.device = details.pop("device", result.device)
             result.details = details
             self._finish()
+            self._setback = None
+            self._free()
         result.seconds = time.monotonic() - started
         return result
 
@@ -180,9 +191,21 @@ class _Run:
             else:
                 self._result.notes.append(f"Afterwards: {error.reason}")
 
+    def _free(self) -> None:
+        if self._large:
+            gc.collect()
+        self._large = False
+
     def _judged(self, example: Example, stored: replay.Replay | None = None) -> Trial:
+        size = self._backend.sizes.get("world_size", 1)
+        require_within("ranks", size, f"The backend {self._backend.label} has {size:,} ranks", "Use fewer")
+        self._free()
         job = self._experiment.job(example, self._settings.timeout)
-        trial = Trial(self._backend, job if stored is None else stored.applied_to(job))
+        if stored is None:
+            trial = Trial(self._backend, job, self._settings.shared)
+        else:
+            trial = Trial(self._backend, stored.applied_to(job))
+        self._large = trial.is_large
         with contextlib.closing(trial):
             trial.judge()
         return trial
@@ -260,8 +283,10 @@ class _Run:
                 roomy = self._space.roomy(setback.example)
                 explain(failure, outcome, (lambda: self._judged(roomy)) if roomy != setback.example else None)
             if settings.replay_folder is not None:
+                name, files = replay.bundle(result, outcome)
                 try:
-                    failure.replay = str(replay.save(settings.replay_folder, result, outcome))
+                    settings.save_bundle(settings.replay_folder / name, files)
+                    failure.replay = str(settings.replay_folder / name)
                 except OSError as error:
                     result.notes.append(f"No replay bundle could be saved in {settings.replay_folder}: {error}")
         failure.command = settings.command

@@ -7,8 +7,6 @@ import json
 import math
 import os
 import re
-import shutil
-import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -61,7 +59,8 @@ class Replay:
         return replace(job, inputs=inputs, weights=self.weights, output_grads=self.output_grads)
 
 
-def save(folder: Path, result: Result, trial: Trial) -> Path:
+def bundle(result: Result, trial: Trial) -> tuple[str, dict[str, bytes]]:
+    """A name for the bundle of this failure, and its files."""
     tensors: dict[str, torch.Tensor] = {}
     omitted, room = [], MOST_BYTES
     for part in _parts(trial):
@@ -87,16 +86,8 @@ def save(folder: Path, result: Result, trial: Trial) -> Path:
         "sha256": hashlib.sha256(data).hexdigest(),
     }
     stem = re.sub(r"[^A-Za-z0-9_=.]+", "-", result.id.rpartition("::")[2]).strip("-.")[:60]
-    target = folder / f"{stem}-{hashlib.sha256((result.id + str(index['sha256'])).encode()).hexdigest()[:8]}"
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".") as scratch:
-        draft = Path(scratch, "bundle")
-        draft.mkdir()
-        (draft / _TENSORS).write_bytes(data)
-        (draft / _INDEX).write_text(json.dumps(index, indent=1, allow_nan=False), encoding="utf-8")
-        shutil.rmtree(target, ignore_errors=True)
-        draft.rename(target)
-    return target
+    name = f"{stem}-{hashlib.sha256((result.id + str(index['sha256'])).encode()).hexdigest()[:8]}"
+    return name, {_TENSORS: data, _INDEX: json.dumps(index, indent=1, allow_nan=False).encode()}
 
 
 def _storable(tensor: torch.Tensor) -> torch.Tensor:

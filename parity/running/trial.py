@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import gc
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,22 +16,27 @@ from parity.comparisons.judge import Pair, widen_budgets
 from parity.comparisons.routes import Routing, match_routes, over_ranks, proposed, sift
 from parity.errors import RunError, as_run_error
 from parity.observations.job import Job
-from parity.observations.loading import Given, survey
+from parity.observations.loading import Given, require_room_for, survey
 from parity.observations.observation import Observation
 from parity.observations.patches import code_unchanged
 from parity.observations.pieces import Piece
 from parity.reference.baseline import Baseline
+from parity.reference.sharing import SharedBaselines
 from parity.results.model import Comparison
 from parity.running.backend import Backend
 from parity.values.inputs import rounded
 from parity.values.weights import to_candidate
 
+_LARGE_BYTES = 2**27
+
 
 class Trial:
     """Making one runs the reference. `judge` runs the candidate."""
 
-    def __init__(self, backend: Backend, job: Job) -> None:
+    def __init__(self, backend: Backend, job: Job, shared: SharedBaselines | None = None) -> None:
         self.backend = backend
+        # A backend that loads the reference in its own way may get other results from it.
+        self._shared = shared if type(backend).load_reference is Backend.load_reference else None
         self.observations: list[Observation] = []
         self.pairs: list[Pair] = []
         self.comparisons: list[Comparison] = []
@@ -57,14 +63,16 @@ class Trial:
                     self.notes = ["The reference's own weights were used, not redrawn."]
         except BaseException as error:
             raise as_run_error(error, "The reference's factory") from None
-        # A backend's noise may depend on the reference that it has just loaded.
-        self.noise = self.backend.noise_in(job.dtype) | job.case.noise
-        self.baseline = Baseline(self.reference, job, self.noise)
-        outputs = {path: self.baseline.expected[path] for path in self.baseline.observation.outputs}
-        tensors = job.inputs.tensors() | {path: e.real for path, e in outputs.items() if hasattr(e, "real")}
+        require_room_for(self.reference.parameters.values(), "backward" in job.checks)
+        self.noise = self.backend.noise_for(job, self.reference.modules) | job.case.noise
+        if self._shared is None:
+            self.baseline = Baseline(self.reference, job, self.noise)
+        else:
+            self.baseline = self._shared.baseline(self.reference, job, self.noise, self.backend.sizes)
+        tensors = job.inputs.tensors() | self.baseline.outputs()
         if job.case.layout:
             tensors |= to_candidate(job.weights, job.case.weights)
-        shapes = {path: tuple(t.shape) for path, t in tensors.items() if isinstance(t, torch.Tensor)}
+        shapes = {path: tuple(t.shape) for path, t in tensors.items()}
         self.job = replace(job, output_grads=self.baseline.job.output_grads, shapes=shapes)
 
     @property
@@ -72,6 +80,12 @@ class Trial:
         """The dtype under test, also where the subjects were left in their own."""
         tensors = (*self.reference.parameters.values(), *self.job.inputs.tensors().values())
         return self.job.dtype or next((t.dtype for t in tensors if t.is_floating_point()), torch.float32)
+
+    @property
+    def is_large(self) -> bool:
+        """Whether to free its garbage at once. Python's collector counts objects, and is blind to tensors' sizes."""
+        tensors = (*self.reference.parameters.values(), *self.baseline.outputs().values())
+        return sum(tensor.numel() * tensor.element_size() for tensor in tensors) > _LARGE_BYTES
 
     def close(self) -> None:
         self.reference.cleanup.close()
@@ -81,7 +95,8 @@ class Trial:
         job = replace(self.job, **changes)
         if job.dtype != self.job.dtype:
             job = replace(job, inputs=job.inputs.map(lambda _, tensor: rounded(tensor, job.dtype)), output_grads={})
-        return Trial(self.backend, job)
+        plain_pass = job.case is self.job.case and job.checks == ("forward",) and not (job.trace or job.probe)
+        return Trial(self.backend, job, self._shared if plain_pass and job.dtype == self.job.dtype else None)
 
     def observe(self, **changes: Any) -> list[Observation]:
         """Load and run a fresh candidate."""
@@ -95,6 +110,9 @@ class Trial:
                 observations = backend.run(candidate, job)
             except BaseException as error:
                 raise as_run_error(error, "The candidate") from None
+        del candidate
+        if self.is_large:
+            gc.collect()
         if not (
             isinstance(observations, Sequence)
             and observations

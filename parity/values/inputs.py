@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from parity import dtypes
+from parity.limits import require_memory, require_within
 from parity.paths import Inputs, leaves
 from parity.suite.factories import call_by_name
 from parity.suite.inputs import Spec
@@ -31,11 +33,21 @@ def draw_inputs(declared: Any, provided: Mapping[str, Any], seed: int, alike: bo
     else:
         inputs = Inputs(declared if isinstance(declared, tuple) else (declared,), {})
     named = inputs.leaves()
+    _require_room([leaf for _, leaf in named if isinstance(leaf, Spec)], provided)
     drawn = _replace_specs(inputs, named, provided, seed)
     if alike:
         tokens = {path for path, leaf in named if isinstance(leaf, Spec) and leaf.kind != "padding_mask"}
         drawn = drawn.map(lambda path, tensor: _like_the_first(tensor) if path in tokens else tensor)
     return drawn, [path for path, leaf in named if isinstance(leaf, Spec) and leaf.kind == "padding_mask"]
+
+
+def _require_room(specs: list[Spec], dims: Mapping[str, Any]) -> None:
+    shapes = [tuple(spec.resolve(dims)[: -1 if spec.kind == "token_ids" else None]) for spec in specs]
+    if elements := sum(map(math.prod, shapes)):
+        what = f"The inputs have {elements:,} elements, the largest in the shape {max(shapes, key=math.prod)}"
+        require_within("elements", elements, what, "Use smaller dims")
+        # They are drawn in 8 bytes each, and then held for the job and for the side that runs.
+        require_memory(12 * elements, what)
 
 
 def _replace_specs(inputs: Inputs, named: list[tuple[str, Any]], dims: Mapping[str, Any], seed: int) -> Inputs:

@@ -41,6 +41,8 @@ class Launcher:
         self._control.settimeout(START_SECONDS)
         # Any other way of asking whether there is a GPU starts CUDA, which does not survive a fork.
         environment = os.environ | {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+        # Huge pages spare large tensors most of their page faults.
+        environment["GLIBC_TUNABLES"] = ":".join(filter(None, ["glibc.malloc.hugetlb=1", os.getenv("GLIBC_TUNABLES")]))
         arguments = [str(theirs.fileno()), str(self.folder), "plain" if python else "shipping", *preload]
         with theirs, (self.folder / "template.log").open("wb") as log:
             try:
@@ -86,7 +88,7 @@ class Launcher:
         try:
             socket.send_fds(self._control, [b"."], descriptors)
             channel.send(self._control, [json.dumps(request).encode()])
-            return int(channel.receive(self._control)[0])
+            return int(bytes(channel.receive(self._control)[0]))
         except BaseException:
             # Half an exchange would put every later one out of step.
             self._control.close()

@@ -17,12 +17,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from parity.errors import InvalidArgument, RunError, Skip, suggest
+from parity.errors import ExpectedFailure, InvalidArgument, RunError, Skip, TooLarge, suggest
 
 if TYPE_CHECKING:
     from parity.workers.channel import Frames
 
-_ERRORS = {kind.__name__: kind for kind in (RunError, Skip, KeyboardInterrupt)}
+_ERRORS = {kind.__name__: kind for kind in (RunError, TooLarge, Skip, ExpectedFailure, KeyboardInterrupt)}
 
 
 @dataclass(frozen=True)
@@ -70,6 +70,11 @@ def _loaded(location: str) -> Callable[..., Any]:
     return FileFunction(location).load()
 
 
+def enter(context: Mapping[str, Any]) -> None:
+    """Get a worker ready for its caller's next message."""
+    os.chdir(context["folder"])
+
+
 def dumps(value: object) -> tuple[Frames, dict[str, str]]:
     """The frames of `value`, and the files of the functions in it."""
     buffers: list[memoryview] = []
@@ -99,7 +104,8 @@ def dumps(value: object) -> tuple[Frames, dict[str, str]]:
         if numpy is not None and isinstance(item, numpy.ndarray) and item.dtype.kind in "biufc":
             return {"array": [item.dtype.str, item.shape, raw(numpy.ascontiguousarray(item))]}
         if torch is not None and isinstance(item, torch.Tensor):
-            flat = torch.empty(item.numel(), dtype=item.dtype).copy_(item.detach().reshape(-1))
+            dense = item.detach().cpu().resolve_conj().resolve_neg().contiguous()
+            flat = dense.as_strided((dense.numel(),), (1,))
             return {"tensor": [str(item.dtype).split(".")[1], item.shape, raw(flat.view(torch.uint8).numpy())]}
         raise TypeError(f"a {type(item).__name__} is no JSON value, tuple, array, tensor or FileFunction")
 

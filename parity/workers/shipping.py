@@ -6,9 +6,11 @@ import importlib.machinery
 import importlib.util
 import io
 import marshal
+import os
 import pickle
 import sys
 import sysconfig
+from collections.abc import Iterable, Mapping
 from types import CodeType, FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -16,24 +18,25 @@ import cloudpickle
 import torch
 
 if TYPE_CHECKING:
-    from parity.workers.channel import Frames
+    from parity.workers.channel import Frames, Parcel
 
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _OUT_OF_BAND = 2**16
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, buffers: list[memoryview]) -> None:
+    def __init__(self, file: io.BytesIO, buffers: list[memoryview] | None) -> None:
         def in_band(buffer: pickle.PickleBuffer) -> bool:
-            if buffer.raw().nbytes >= _OUT_OF_BAND:
-                buffers.append(buffer.raw())
-            return buffer.raw().nbytes < _OUT_OF_BAND
+            if buffers is None or buffer.raw().nbytes < _OUT_OF_BAND:
+                return True
+            buffers.append(buffer.raw())
+            return False
 
         super().__init__(file, protocol=5, buffer_callback=in_band)
         self.sources: dict[str, str] = {}
 
     def reducer_override(self, obj: Any) -> Any:
-        if type(obj) in (torch.Tensor, torch.nn.Parameter) and _is_raw(obj):
+        if _is_raw(obj):
             raw: Any = obj.detach().as_strided((obj.numel(),), (1,)).view(torch.uint8).numpy()
             return _tensor, (pickle.PickleBuffer(raw), obj.dtype, tuple(obj.shape), type(obj), obj.requires_grad)
         if isinstance(obj, CodeType):
@@ -49,6 +52,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 def _is_raw(tensor: torch.Tensor) -> bool:
     """Whether its bytes, dtype and shape say all there is to say about `tensor`."""
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        return False
     if not (tensor.is_cpu and tensor.layout is torch.strided) or tensor.is_quantized or tensor.is_nested:
         return False
     return tensor.numel() > 0 and tensor.is_contiguous() and not (vars(tensor) or tensor.is_conj() or tensor.is_neg())
@@ -63,17 +68,25 @@ def _tensor(buffer: Any, dtype: torch.dtype, shape: tuple[int, ...], kind: type,
     )
 
 
-def dumps(value: object) -> tuple[Frames, dict[str, str]]:
+def dumps(value: object, out_of_band: bool = True) -> tuple[Frames, dict[str, str]]:
     """The frames of `value`, and the file of each of the user's modules that they refer to."""
     file = io.BytesIO()
     buffers: list[memoryview] = []
-    pickler = _Pickler(file, buffers)
+    pickler = _Pickler(file, buffers if out_of_band else None)
     pickler.dump(value)
     return [file.getbuffer(), *buffers], pickler.sources
 
 
 def loads(frames: Frames) -> Any:
     return pickle.loads(frames[0], buffers=frames[1:])
+
+
+def move_into(parcel: Parcel, tensors: Iterable[torch.Tensor]) -> None:
+    """Let those of `tensors` that the parcel holds in shared memory give up their own."""
+    mappings = {(torch.frombuffer(f, dtype=torch.uint8).data_ptr(), f.nbytes): m for f, m in parcel.shared()}
+    for tensor in tensors:
+        if _is_raw(tensor) and (mapping := mappings.get((tensor.data_ptr(), tensor.nbytes))) is not None:
+            tensor.data = _tensor(mapping, tensor.dtype, tuple(tensor.shape), torch.Tensor, False)
 
 
 class _SourceFinder:
@@ -94,9 +107,10 @@ class _SourceFinder:
 _finder = _SourceFinder()
 
 
-def find_modules(path: list[str], sources: dict[str, str]) -> None:
-    """Have a worker import what its parent would."""
+def enter(context: Mapping[str, Any]) -> None:
+    """Have a worker open and import what its parent would."""
+    os.chdir(context["folder"])
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)
-    sys.path[:] = path
-    _finder.sources |= sources
+    sys.path[:] = context["path"]
+    _finder.sources |= context["sources"]

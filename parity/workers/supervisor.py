@@ -10,19 +10,19 @@ import shutil
 import signal
 import socket
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TypeVar
 
-import psutil
+import torch
 
 from parity.errors import RunError, is_plumbing
-from parity.workers import channel, plain, shipping
+from parity.workers import channel, named, plain, shipping
 from parity.workers.deadline import RAISE_THE_LIMIT
-from parity.workers.launcher import START_SECONDS, shared_launcher
+from parity.workers.hosts import Host, Link, RemoteSite
+from parity.workers.launcher import START_SECONDS
+from parity.workers.site import Site
 
 T = TypeVar("T")
 # After one worker fails, how long to wait for a peer whose failure may have been the cause.
@@ -30,24 +30,38 @@ _GRACE_SECONDS = 0.25
 _POLL_SECONDS = 0.5
 _LOG_BYTES = 2**15
 _STACK_FRAMES = 10
+_FIXES = {
+    shipping: "Create locks, files and process groups inside the candidate or its factory, not around them.",
+    plain: "Another interpreter takes only plain values.",
+    named: "Inputs for another host take tensors and plain values in lists, tuples and dicts. Build more in call=.",
+}
 
 
 @dataclass(eq=False)
 class _Worker:
     name: str
-    pid: int
+    number: int
+    site: Site | RemoteSite
     connection: socket.socket
-    log: Path
-    stacks: Path
+    messages: Any
+    """The module that writes and reads its messages."""
+
+    @property
+    def status(self) -> str:
+        return self.site.status(self.number)
+
+    def tail(self, kind: str) -> str:
+        return self.site.read(f"{self.number}.{kind}", _LOG_BYTES).strip()
 
 
 class Workers:
     """One process per entry of `environments`, which maps its name ("Rank 0") to its extra environment variables.
 
     After any error the processes are ended, since their state is then unknown, and `alive` is False. They also end
-    with this process. `folder` is scratch space that lasts until `close`. The modules in `preload` are imported
-    once, in the process that workers are forked from. With `python`, they run in that interpreter, and take only
-    `FileFunction`s, JSON values, tuples, arrays and tensors.
+    with this process. `folder` is scratch space that lasts until `close`, and a worker finds its host's in the variable
+    PARITY_WORKER. The modules in `preload` are imported once, in the process that workers are forked from. With
+    `python`, they run in that interpreter, and take only `FileFunction`s, JSON values, tuples, arrays and tensors.
+    `hosts`, from `hosts_for`, says where each runs.
     """
 
     def __init__(
@@ -55,6 +69,7 @@ class Workers:
         environments: Mapping[str, Mapping[str, str]],
         preload: Sequence[str] = (),
         python: str | os.PathLike[str] | None = None,
+        hosts: Sequence[Host] = (),
     ) -> None:
         if "PARITY_WORKER" in os.environ:
             raise RunError(
@@ -63,30 +78,30 @@ class Workers:
             )
         # Following a symbolic link would lead out of its virtual environment.
         interpreter = None if python is None else os.path.abspath(shutil.which(python) or os.path.expanduser(python))
-        self._launcher = shared_launcher(tuple(preload), interpreter)
-        self._messages = shipping if python is None else plain
-        self.folder = Path(tempfile.mkdtemp(dir=self._launcher.folder))
+        self._here = Site(preload, interpreter)
+        self._elsewhere: dict[Link, RemoteSite] = {}
+        self.folder = self._here.folder
         self._workers: list[_Worker] = []
         self._sources: dict[str, tuple[str, int]] = {}
         self._ended = False
         with self._ending_on_error():
             for number, (name, environment) in enumerate(environments.items()):
-                ours, theirs = socket.socketpair()
-                log, stacks = self.folder / f"{number}.log", self.folder / f"{number}.stacks"
-                with theirs:
-                    request = {"name": name, "log": str(log), "stacks": str(stacks)}
-                    pid = self._launcher.start(theirs, environment={**os.environ, **environment}, **request)
-                self._workers.append(_Worker(name, pid, ours, log, stacks))
+                site: Site | RemoteSite = self._here
+                messages: Any = shipping if python is None else plain
+                if hosts and (link := hosts[number].link) is not None:
+                    site = self._elsewhere[link] = self._elsewhere.get(link) or RemoteSite(link, preload)
+                    name, messages = f"{name} on {link.name}", named
+                self._workers.append(_Worker(name, number, site, site.start(number, name, environment), messages))
 
     @property
     def alive(self) -> bool:
         """Whether the workers can take a call: none has failed or died, and no module that they hold has changed."""
-        if self._ended or not self._launcher.alive:
+        if self._ended:
             return False
         with selectors.DefaultSelector() as selector:
             for worker in self._workers:
                 selector.register(worker.connection, selectors.EVENT_READ)
-            if selector.select(0) or any(_status(pid) == psutil.STATUS_ZOMBIE for pid in self.pids):
+            if selector.select(0) or any(worker.status == "dead" for worker in self._workers):
                 return False
         now = {
             name: file if name == file else getattr(sys.modules.get(name), "__file__", None)
@@ -96,28 +111,50 @@ class Workers:
 
     @property
     def pids(self) -> list[int]:
-        return [worker.pid for worker in self._workers if worker.pid]
+        """Of the workers on this machine."""
+        return list(self._here.pids.values())
 
-    def call(self, function: Callable[..., T] | plain.FileFunction, *args: Any, timeout: float, doing: str) -> list[T]:
-        """Run `function(*args)` on every worker. A failure raises the first worker's own error, as a `RunError`."""
+    def call(
+        self,
+        function: Callable[..., T] | plain.FileFunction,
+        *args: Any,
+        timeout: float,
+        doing: str,
+        share: Sequence[torch.Tensor] = (),
+    ) -> list[T]:
+        """Run `function(*args)` on every worker. A failure raises the first worker's own error, as a `RunError`.
+
+        Large tensors reach local workers through shared memory. Those listed in `share` move there in this process too.
+        """
+        with contextlib.ExitStack() as stack:
+            parcels = {
+                messages: stack.enter_context(contextlib.closing(self._parcel(messages, (function, args))))
+                for messages in {worker.messages for worker in self._workers}
+            }
+            if share and shipping in parcels:
+                shipping.move_into(parcels[shipping], share)
+            with self._ending_on_error():
+                for worker in self._workers:
+                    worker.connection.settimeout(timeout)
+                    # A worker that is gone or stuck shows as such when its reply is due.
+                    with contextlib.suppress(OSError):
+                        parcels[worker.messages].send(worker.connection)
+            parcels.clear()
+        with self._ending_on_error():
+            return self._collect(timeout, doing)
+
+    def _parcel(self, messages: Any, value: object) -> channel.Parcel:
         try:
-            frames, sources = self._messages.dumps((function, args))
+            frames, sources = messages.dumps(value)
         except Exception as error:
-            fix = (
-                "Another interpreter takes only plain values."
-                if self._messages is plain
-                else "Create locks, files and process groups inside the candidate or its factory, not around them."
-            )
-            raise RunError(f"The case cannot be sent to worker processes: {error}. {fix}") from None
+            raise RunError(f"The case cannot be sent to worker processes: {error}. {_FIXES[messages]}") from None
+        if messages is named:
+            for site in self._elsewhere.values():
+                site.expect(sources)
+            return channel.Parcel([b"{}", *frames], local=False)
         self._sources |= {name: _stamp(file) for name, file in sources.items() if name not in self._sources}
         header = json.dumps({"path": list(map(str, sys.path)), "folder": os.getcwd(), "sources": sources}).encode()
-        with self._ending_on_error():
-            for worker in self._workers:
-                worker.connection.settimeout(timeout)
-                # A worker that is gone or stuck shows as such when its reply is due.
-                with contextlib.suppress(OSError):
-                    channel.send(worker.connection, [header, *frames])
-            return self._collect(timeout, doing)
+        return channel.Parcel([header, *frames], local=True)
 
     def _collect(self, timeout: float, doing: str) -> list[Any]:
         results: dict[_Worker, Any] = {}
@@ -128,13 +165,14 @@ class Workers:
                 selector.register(worker.connection, selectors.EVENT_READ, worker)
             while selector.get_map() and (left := limit - time.monotonic()) > 0:
                 # Imports may take long, but a stopped worker will never finish them.
-                if importing and all(_is_stopped(worker.pid) for worker in importing):
-                    importing, limit = set(), min(limit, time.monotonic() + timeout)
                 ready = selector.select(min(left, _POLL_SECONDS))
+                if importing and not ready and all(worker.status == "stopped" for worker in importing):
+                    importing, limit = set(), min(limit, time.monotonic() + timeout)
                 for key in [] if ready else selector.get_map().values():
                     # A process that it forked may hold a dead worker's end of the connection open.
-                    if _status(key.data.pid) == psutil.STATUS_ZOMBIE:
-                        key.data.connection.shutdown(socket.SHUT_RD)
+                    if key.data.status == "dead":
+                        with contextlib.suppress(OSError):
+                            key.data.connection.shutdown(socket.SHUT_RD)
                 for key, _ in ready:
                     worker = key.data
                     try:
@@ -147,11 +185,12 @@ class Workers:
                             importing.discard(worker)
                             limit = limit if importing else min(limit, time.monotonic() + timeout)
                             continue
-                        failed_at, value = self._messages.loads(frames)
+                        failed_at, value = worker.messages.loads(frames)
                         if failed_at is None:
                             results[worker] = value
                         else:
-                            failures.append((failed_at, worker, value))
+                            # Hosts' clocks differ, so there the order of arrival must do.
+                            failures.append((time.time() if self._elsewhere else failed_at, worker, value))
                     selector.unregister(worker.connection)
                     if failures:
                         limit = min(limit, time.monotonic() + _GRACE_SECONDS)
@@ -168,16 +207,15 @@ class Workers:
         doing: str,
     ) -> BaseException:
         for worker in waiting:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(worker.pid, signal.SIGUSR1)
+            worker.site.dump_stacks(worker.number)
         patience = time.monotonic() + 1
         while waiting and time.monotonic() < patience:
-            written = all(_tail(worker.stacks) or _is_stopped(worker.pid) for worker in waiting)
+            written = all(worker.tail("stacks") or worker.status == "stopped" for worker in waiting)
             time.sleep(0.02)
             if written:
                 break
         places = [
-            f"{w.name} has been stopped by a signal." if _is_stopped(w.pid) else f"{w.name} was at:\n{_stack(w)}"
+            f"{w.name} has been stopped by a signal." if w.status == "stopped" else f"{w.name} was at:\n{_stack(w)}"
             for w in waiting
         ]
         if not failures:
@@ -187,9 +225,9 @@ class Workers:
             return RunError(f"{names} timed out after {timeout:g} s in {doing}. {RAISE_THE_LIMIT}", "\n".join(places))
         _, first, error = failures[0]
         if error is None:
-            code = self._launcher.end(first.pid)
-            first.pid = 0
+            code = first.site.end(first.number)
             how = f"was killed by {signal.Signals(-code).name}" if code and code < 0 else f"exited with code {code}"
+            how = "was lost with the process or the host that started it" if code is None else how
             error = RunError(f"{first.name} died in {doing}: it {how}.", f"{first.name} was at:\n{_stack(first)}")
         if not isinstance(error, RunError):
             return error
@@ -199,12 +237,15 @@ class Workers:
 
     def logs(self) -> dict[str, str]:
         """The end of what each worker has printed since `clear_logs`."""
-        return {worker.name.lower(): text for worker in self._workers if (text := _tail(worker.log))}
+        return {worker.name.lower(): text for worker in self._workers if (text := worker.tail("log"))}
 
     def clear_logs(self) -> None:
         for worker in self._workers:
-            with contextlib.suppress(FileNotFoundError):
-                os.truncate(worker.log, 0)
+            worker.site.clear(f"{worker.number}.log")
+
+    def read(self, pattern: str) -> list[str]:
+        """For each worker, the text of a file in its folder, also after it has died. "{}" stands for its number."""
+        return [worker.site.read(pattern.format(worker.number)) for worker in self._workers]
 
     @contextlib.contextmanager
     def _ending_on_error(self) -> Iterator[None]:
@@ -217,40 +258,23 @@ class Workers:
     def _end(self) -> None:
         self._ended = True
         for worker in self._workers:
-            if worker.pid:
-                self._launcher.end(worker.pid)
-                worker.pid = 0
+            worker.site.end(worker.number)
             worker.connection.close()
 
     def close(self) -> None:
         self._end()
-        shutil.rmtree(self.folder, ignore_errors=True)
-
-
-def _status(pid: int) -> str | None:
-    with contextlib.suppress(psutil.Error):
-        return psutil.Process(pid).status()
-    return None
-
-
-def _is_stopped(pid: int) -> bool:
-    return _status(pid) == psutil.STATUS_STOPPED
+        self._here.close()
+        for site in self._elsewhere.values():
+            site.close()
 
 
 def _stamp(file: str) -> tuple[str, int]:
     return file, os.stat(file).st_mtime_ns if os.path.exists(file) else 0
 
 
-def _tail(path: Path) -> str:
-    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
-        file.seek(max(0, path.stat().st_size - _LOG_BYTES))
-        return file.read(_LOG_BYTES).decode(errors="replace").strip()
-    return ""
-
-
 def _stack(worker: _Worker) -> str:
     """The worker's main thread as faulthandler dumped it, innermost call last and without parity's own frames."""
-    threads = _tail(worker.stacks).split("most recent call first")
+    threads = worker.tail("stacks").split("most recent call first")
     frames = [
         line for line in threads[-1].splitlines() if line.startswith('  File "') and not is_plumbing(line.split('"')[1])
     ]

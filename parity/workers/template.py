@@ -6,10 +6,10 @@ parent, and takes its workers along. In another environment it runs on Python 3.
 
 from __future__ import annotations
 
-import array
 import contextlib
 import ctypes
 import faulthandler
+import gc
 import importlib
 import json
 import os
@@ -25,9 +25,12 @@ from typing import Any, NoReturn
 from parity.errors import as_run_error
 from parity.workers import channel
 
-_PRELOAD = ("parity.adapter", "parity.suite.suite", "torch._dynamo", "torch.distributed.tensor.parallel")
+# Workers import the user's test file, which most often imports pytest.
+_PRELOAD = ("parity.adapter", "parity.suite.suite", "torch._dynamo", "torch.distributed.tensor.parallel", "pytest")
 _PR_SET_PDEATHSIG = 1
 _POLL_SECONDS = 0.1
+# After so many bytes of messages, tensors that only cycles hold are freed at once.
+_LARGE_BYTES = 2**25
 _MOST_LOG_BYTES, _KEPT_LOG_BYTES = 2**22, 2**15
 
 
@@ -35,23 +38,25 @@ def main(descriptor: str, folder: str, codec: str, *preload: str) -> None:
     """`codec` is the module of this package that reads and writes messages."""
     control, parent = socket.socket(fileno=int(descriptor)), os.getppid()
     children: dict[int, str] = {}
+    gc.disable()
     messages = importlib.import_module(f"parity.workers.{codec}")
     for name in (*(_PRELOAD if codec == "shipping" else ()), *preload):
         # A worker that needs a module that cannot be imported will say so itself.
         with contextlib.suppress(Exception):
             importlib.import_module(name)
+    # A worker's collector would walk all these objects again and again, and copy each page that it touches.
+    gc.freeze()
+    gc.enable()
     try:
         while os.getppid() == parent:
             for log in children.values():
                 _trim(log)
             if not select.select([control], [], [], _POLL_SECONDS)[0]:
                 continue
-            descriptors = array.array("i")
-            mark, attached, _, _ = control.recvmsg(1, socket.CMSG_LEN(descriptors.itemsize))
+            mark, descriptors = channel.receive_descriptors(control, 1)
             if not mark:
                 return
-            descriptors.frombytes(b"".join(data for _, _, data in attached))
-            request = json.loads(channel.receive(control)[0])
+            request = json.loads(bytes(channel.receive(control)[0]))
             if "end" in request:
                 children.pop(request["end"], None)
                 answer = _end(request["end"])
@@ -99,7 +104,10 @@ def _become_worker(connection: socket.socket, request: dict[str, Any], messages:
         faulthandler.enable(stacks, all_threads=False)
         faulthandler.register(signal.SIGUSR1, stacks, all_threads=True)
         os.environ.clear()
-        os.environ.update(request["environment"], PARITY_WORKER="1")
+        os.environ.update(request["environment"])
+        if connection.family != socket.AF_UNIX:
+            # Only a socket pair is sure to have our parent at its other end, so nothing else may carry pickles.
+            messages = importlib.import_module("parity.workers.named")
         _serve(connection, request["name"], messages)
     except (EOFError, ConnectionError):
         os._exit(0)
@@ -111,11 +119,9 @@ def _become_worker(connection: socket.socket, request: dict[str, Any], messages:
 def _serve(connection: socket.socket, name: str, messages: Any) -> None:
     while True:
         header, *frames = channel.receive(connection)
-        context = json.loads(header)
+        size = sum(map(len, frames))
         try:
-            os.chdir(context["folder"])
-            if hasattr(messages, "find_modules"):
-                messages.find_modules(context["path"], context["sources"])
+            messages.enter(json.loads(bytes(header)))
             function, args = messages.loads(frames)
             del frames
             # Imports are done, so the call's own time limit starts now.
@@ -123,6 +129,9 @@ def _serve(connection: socket.socket, name: str, messages: Any) -> None:
             reply = messages.dumps((None, function(*args)))[0]
         except BaseException as error:
             reply = messages.dumps((time.time(), as_run_error(error, name)))[0]
-        function = args = None
+        function = args = header = None  # type: ignore[assignment]
         channel.send(connection, reply)
+        size += sum(memoryview(frame).nbytes for frame in reply)
         del reply
+        if size > _LARGE_BYTES:
+            gc.collect()

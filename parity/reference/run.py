@@ -1,0 +1,109 @@
+"""One forward and backward pass of the reference, with its float64 lanes."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from parity.observations.execution import Execution
+from parity.observations.job import Job
+from parity.observations.observation import Observation
+from parity.observations.subject import Subject, is_large
+from parity.paths import grad_of
+from parity.reference.jitter import Jitter
+from parity.reference.shadow import Shadow
+from parity.reference.wire import wired
+from parity.suite.budgets import Noise
+from parity.values.inputs import incoming_gradient
+
+
+@dataclass
+class Seen:
+    """A value of the real run with its lanes."""
+
+    real: Any
+    lanes: list[torch.Tensor]
+
+
+Reduce = Callable[[str, Seen], Any]
+
+
+class ReferenceRun(Execution):
+    side = "reference"
+
+    def __init__(self, subject: Subject, job: Job, shadow: Shadow | None, noise: Noise) -> None:
+        super().__init__(subject, job)
+        self._shadow, self._noise = shadow, noise
+        self._reduced: dict[str, Any] = {}
+        self.reduced_too_early = False
+        """A gradient came in several parts, as under reentrant checkpointing."""
+        if shadow is not None:
+            self.spared = [weight for weight in subject.parameters.values() if is_large(weight)]
+
+    def observe(self, tokens: Callable[[str, Any], torch.Tensor | None], reduce: Reduce | None = None) -> Observation:
+        """Both passes. The incoming gradients are drawn between them, once the outputs' shapes are known.
+
+        A large weight's gradient is replaced by what `reduce` makes of it as soon as it is there, so that the lanes of
+        only one are held at a time.
+        """
+        shadowed = self._shadow.sparing(self.spared) if self._shadow else contextlib.nullcontext()
+        with self, torch.compiler.set_stance("force_eager"), shadowed:
+            self.forward()
+            if "backward" in self.job.checks and not self.job.output_grads:
+                with Shadow.paused():
+                    grads = {
+                        path: incoming_gradient(
+                            output, path, self.job.seed, tokens(path, self.observation.outputs[path])
+                        )
+                        for path, output in self._outputs.items()
+                        if getattr(output, "requires_grad", False) and not self.job.case.ignores(grad_of(path))
+                    }
+                self.job = dataclasses.replace(self.job, output_grads=grads)
+            if self._shadow is not None:
+                self._shadow.going_backward = True
+            for name, weight in {id(p): (name, p) for name, p in reversed(self.subject.parameters.items())}.values():
+                if reduce is not None and is_large(weight) and weight.is_leaf and weight.requires_grad:
+                    hook = functools.partial(self._reduce, reduce, name)
+                    self._stack.enter_context(weight.register_post_accumulate_grad_hook(hook))
+            self.backward().weight_grads.update(self._reduced)
+            return self.observation
+
+    def _reduce(self, reduce: Reduce, name: str, weight: torch.Tensor) -> None:
+        self.reduced_too_early |= name in self._reduced
+        if weight.grad is not None:
+            with Shadow.paused():
+                self._reduced[name] = reduce(grad_of(name), self._snapshot(weight.grad, copy=False))
+            weight.grad = None
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        noise, call = self._noise, super()._call
+        if self._shadow is None or not self._shadow.jitters:
+            return call(args, kwargs)
+        if noise.weights:
+            for weight in {id(p): p for p in self.subject.parameters.values() if p.ndim > 1}.values():
+                self._shadow.disturb(weight, Jitter.quantize)
+        device = next(
+            iter([*self.subject.parameters.values(), *self.job.inputs.tensors().values(), torch.empty(0)])
+        ).device
+        with torch.autocast(device.type, noise.autocast) if noise.autocast else contextlib.nullcontext():
+            return wired(call, args, kwargs, self.subject, self._shadow, noise) if noise.wire else call(args, kwargs)
+
+    def _snapshot(self, value: Any, copy: bool = True) -> Any:
+        shadow = self._shadow
+        if isinstance(value, float):
+            numbers = shadow.numbers.get(value, [value]) if shadow else [value]
+            return Seen(value, [torch.tensor(number, dtype=torch.float64) for number in numbers])
+        if not isinstance(value, torch.Tensor):
+            return value
+        with Shadow.paused():
+            real = super()._snapshot(value, copy)
+            lanes = (
+                shadow.read(value) if shadow else [real.to(torch.complex128 if real.is_complex() else torch.float64)]
+            )
+            return Seen(real, [lane.to_dense().to("cpu", copy=copy) for lane in lanes])

@@ -1,0 +1,157 @@
+"""Messages for workers on other hosts. No code and no pickle crosses the network.
+
+Every host collects the same suites, so a user's function is sent as its place in an item. Besides that there are plain
+values, and the functions and dataclasses of parity and its backends, by name.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import hashlib
+import importlib
+import json
+import os
+from collections.abc import Mapping
+from importlib import metadata
+from pathlib import Path
+from types import FunctionType
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from parity.dtypes import name_of
+from parity.workers import plain, shipping
+
+if TYPE_CHECKING:
+    from parity.workers.channel import Frames
+
+_items: dict[str, dict[str, Any]] = {}
+_places: dict[int, tuple[str, str]] = {}
+_current = ""
+
+
+def register(item: str, parts: Mapping[str, Any]) -> None:
+    """`parts` are the user's objects that an item's messages may refer to, under the same names on every host."""
+    _items[item] = dict(parts)
+
+
+def choose(item: str) -> None:
+    """Have messages refer to the parts of this item, or of none."""
+    global _current
+    _current = item
+    _places.clear()
+    _places.update({id(part): (item, name) for name, part in _items.get(item, {}).items()})
+
+
+def is_known(part: object) -> bool:
+    return id(part) in _places
+
+
+def _file(folder: Path, item: str) -> Path:
+    return folder / hashlib.sha256(item.encode()).hexdigest()
+
+
+def leave_for_workers(folder: Path, item: str, path: list[str]) -> bool:
+    """Pickle an item's parts for the workers of this host, if it has collected that item."""
+    if item not in _items:
+        return False
+    frames, sources = shipping.dumps(_items[item], out_of_band=False)
+    context = json.dumps({"path": path, "folder": os.getcwd(), "sources": sources}).encode()
+    _file(folder, item).write_bytes(context + b"\n" + bytes(frames[0]))
+    return True
+
+
+def enter(context: Mapping[str, Any]) -> None:
+    """What a caller on another host says of its folders means nothing here."""
+
+
+def _parts(item: str) -> dict[str, Any]:
+    if "PARITY_WORKER" not in os.environ:
+        return _items[item]
+    context, _, pickled = _file(Path(os.environ["PARITY_WORKER"]), item).read_bytes().partition(b"\n")
+    shipping.enter(json.loads(context))
+    parts: dict[str, Any] = shipping.loads([pickled])
+    return parts
+
+
+@functools.cache
+def _packages() -> set[str]:
+    return {"parity", *(point.module.split(".")[0] for point in metadata.entry_points(group="parity.backends"))}
+
+
+def _ours(module: str, name: str) -> Any:
+    """A function or class that one of our own modules defines, or None."""
+    found = getattr(importlib.import_module(module), name, None) if module.split(".")[0] in _packages() else None
+    return found if isinstance(found, type | FunctionType) and found.__module__ == module else None
+
+
+def dumps(value: object) -> tuple[Frames, dict[str, str]]:
+    """The frames of `value`, and the items that they refer to."""
+    items: dict[str, str] = {}
+    tensors: dict[int, int] = {}
+
+    def encode(part: Any) -> Any:
+        if part is None or isinstance(part, int | float | str | BaseException):
+            return part
+        if is_known(part):
+            items[_current] = _current
+            return "part", *_places[id(part)]
+        if isinstance(part, torch.Tensor):
+            if id(part) in tensors:
+                return "same", tensors[id(part)]
+            tensors[id(part)] = len(tensors)
+            strides = None if part.is_contiguous() or 0 in part.stride() else list(part.stride())
+            return "tensor", part, strides, part.requires_grad, isinstance(part, torch.nn.Parameter)
+        if isinstance(part, list | tuple | set | bytes):
+            kind = next(kind for kind in _CONTAINERS.values() if isinstance(part, kind))
+            return kind.__name__, [encode(element) for element in part]
+        if isinstance(part, Mapping):
+            return "dict", [encode(pair) for pair in part.items()]
+        if isinstance(part, torch.dtype):
+            return "dtype", name_of(part)
+        if isinstance(part, functools.partial):
+            return "partial", encode(part.func), encode(part.args), encode(part.keywords)
+        if isinstance(part, type | FunctionType) and _ours(part.__module__, part.__name__) is part:
+            return "ours", part.__module__, part.__name__
+        if dataclasses.is_dataclass(part) and _ours(type(part).__module__, type(part).__name__):
+            fields = {field.name: getattr(part, field.name) for field in dataclasses.fields(part) if field.init}
+            return "dataclass", encode(type(part)), encode(fields)
+        raise TypeError(f"a {type(part).__name__} cannot cross the network")
+
+    return plain.dumps(encode(value))[0], items
+
+
+_CONTAINERS: dict[str, type] = {kind.__name__: kind for kind in (list, tuple, set, bytes, dict)}
+
+
+def loads(frames: Frames) -> Any:
+    tensors: list[torch.Tensor] = []
+    parts = functools.cache(_parts)
+
+    def decode(node: Any) -> Any:
+        match node:
+            case ("part", item, name):
+                return parts(item)[name]
+            case ("same", position):
+                return tensors[position]
+            case ("tensor", tensor, strides, trained, is_parameter):
+                if strides is not None:
+                    tensor = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype).copy_(tensor)
+                tensors.append(torch.nn.Parameter(tensor, trained) if is_parameter else tensor.requires_grad_(trained))
+                return tensors[-1]
+            case ("dtype", name) if isinstance(getattr(torch, name), torch.dtype):
+                return getattr(torch, name)
+            case ("partial", function, args, keywords):
+                return functools.partial(decode(function), *decode(args), **decode(keywords))
+            case ("ours", module, name) if found := _ours(module, name):
+                return found
+            case ("dataclass", kind, fields) if dataclasses.is_dataclass(made := decode(kind)) and callable(made):
+                return made(**decode(fields))
+            case (kind, elements) if kind in _CONTAINERS:
+                return _CONTAINERS[kind](map(decode, elements))
+            case tuple():
+                raise ValueError(f"A message from another host holds {node!r:.80}, which none of ours would.")
+        return node
+
+    return decode(plain.loads(frames))
