@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+# Huge pages spare large tensors most of their page faults.
+report test: export GLIBC_TUNABLES ?= glibc.malloc.hugetlb=1
 
 .PHONY: report test lint package browser bench
 
@@ -25,8 +27,10 @@ package: $(INSTALLED)
 browser: $(INSTALLED)
 	$(BIN)/playwright install chromium
 
+# All of them take about an hour. Choose some, as in `make bench BENCHMARKS=speed`.
+BENCHMARKS ?= speed sizes soak reports verdicts
 bench: $(INSTALLED)
-	$(BIN)/python -m benchmarks.verdicts $(ARGS)
+	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name $(ARGS) || exit; done
 
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

@@ -17,6 +17,7 @@ import psutil
 import torch
 
 import parity
+from benchmarks.meter import memory
 from benchmarks.speed import sharded_head
 from parity.running.experiment import Experiment, Settings
 from parity_tp import TensorParallel
@@ -38,12 +39,6 @@ def item(seed: int, faulty: bool) -> parity.Result:
     return Experiment(f"soak{seed}", "soak", case, suite.backends[0], torch.float32).run_suite(suite, settings)
 
 
-def memory() -> int:
-    """Of this process and all below it, in MiB, with shared pages counted once."""
-    family = [psutil.Process(), *psutil.Process().children(recursive=True)]
-    return sum(process.memory_full_info().pss for process in family) // 2**20
-
-
 def kill_a_rank(kills: list[int], choose: random.Random) -> None:
     ranks = [rank for template in psutil.Process().children() for rank in template.children()]
     with contextlib.suppress(psutil.Error, IndexError):
@@ -57,7 +52,7 @@ def main() -> int:
     parser.add_argument("--kills", type=int, default=50)
     options, choose = parser.parse_args(), random.Random(0)
     span = [item(seed, faulty=seed == 1).seconds for seed in range(3)][-1]
-    first, examples, kills, outcomes = memory(), 0, list[int](), Counter[tuple[bool, str]]()
+    first, examples, kills, outcomes = memory()[0] >> 20, 0, list[int](), Counter[tuple[bool, str]]()
     while examples < options.examples or len(kills) < options.kills:
         timer = threading.Timer(choose.uniform(0, span), kill_a_rank, (kills, choose))
         if len(kills) * options.examples <= options.kills * examples and len(kills) < options.kills:
@@ -69,7 +64,7 @@ def main() -> int:
         examples, span = examples + result.examples, min(span, result.seconds) if result.passed else span
         outcomes[faulty, result.status] += 1
     item(0, faulty=False)
-    last = memory()
+    last = memory()[0] >> 20
     print(f"{examples} examples in {outcomes.total()} items, {len(kills)} kills. Memory: {first} MiB, then {last} MiB.")
     for (faulty, status), count in sorted(outcomes.items()):
         print(f"{'faulty' if faulty else 'correct'} and {status}: {count}")

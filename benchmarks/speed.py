@@ -23,7 +23,10 @@ from torch import Tensor, nn
 import parity
 from benchmarks.catalog.ranks import enter, exchange, gathered, summed
 from parity.hf import pretrained
+from parity.reference.sharing import SharedBaselines
 from parity.running.experiment import Experiment, Settings
+from parity_moe import MoE
+from parity_swarm import Swarm
 from parity_tp import TensorParallel
 
 Row = tuple[str, str, str, str]
@@ -151,6 +154,47 @@ def distilgpt2() -> Iterator[Row]:
     yield "A passing check of distilgpt2, 128 tokens", f"{ours:.1f} s", plain, f"{ours / baseline:.1f}x the time"
 
 
+def four_backends() -> Iterator[Row]:
+    passes = 0
+
+    def reference() -> nn.Module:
+        return nn.Sequential(nn.Linear(256, 1024), nn.GELU(), nn.Linear(1024, 256))
+
+    def counted(module: nn.Module, x: Tensor) -> Any:
+        nonlocal passes
+        passes += 1
+        return module(x)
+
+    def rounding(module: nn.Module, x: Tensor) -> Any:
+        return module((x + 3) - 3)
+
+    backends = [parity.Local(), TensorParallel(2), MoE(routers=[]), Swarm(1)]
+    call: Any = {"reference": counted, "candidate": rounding}
+    # MoE would make drawn tokens alike in some examples, which then differ from the other backends'.
+    inputs = {"x": torch.randn(128, 256)}
+    case = parity.Case("mlp", reference, reference, lambda: inputs, checks=["forward", "backward"], call=call)
+    suite = parity.Suite([case], backends=backends, max_examples=3)
+
+    def timed(sharing: bool) -> tuple[float, int]:
+        before, started = passes, time.perf_counter()
+        settings = Settings(timeout=60, shared=SharedBaselines() if sharing else None)
+        for backend in backends:
+            assert (result := Experiment("speed", "speed", case, backend, torch.float32).run_suite(suite, settings)), (
+                result
+            )
+        return time.perf_counter() - started, passes - before
+
+    timed(False)
+    baseline, ours = (min(timed(sharing) for _ in range(3)) for sharing in (False, True))
+    separate = f"four separate items: {baseline[0]:.1f} s, {baseline[1]} runs"
+    yield (
+        "One reference on four backends, 3 examples",
+        f"{ours[0]:.1f} s, {ours[1]} runs of the reference",
+        separate,
+        f"{baseline[0] / ours[0]:.1f}x faster",
+    )
+
+
 def start_up() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "test_it.py").write_text("def test_it(): pass")
@@ -164,7 +208,7 @@ def start_up() -> Iterator[Row]:
     yield "pytest with no suites", f"{ours * 1e3:.0f} ms", f"without the plugin: {baseline * 1e3:.0f} ms", more
 
 
-PARTS = {part.__name__: part for part in (two_ranks, assert_close, distilgpt2, start_up)}
+PARTS = {part.__name__: part for part in (two_ranks, assert_close, distilgpt2, four_backends, start_up)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
