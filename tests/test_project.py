@@ -105,3 +105,11 @@ def test_the_pretrained_suite_skips_without_a_way_to_download(pytester, project,
     outcome = project()
     outcome.assert_outcomes(skipped=2)
     outcome.stdout.fnmatch_lines(["Skipped: distilbert/distilgpt2 is not in the cache and cannot be downloaded*"])
+
+
+def test_every_tox_environment_has_a_valid_configuration(tmp_path):
+    pytest.importorskip("tox")
+    command = [sys.executable, "-m", "tox", "config", "-e", "ALL", "-k", "pass_env", "set_env", "commands"]
+    shown = subprocess.check_output([*command, "--workdir", tmp_path], cwd=ROOT, text=True)
+    assert "[testenv:ipu-hw]" in shown
+    assert "Exception" not in shown
