@@ -179,9 +179,8 @@ def four_backends() -> Iterator[Row]:
         before, started = passes, time.perf_counter()
         settings = Settings(timeout=60, shared=SharedBaselines() if sharing else None)
         for backend in backends:
-            assert (result := Experiment("speed", "speed", case, backend, torch.float32).run_suite(suite, settings)), (
-                result
-            )
+            result = Experiment("speed", "speed", case, backend, torch.float32).run_suite(suite, settings)
+            assert result.passed, result
         return time.perf_counter() - started, passes - before
 
     timed(False)
@@ -203,12 +202,13 @@ def start_up() -> Iterator[Row]:
             command = [sys.executable, "-m", "pytest", *options]
             return seconds(lambda: subprocess.run(command, cwd=folder, check=True, capture_output=True), 1)
 
-        ours, baseline = map(min, zip(*((pytest(), pytest("-p", "no:parity")) for _ in range(9)), strict=True))
+        ours, baseline = map(min, zip(*((pytest(), pytest("-p", "no:parity")) for _ in range(15)), strict=True))
     more = f"{(ours - baseline) * 1e3:.0f} ms more"
     yield "pytest with no suites", f"{ours * 1e3:.0f} ms", f"without the plugin: {baseline * 1e3:.0f} ms", more
 
 
-PARTS = {part.__name__: part for part in (two_ranks, assert_close, distilgpt2, four_backends, start_up)}
+# A warm swarm is never quite idle, so the part that starts one comes last.
+PARTS = {part.__name__: part for part in (start_up, two_ranks, assert_close, distilgpt2, four_backends)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

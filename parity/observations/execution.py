@@ -72,9 +72,10 @@ class Execution:
             stack.enter_context(torch.set_grad_enabled("backward" in job.checks))
             if "torch._dynamo" in sys.modules:
                 # Past its limit torch.compile runs the eager code in silence, and drawn shapes soon get there.
-                stack.enter_context(
-                    torch._dynamo.config.patch(recompile_limit=10**6, accumulated_recompile_limit=10**6)
-                )
+                # The config's own `patch` would leave a context variable behind on every run.
+                for name in ("recompile_limit", "accumulated_recompile_limit"):
+                    stack.callback(setattr, torch._dynamo.config, name, getattr(torch._dynamo.config, name))
+                    setattr(torch._dynamo.config, name, 10**6)
             if torch.cuda.is_initialized() and torch.backends.cudnn.allow_tf32 and not job.case.noise.tf32:
                 # cuDNN alone uses TF32 without being asked.
                 stack.callback(setattr, torch.backends.cudnn, "allow_tf32", True)
