@@ -22,6 +22,7 @@ from parity.reports.files import write_files
 from parity_ipu import IPU, Graph
 from parity_moe import MoE
 from parity_swarm import Swarm
+from parity_swarm.peers import Peer
 from parity_tp import TensorParallel
 
 ONE = {"dims": {"rows": 3, "hidden": 4}, "examples": 1}
@@ -54,46 +55,91 @@ def model(hidden, mishap=None, phase=None):
     return nn.Sequential(Unlucky(hidden, mishap, phase))
 
 
+def seconds_for(mishap):
+    return 2 if mishap in ("stopped", "flood", "hang") else 60
+
+
 def assert_error(result, mishap):
     assert (result.status, MISHAPS[mishap][1] in str(result)) == ("error", True), str(result)
 
 
-# A new swarm takes seconds to start, and MoE has the ranks of TensorParallel, so those two meet each mishap once.
-EACH_ONCE = list(zip(MISHAPS, PHASES * 2, strict=True))
-
-
-@pytest.mark.parametrize(
-    ("backend", "mishap", "phase"),
-    [
-        *((TensorParallel(2), mishap, phase) for mishap in MISHAPS for phase in PHASES),
-        *((backend, *pair) for backend in (MoE(2), Swarm(1)) for pair in EACH_ONCE),
-    ],
-    ids=lambda value: getattr(value, "label", value),
-)
-def test_a_mishap_is_an_error_with_its_cause_and_the_next_item_passes(run, backend, mishap, phase):
+@pytest.mark.parametrize("phase", PHASES)
+@pytest.mark.parametrize("mishap", MISHAPS)
+@pytest.mark.parametrize("backend", [TensorParallel(2), MoE(2), Swarm(1)], ids=lambda backend: backend.label)
+def test_a_mishap_is_an_error_with_its_cause_and_the_next_item_passes(run, backend, mishap, phase, monkeypatch):
     if why := backend.unavailable():
         pytest.skip(why)
-    limit = 3 if mishap in ("stopped", "flood", "hang") else 60
+    limit = seconds_for(mishap)
     assert run(model, model, backend=backend, **ONE).passed
-    assert_error(run(model, lambda hidden: model(hidden, mishap, phase), backend=backend, timeout=limit, **ONE), mishap)
+    with monkeypatch.context() as patch:
+        # A server loads its blocks by unpickling them, which shares the limit on imports.
+        patch.setattr("parity.workers.supervisor.START_SECONDS", limit)
+        result = run(model, lambda hidden: model(hidden, mishap, phase), backend=backend, timeout=limit, **ONE)
+    assert_error(result, mishap)
     assert run(model, model, backend=backend, **ONE).passed
 
 
 @pytest.mark.parametrize("mishap", MISHAPS)
-def test_a_mishap_at_start_up_is_an_error_too(run, mishap):
-    backend = TensorParallel(2, setup=lambda rank: rank and strike(mishap))
-    assert_error(run(model, model, backend=backend, timeout=2, **ONE), mishap)
-    assert run(model, model, backend=TensorParallel(2), **ONE).passed
+@pytest.mark.parametrize("kind", [TensorParallel, MoE])
+def test_a_mishap_while_a_rank_starts_is_an_error_too(run, kind, mishap):
+    backend = kind(2, setup=lambda rank: rank and strike(mishap))
+    assert_error(run(model, model, backend=backend, timeout=seconds_for(mishap), **ONE), mishap)
+    assert run(model, model, backend=kind(2), **ONE).passed
 
 
 @pytest.mark.parametrize("mishap", MISHAPS)
-def test_a_mishap_of_the_ipu_worker_is_an_error_too(run, mishap, tmp_path):
-    (file := tmp_path / "graph.py").write_text(
-        Path(__file__).with_name("mishaps.py").read_text() + f"\ndef bad(x): strike({mishap!r})\ndef good(x): return -x"
-    )
-    backend = IPU(1, "emulator")
-    assert_error(run(lambda: torch.neg, Graph(f"{file}:bad"), backend=backend, timeout=2, **ONE), mishap)
-    assert run(lambda: torch.neg, Graph(f"{file}:good"), backend=backend, **ONE).passed
+def test_a_mishap_while_a_server_starts_is_an_error_and_leaves_no_peer(run, mishap, monkeypatch):
+    pytest.importorskip("hivemind")
+    started, call = [], Peer.call
+
+    def unlucky(peer, function, *args, **options):
+        started.extend(peer.workers.pids)
+        if function == "server.py:start":
+            return peer.workers.call(strike, mishap, **options | {"timeout": seconds_for(mishap)})
+        return call(peer, function, *args, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Peer, "call", unlucky)
+        assert_error(run(model, model, backend=Swarm(7), **ONE), mishap)
+    assert [psutil.pid_exists(pid) for pid in started] == [False, False]
+    assert run(model, model, backend=Swarm(1), **ONE).passed
+
+
+IPU_CODE = """
+def good(x):
+    return -x
+
+def load(x):
+    strike({mishap!r})
+
+def run(x):
+    import popxl
+
+    popxl.Session.run = lambda *_: strike({mishap!r})
+    return -x
+"""
+
+
+@pytest.mark.parametrize("phase", ["start-up", "load", "run"])
+@pytest.mark.parametrize("mishap", MISHAPS)
+def test_a_mishap_of_the_ipu_worker_is_an_error_too(run, mishap, phase, tmp_path, monkeypatch):
+    """One run of a session holds the forward and the backward pass."""
+    source = Path(__file__).with_name("mishaps.py").read_text()
+    (file := tmp_path / "graph.py").write_text(source + IPU_CODE.format(mishap=mishap))
+    backend, good = IPU(1, "emulator"), Graph(f"{file}:good")
+    with monkeypatch.context() as patch:
+        if phase == "start-up":
+            (tmp_path / "popxl.py").write_text(f"{source}\nstrike({mishap!r})")
+            (python := tmp_path / "python").write_text(f'#!/bin/sh\nPYTHONPATH="{tmp_path}" exec {sys.executable} "$@"')
+            python.chmod(0o755)
+            patch.setattr("parity_ipu.backend._IMPORT_SECONDS", seconds_for(mishap))
+            result = run(lambda: torch.neg, good, backend=IPU(1, python=python), **ONE)
+        else:
+            assert run(lambda: torch.neg, good, backend=backend, **ONE).passed
+            bad = Graph(f"{file}:{phase}")
+            result = run(lambda: torch.neg, bad, backend=backend, timeout=seconds_for(mishap), **ONE)
+    assert_error(result, mishap)
+    assert run(lambda: torch.neg, good, backend=backend, **ONE).passed
 
 
 def test_a_worker_stopped_between_calls_times_out():
@@ -101,6 +147,15 @@ def test_a_worker_stopped_between_calls_times_out():
     os.kill(workers.call(os.getpid, timeout=60, doing="it")[0], signal.SIGSTOP)
     with pytest.raises(RunError, match=r"timed out after 1 s(.|\n)*stopped by a signal"):
         workers.call(os.getpid, timeout=1, doing="it")
+    workers.close()
+
+
+def test_a_hang_in_unpickling_names_the_limit_that_ran_out(monkeypatch):
+    workers = Workers({"The worker": {}})
+    workers.call(repr, model(1), timeout=60, doing="it")
+    monkeypatch.setattr("parity.workers.supervisor.START_SECONDS", 2)
+    with pytest.raises(RunError, match="timed out after 2 s in importing and unpickling, before it"):
+        workers.call(repr, model(1, "hang", "load"), timeout=1, doing="it")
     workers.close()
 
 

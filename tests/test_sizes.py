@@ -1,5 +1,6 @@
 """Large tensors, the limits, and the reference's runs that a suite's backends share."""
 
+import contextvars
 import gc
 import weakref
 from dataclasses import replace
@@ -120,6 +121,13 @@ def test_no_model_or_run_outlives_its_item(run, backend, factor):
     before, call = still_held(), {"candidate": lambda module, x: module(x) * factor}
     result = run(*[lambda hidden: Leaky(*mlp(hidden))] * 2, backend=backend, call=call, **ONE)
     assert (result.status, still_held()) == ("passed" if factor == 1 else "failed", before)
+
+
+def test_examples_leave_no_context_variables_behind(run):
+    run(mlp, mlp, **ONE)
+    before = len(contextvars.copy_context())
+    assert run(mlp, mlp, examples=5).passed
+    assert len(contextvars.copy_context()) == before
 
 
 class Counted(nn.Sequential):

@@ -197,13 +197,16 @@ class Workers:
             waiting = [key.data for key in selector.get_map().values()]
         if len(results) == len(self._workers):
             return [results[worker] for worker in self._workers]
-        raise self._explain(sorted(failures, key=lambda failure: failure[0]), waiting, timeout, doing)
+        late = f"{timeout:g} s in {doing}. {RAISE_THE_LIMIT}"
+        if importing:
+            late = f"{max(timeout, START_SECONDS):g} s in importing and unpickling, before {doing}."
+        raise self._explain(sorted(failures, key=lambda failure: failure[0]), waiting, late, doing)
 
     def _explain(
         self,
         failures: Sequence[tuple[float, _Worker, BaseException | None]],
         waiting: Sequence[_Worker],
-        timeout: float,
+        late: str,
         doing: str,
     ) -> BaseException:
         for worker in waiting:
@@ -222,7 +225,7 @@ class Workers:
             done = [worker.name for worker in self._workers if worker not in waiting]
             names = ", ".join(worker.name for worker in waiting)
             places += [f"{', '.join(done)} had finished."] if done else []
-            return RunError(f"{names} timed out after {timeout:g} s in {doing}. {RAISE_THE_LIMIT}", "\n".join(places))
+            return RunError(f"{names} timed out after {late}", "\n".join(places))
         _, first, error = failures[0]
         if error is None:
             code = first.site.end(first.number)
