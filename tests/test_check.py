@@ -10,6 +10,7 @@ import types
 import pytest
 import torch
 import torch.nn.functional as F
+import torch.utils.checkpoint
 from torch import nn
 
 import parity
@@ -285,6 +286,26 @@ def test_dropout_is_off_unless_the_case_trains(x):
     assert check(nn.Dropout(0.5), nn.Dropout(0.5), (x,), train=True).passed
     result = check(nn.Dropout(0.5), nn.Identity(), (x,), train=True)
     assert (result.status, "draws random numbers" in result.reason) == ("inconclusive", True)
+
+
+def test_outputs_that_agree_show_that_the_dropout_was_the_same(x):
+    def dropped(x):
+        return F.dropout(x, 0.2).tanh()
+
+    def recomputed(x, same):
+        return torch.utils.checkpoint.checkpoint(dropped, x, use_reentrant=False, preserve_rng_state=same)
+
+    assert check(dropped, functools.partial(recomputed, same=True), (x,)).passed
+    assert wrong(check(dropped, functools.partial(recomputed, same=False), (x,))) == ["grad(input)"]
+    doubled = check(dropped, lambda x: dropped(2 * x - x.detach()), (x,))
+    assert [finding.kind for finding in doubled.failure.findings] == ["scaled"]
+
+
+def test_outputs_that_do_not_depend_on_the_draws_show_nothing_about_them(x):
+    def noisy_gradient(x, turn=lambda noise: noise):
+        return x.detach() + (x - x.detach()) * turn(torch.rand(x.shape))
+
+    assert check(noisy_gradient, lambda x: noisy_gradient(x, torch.fliplr), (x,)).status == "inconclusive"
 
 
 def test_a_reference_that_is_not_repeatable_is_reported(x):

@@ -127,3 +127,10 @@ def test_it_reports_every_mismatch():
         parity.assert_close({"a": zeros, "b": [ones, zeros]}, {"a": ones, "b": [ones, ones]})
     with pytest.raises(AssertionError, match=r"^mine$"):
         parity.assert_close(zeros, ones, msg="mine")
+
+
+def test_zeros_without_memory_are_compared_too():
+    (zeros,) = torch.autograd.grad((x := torch.randn(3, requires_grad=True)).sgn().sum(), x)
+    parity.assert_close(zeros, zeros)
+    with pytest.raises(AssertionError, match="not close"):
+        parity.assert_close(zeros, x)

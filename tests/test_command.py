@@ -151,6 +151,26 @@ def test_a_sequence_longer_than_the_model_allows_is_explained(parity):
     assert (run.status, "only 16 positions, so lower --seq" in run.out) == (2, True)
 
 
+def test_ranks_that_do_not_divide_the_heads_are_explained(parity):
+    run = parity("check llama --tiny --backend tp --world-size 3 --checks forward --replay batch=1,seq=1")
+    assert (run.status, "3 ranks do not divide its 4 key-value heads" in run.out) == (2, True)
+
+
+def test_a_refusal_comes_before_any_backend_runs(parity):
+    run = parity("check llama --tiny --backend local,moe")
+    assert (run.status, "no experts" in run.err, run.results) == (2, True, [])
+
+
+def test_the_report_is_written_after_each_result(parity, monkeypatch):
+    def brief(result):
+        stored.append(json.loads(Path("parity-report/report.json").read_text()))
+
+    stored = []
+    monkeypatch.setattr("parity.cli.checking._brief", brief)
+    assert parity("check gpt2 --tiny --dtype bf16 --checks forward --replay batch=1,seq=2").status == 0
+    assert (stored[0]["complete"], [result["status"] for result in stored[0]["results"]]) == (False, ["passed"])
+
+
 def test_the_candidate_is_really_compiled(parity, monkeypatch):
     def scaling(graph, _):
         return lambda *inputs: [out * 1.01 if out.is_floating_point() else out for out in graph(*inputs)]

@@ -135,8 +135,10 @@ def test_selection_and_rerunning(pytester, project):
 
 def test_the_printed_command_reruns_exactly_that_example(pytester, project):
     pytester.makepyfile(MIXED)
-    first = project("-k", "bad and float32").results["bad[local-float32]"]["failure"]
+    limits = ["--parity-limit=depth=200", "--parity-timeout=500"]
+    first = project("-k", "bad and float32", *limits).results["bad[local-float32]"]["failure"]
     command = shlex.split(first["command"])
+    assert command[2:4] == limits
     inline = ",".join(f"{name}={value}" for name, value in first["example"].items())
     for arguments in (command[1:], [command[1], f"--parity-replay={inline}"]):
         (again,) = project(*arguments).results.values()

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import parity
@@ -151,3 +152,70 @@ def test_left_padding_is_fed_in_the_first_chunk():
     mask = torch.tensor([[1] * 7, [0] * 3 + [1] * 4])
     found = schedules_of(Inputs((), {"input_ids": mask * 5, "attention_mask": mask}))
     assert list(found.values()) == [[4, 1, 1, 1], [5, 1, 1], [5, 2]]
+
+
+def negated_gradient(x):
+    return 2 * x.detach() - x
+
+
+@pytest.mark.parametrize(("dtype", "largest"), [("float32", 16), ("float16", 8), ("bfloat16", 6)])
+def test_simulated_rounding_keeps_a_probability_below_one(dtype, largest):
+    def loss(logits, labels):
+        return F.binary_cross_entropy(logits.sigmoid(), labels.to(logits))
+
+    def fused(logits, labels):
+        return F.binary_cross_entropy_with_logits(logits, labels.to(logits))
+
+    args = torch.randn(64, 16).index_put_((torch.tensor(0),) * 2, torch.tensor(largest * 1.0)), torch.rand(64, 16) < 0.5
+    assert parity.check(loss, lambda x, labels: loss(negated_gradient(x), labels), args, dtype=dtype).status == "failed"
+    right = parity.check(loss, fused, args, dtype=dtype)
+    assert (right.status, right.checks, right.notes) == ("passed", ["forward", "backward"], [])
+
+
+def test_a_tensor_whose_budget_hides_it_sets_the_floor_unless_it_is_zero_in_theory():
+    def tiny(x, offset=0):
+        return x.sin(), x.sum() - x.flip(0).sum() + offset
+
+    x = torch.randint(1, 9, (50,)) * 1001.0
+    hidden = parity.check(lambda x: tiny(x, 1e-4), lambda x: tiny(x, -1e-4), (x,), checks=["forward"])
+    assert (hidden.status, hidden.detection_floor) == ("passed", 1)
+    assert parity.check(tiny, lambda x: tiny(x, -1e-4), (x,), checks=["forward"]).detection_floor < 1e-5
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_the_floor_behind_a_relu_is_measured(dtype):
+    first, second, x = nn.Linear(64, 128), nn.Linear(128, 64), torch.randn(32, 64)
+
+    def mlp(x, slope=1):
+        hidden = first(x)
+        return second((hidden.detach() + slope * (hidden - hidden.detach())).relu())
+
+    floor = parity.check(mlp, mlp, (x,), dtype=dtype).detection_floor
+    assert parity.check(mlp, lambda x: mlp(x, 1 + 2 * floor), (x,), dtype=dtype).status == "failed"
+
+
+def test_a_log_softmax_errs_by_the_size_of_its_scores_even_where_it_is_zero(run):
+    def divergence(a, b):
+        return F.kl_div(a.log_softmax(-1), b.log_softmax(-1), reduction="batchmean", log_target=True)
+
+    def expanded(a, b):
+        return ((b.softmax(-1) * (b - a)).sum(-1) - b.logsumexp(-1) + a.logsumexp(-1)).mean()
+
+    inputs = (parity.normal("rows hidden"),) * 2
+    assert run(lambda: divergence, lambda: expanded, inputs, pinned=[{"rows": 9, "hidden": 1}] * 5).passed
+    assert parity.check(divergence, lambda a, b: expanded(a, b) + 1e-4, [*torch.randn(2, 9, 1)]).status == "failed"
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_a_cross_entropy_of_confident_predictions_may_be_written_with_logsumexp(dtype):
+    def expanded(logits, labels, scale=1):
+        wide = logits.float()
+        return (scale * wide.logsumexp(-1) - wide[range(8), labels]).mean()
+
+    def plain(logits, labels):
+        return F.cross_entropy(logits.float(), labels)
+
+    labels = torch.randint(50, (8,))
+    args = torch.randn(8, 50) + 40 + 12 * F.one_hot(labels, 50), labels
+    assert parity.check(plain, expanded, args, dtype=dtype).passed
+    assert parity.check(plain, lambda *args: expanded(*args, 1.0001), args, dtype=dtype).status == "failed"

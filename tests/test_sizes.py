@@ -2,6 +2,7 @@
 
 import contextvars
 import gc
+import itertools
 import weakref
 from dataclasses import replace
 
@@ -181,6 +182,13 @@ def test_a_reference_that_depends_on_the_backend_is_not_shared():
     case = parity.Case("case", scaled, lambda: lambda x: x * 1, parity.normal("rows hidden"), checks=["forward"])
     results, _ = on_backends(case, [TensorParallel(1), TensorParallel(2)], SharedBaselines(), {"rows": 2, "hidden": 2})
     assert [result.status for result in results] == ["passed", "failed"]
+
+
+def test_inputs_that_differ_only_in_a_number_are_not_shared():
+    factors = itertools.count(2)
+    case = parity.Case("case", lambda: torch.mul, lambda: torch.mul, lambda: (torch.randn(3), next(factors)))
+    results, _ = on_backends(case, [parity.Local(), parity.Local("cpu")], SharedBaselines())
+    assert [result.status for result in results] == ["passed", "passed"]
 
 
 def test_the_plugin_shares_between_neighbouring_items_and_keeps_nothing_afterwards(pytester):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import dataclasses
 import itertools
 import re
@@ -55,13 +56,18 @@ def check(recipe: Recipe, arguments: argparse.Namespace) -> int:
         replay_folder=folder / "replays",
         command=shlex.join(["parity", *arguments.argv]),
     )
+    for experiment in experiments if len(recipe.model) == 1 else ():
+        _prepare_alone(experiment)
     results: list[Result] = []
     try:
         for experiment in experiments:
-            experiment.say("loading")
-            if len(recipe.model) == 1:
-                _prepare_alone(experiment)
+            if len(recipe.model) > 1:
+                experiment.say("loading")
             results.append(experiment.run_suite(suite, settings))
+            if len(results) < len(experiments):
+                # A command that is killed keeps what it has. The last write says what went wrong.
+                with contextlib.suppress(OSError):
+                    write_report(folder, results, environment(arguments.seed), complete=False)
             print(f"\n{_brief(results[-1])}\n", flush=True)
     finally:
         if results:
@@ -78,7 +84,8 @@ def _experiments(suite: Suite) -> list[_Watched]:
 
 
 def _prepare_alone(experiment: _Watched) -> None:
-    """With one model, a refusal ends the command. With several, it is that model's result."""
+    """With one model, a refusal ends the command before anything runs. With several, it is that model's result."""
+    experiment.say("loading")
     try:
         experiment.prepare()
     except Skip as skip:

@@ -77,7 +77,8 @@ def _plainly_close(actual: Any, expected: Any, rtol: float | None, atol: float |
         return False
     order = sorted(range(actual.ndim), key=actual.stride, reverse=True)
     actual, expected = (side.detach().permute(order) for side in (actual, expected))
-    if not actual.is_contiguous():
+    # Autograd may give zeros that have no memory.
+    if not (actual.is_contiguous() and actual.data_ptr() and expected.data_ptr()):
         return False
     if rtol is None and atol is None:
         rtol, atol = _DEFAULTS[actual.dtype]

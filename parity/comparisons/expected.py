@@ -20,7 +20,7 @@ _PEAK_MARGIN = 1.5
 # How much simulated runs typically widen a budget, in half and in full precision.
 _UNDRAWN_HALF, _UNDRAWN_FULL = 2.0, 6.0
 # An additive mask's fill value is at least this large, and this many times larger than any real value beside it.
-_FILL_SIZE, _FILL_GAP = 2.0**13, 2.0**6
+FILL_SIZE, _FILL_GAP = 2.0**13, 2.0**6
 _CHUNK = 2**16
 
 
@@ -97,7 +97,7 @@ class Expected:
         self.valid = valid if valid is None or not real.is_complex() else valid[..., None].expand_as(self.truth)
         self.weight = None if self.valid is None else self.valid.double()
         self.size = size_of(self.truth, weight=self.weight)
-        if self.size.peak >= _FILL_SIZE:
+        if self.size.peak >= FILL_SIZE:
             self.weight = self._weigh()
             self.size = size_of(self.truth, weight=self.weight)
         self.own = self.error_of(real)
@@ -127,7 +127,7 @@ class Expected:
         magnitude = self.truth.abs().nan_to_num(0.0, 0.0, 0.0)
         weight = (self.truth.isfinite() if self.valid is None else self.truth.isfinite() & self.valid).double()
         magnitude = magnitude * weight
-        fill = magnitude >= _FILL_SIZE
+        fill = magnitude >= FILL_SIZE
         rest = float(magnitude.where(~fill, 0.0).max())
         if fill.any() and 0 < rest * _FILL_GAP < float(magnitude[fill].min()):
             weight = weight.where(~fill, size_of(magnitude[~fill]).rms / magnitude)
@@ -211,6 +211,10 @@ class Expected:
     def is_blank(self) -> bool:
         """Whether the tensor is of half precision and zero in theory: its truth is lost in its noise."""
         return self.dtype.itemsize == 2 and self.size.rms * 100 < self.allowed().rms
+
+    def is_resolved(self) -> bool:
+        """Whether the reference's own run shows that the tensor is not zero, however wide its budget."""
+        return self.dtype.to_real() != torch.float64 and self.own.rms * 10 < self.size.rms
 
     def may_yet_allow(self, excess: float) -> bool:
         """Whether more draws could plausibly cover an error that is `excess` times the budget."""

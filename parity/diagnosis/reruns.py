@@ -29,7 +29,8 @@ def _twin(pair: Pair, other: Trial) -> Pair | None:
 
 
 def unrepeatable_candidate(trial: Trial) -> Finding | None:
-    again = trial.again(attempt=1)
+    # Other random streams would show nothing amiss where the reference draws from them too.
+    again = trial.again(attempt=0 if trial.baseline.random else 1)
     moved = [
         pair.path
         for pair in wrong_values(trial)

@@ -39,6 +39,7 @@ class Outline:
     experts: str | None
     """How its experts are computed. None for a dense model."""
     positions: int | None
+    key_value_heads: int | None
     plans: frozenset[str]
     """The axes, "tp" and "ep", that transformers knows how to shard it along."""
 
@@ -94,13 +95,15 @@ class Checkpoint:
             )
             raise InvalidArgument(f"transformers cannot build {self.name} as asked. {headline(error)}\n{fix}") from None
         routed = any("expert" in name or "router" in name for name, _ in model.named_parameters())
+        text = model.config.get_text_config(decoder=True)
         return Outline(
             architecture=type(model).__name__,
             parameters=model.num_parameters(),
             layers=depth_of(fields),
             attention=model.config._attn_implementation,
             experts=(getattr(model.config, "_experts_implementation", None) or "eager") if routed else None,
-            positions=getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None),
+            positions=getattr(text, "max_position_embeddings", None),
+            key_value_heads=getattr(text, "num_key_value_heads", None) or getattr(text, "num_attention_heads", None),
             plans=frozenset(axis for axis in ("tp", "ep") if _has_plan(model.config, axis)),
         )
 

@@ -57,6 +57,7 @@ class Execution:
         self.subject, self.job, self.device, self.mesh = subject, job, device, mesh
         self.observation = Observation(rank=None if mesh is None else mesh.rank)
         self._stack = contextlib.ExitStack()
+        self._differentiated = {path for path, t in job.inputs.tensors().items() if wants_gradient(job, path, t)}
         self._sources: StateDict = {}
         self._outputs: dict[str, Any] = {}
 
@@ -179,7 +180,7 @@ class Execution:
 
     def _feed(self, path: str, tensor: torch.Tensor) -> torch.Tensor:
         source = _copy(self._own_part(path, tensor.detach()), self.device)
-        if not wants_gradient(self.job, path, tensor):
+        if path not in self._differentiated:
             return source
         self._sources[path] = source.requires_grad_()
         # Autograd refuses in-place changes to a leaf, and the subject may make them.

@@ -16,6 +16,10 @@ from parity.values.inputs import rounded
 
 # What torch.compile, activation checkpointing and FSDP put into the names of the modules that they wrap.
 _WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\b\.?")
+_HOOKS: dict[str, Callable[[torch.Tensor, Any], object]] = {
+    "_backward_hooks": torch.Tensor.register_hook,
+    "_post_accumulate_grad_hooks": torch.Tensor.register_post_accumulate_grad_hook,
+}
 LARGE = 2**18
 
 
@@ -44,7 +48,7 @@ class Subject:
         self.stored: set[str] = set()
         """The buffers that a checkpoint would hold."""
         self._follow_dtype: set[str] = set()
-        roots = captured(target)
+        roots, self._bindings = captured(target)
         self._roots = [root for root in roots.values() if isinstance(root, nn.Module)]
         for name, root in roots.items():
             if isinstance(root, nn.Module):
@@ -54,6 +58,19 @@ class Subject:
                 trained = (root.requires_grad and (given or root.is_leaf)) or isinstance(root, nn.Parameter)
                 (self.parameters if trained else self.buffers)[name] = root
                 self._follow_dtype.add(name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A tensor is pickled without its gradient hooks, which may well scale or reduce the gradient."""
+        hooks = [
+            (t, kind, [*held.values()]) for t in self.state().values() for kind in _HOOKS if (held := getattr(t, kind))
+        ]
+        return {"attributes": vars(self), "hooks": hooks}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state["attributes"])
+        for tensor, kind, hooks in state["hooks"]:
+            for hook in [] if getattr(tensor, kind) else hooks:
+                _HOOKS[kind](tensor, hook)
 
     def _add_module(self, prefix: str, root: nn.Module) -> None:
         if isinstance(root, nn.parallel.DistributedDataParallel | nn.DataParallel):
@@ -127,7 +144,10 @@ class Subject:
                     tensor.grad = None
                 if is_plain(tensor) and id(tensor) not in uncopied:
                     tensor.data = data.clone()
-            yield
+            with contextlib.ExitStack() as undo:
+                for binding in self._bindings:
+                    binding.enforce(undo)
+                yield
         finally:
             for tensor, data, grad in tensors.values():
                 if _holds_grad(tensor):

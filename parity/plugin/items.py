@@ -107,12 +107,14 @@ class SuiteItem(pytest.Item):
             file = os.path.normpath(os.path.join(self._told["root"], file))
         else:
             file = os.path.relpath(self.path, config.invocation_params.dir)
+        kept = [f"--parity-limit={limit}" for limit in config.getoption("parity_limit") or ()]
+        kept += [f"--parity-timeout={options.timeout:g}"] * bool(config.getoption("parity_timeout"))
         settings = Settings(
             timeout=options.timeout,
             seed=options.seed,
             examples=options.examples,
             replay=options.replay,
-            command=f"pytest {shlex.quote(f'{file}::{names}')}",
+            command=shlex.join(["pytest", f"{file}::{names}", *kept]),
             shared=self.shared,
         )
         if self._told:

@@ -154,6 +154,9 @@ class ModelExperiment(Experiment):
         seq = result.failure.example.get("seq", 0) if result.status == "error" and result.failure else 0
         if seq and outline.positions and seq + Prompts.new_tokens > outline.positions > 0:
             result.reason += f". The model has only {outline.positions} positions, so lower --seq."
+        heads, ranks = outline.key_value_heads, self.backend.sizes.get("tp_size", 1)
+        if result.status == "error" and isinstance(heads, int) and heads % ranks:
+            result.reason += f". {ranks} ranks do not divide its {heads} key-value heads, so change --world-size."
         result.notes[:0] = notes
 
     def _is_the_reference(self, outline: Outline) -> bool:

@@ -139,11 +139,16 @@ class Baseline:
     @property
     def settled(self) -> bool:
         """Whether there are enough draws to call a large excess a failure."""
-        return not self._shadowed or self.draws >= (16 if self._met_steps else max(self._lanes, 4))
+        return not self._shadowed or self.draws >= (16 if self._met_steps else max(2 * self._lanes, 4))
 
     @property
     def exhausted(self) -> bool:
         return not self._shadowed or self.draws >= MOST_DRAWS
+
+    def measure_steps(self) -> None:
+        """Crossing a step can widen a budget a hundredfold, so the detection floor is not left to an estimate then."""
+        if self._met_steps and not self.draws:
+            self.draw()
 
     def draw(self, only: Sequence[Expected] = ()) -> None:
         """Add some runs with simulated rounding to the budget of every tensor.

@@ -7,6 +7,7 @@ import random
 
 import torch
 
+from parity.comparisons.expected import FILL_SIZE
 from parity.dtypes import rounding_unit
 from parity.suite.budgets import INTEGER_LEVELS, Noise
 
@@ -65,6 +66,14 @@ class Jitter:
         for part in result.as_strided((result.numel(),), (1,)).split(_CHUNK):
             part.add_(error(part), alpha=size)
         return result
+
+    def of_normalizer(self, scores: torch.Tensor, dim: int, dtype: torch.dtype) -> torch.Tensor:
+        """The error in each row's logsumexp.
+
+        A log-softmax may be written as the scores less that, and then errs by their size even where it is near zero.
+        """
+        normalizer = scores.logsumexp(dim, keepdim=True)
+        return (self.round(normalizer, dtype, self.unit(dtype)) - normalizer).where(normalizer.abs() < FILL_SIZE, 0.0)
 
     def quantize(self, weight: torch.Tensor) -> torch.Tensor:
         """`weight` as the declared format would store it, with one scale for the whole tensor."""

@@ -37,12 +37,15 @@ _ELEMENTWISE = _names("""
     gelu gelu_backward silu silu_backward mish mish_backward softplus softplus_backward elu elu_backward leaky_relu
     leaky_relu_backward hardswish hardswish_backward hardsigmoid hardsigmoid_backward log_sigmoid_forward
     log_sigmoid_backward glu glu_backward rsub _prelu_kernel native_dropout_backward _to_copy copy clone masked_fill
+    binary_cross_entropy_backward
 """)
 # Beside the elementwise ones, these take the masks and indices of a jittered run in place of the real run's.
 _FOLLOW_LANE = _names("""
     sum max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d max_pool2d_with_indices_backward
     max_pool3d_with_indices_backward adaptive_max_pool2d_backward
 """)
+# No kernel takes these beyond 1 in size, where whatever follows them may have a pole.
+_BOUNDED = _names("sigmoid hardsigmoid tanh erf sin cos _softmax _safe_softmax")
 _PRODUCTS = _names("mm bmm addmm baddbmm addbmm mv addmv dot vdot _grouped_mm _addmm_activation")
 _VALUELESS = _names("""
     empty_like zeros_like ones_like full_like rand_like randn_like randint_like new_empty new_empty_strided new_zeros
@@ -63,6 +66,7 @@ class Op:
     step: bool
     elementwise: bool
     follows_lane: bool
+    bounded: bool
     product: bool
     seeded: bool
 
@@ -91,6 +95,7 @@ def describe(func: Any) -> Op:
         step=aten and name in _STEPS,
         elementwise=elementwise,
         follows_lane=elementwise or name in _FOLLOW_LANE,
+        bounded=aten and name in _BOUNDED,
         product=name in _PRODUCTS or "convolution" in name,
         seeded=torch.Tag.nondeterministic_seeded in func.tags,
     )

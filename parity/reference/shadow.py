@@ -212,17 +212,23 @@ class Shadow(TorchDispatchMode):
         if op.name == "_to_copy" and rounds[0] and not self.going_backward and self._views(floats[0]):
             self._twins[floats[0].untyped_storage()].narrowed = results[0].dtype
         for index, jitter in enumerate(self.jitters, start=1):
-            values = {key: held[index] for key, held in lanes.items()}
+            given = {key: held[index] for key, held in lanes.items()}
+            values = dict(given)
             # A sum errs by the size of its terms, not of its result, so the terms are jittered too.
             for t in jittered:
                 unit = jitter.unit(kept[id(t)], terms, op.product) / math.sqrt(min(len(jittered), 2))
                 values[id(t)] = jitter.round(values[id(t)], kept[id(t)], unit)
             _reach_steps(call, before, values, -1 if index % 2 else 1)
-            lane = self._compute(call, values) or computed[0]
-            computed.append([
+            # An op may refuse jittered operands, such as a probability above 1.
+            lane = self._compute(call, values, False) or self._compute(call, given, False) or computed[0]
+            if op.name == "_log_softmax":
+                scores = values[id(floats[0])]
+                lane = [lane[0] + jitter.of_normalizer(scores, call.bound["dim"], results[0].dtype)]
+            lane = [
                 jitter.round(value, real.dtype, jitter.unit(real.dtype, terms)) if rounded else value
                 for real, value, rounded in zip(results, lane, rounds, strict=True)
-            ])  # fmt: skip
+            ]
+            computed.append([_within_one(value, mirrored=bool(index % 2)) for value in lane] if op.bounded else lane)
         for real, *values_ in zip(results, *computed, strict=True):
             if not is_inexact(real):
                 if not (self.jitters and op.follows_lane):
@@ -245,9 +251,9 @@ class Shadow(TorchDispatchMode):
         twin = self._twins.get(tensor.untyped_storage()) if self.going_backward else None
         return twin.narrowed if twin is not None and twin.narrowed is not None else tensor.dtype
 
-    def _compute(self, call: _Call, values: dict[int, torch.Tensor]) -> Any:
+    def _compute(self, call: _Call, values: dict[int, torch.Tensor], is_truth: bool = True) -> Any:
         """The call's results on one lane's `values`, in the widest dtype that the op accepts, or None."""
-        name = call.op.name
+        name, narrowed = call.op.name, self.narrow if is_truth else {}
         narrow = {"float32": lambda d: torch.promote_types(d, torch.float32), "its own dtype": lambda d: d}
         for label, widen in ({"float64": _wide} | (narrow if self._persist else {})).items():
             try:
@@ -256,9 +262,9 @@ class Shadow(TorchDispatchMode):
                 continue
             if [t.shape for t in results] == [t.shape for t in call.results] or "attention" in name or "norm" in name:
                 if label != "float64":
-                    self.narrow[name] = label
+                    narrowed[name] = label
                 return [t.to(_wide(t.dtype)) for t in results]
-        self.narrow[name] = "its own dtype"
+        narrowed[name] = "its own dtype"
         return None
 
     def _views(self, tensor: torch.Tensor) -> Lanes | None:
@@ -366,6 +372,14 @@ class _Call:
         # Arithmetic on positions, masks and powers of two comes out exact. A few elements may do so by chance.
         exact = self.op.elementwise and torch.equal(real.to(truth.dtype), truth) and real.dtype != truth.dtype
         return not (exact and (real.numel() >= 16 or (not real.is_complex() and torch.equal(truth, truth.round()))))
+
+
+def _within_one(values: torch.Tensor, mirrored: bool) -> torch.Tensor:
+    """Errors that lead past 1 in size end there, as when a kernel saturates, or are `mirrored` and keep their size."""
+    if values.is_complex():
+        return values
+    inside = values.clamp(-1, 1)
+    return inside + (inside - values) if mirrored else inside
 
 
 def _reach_steps(call: _Call, truths: dict[int, torch.Tensor], values: dict[int, torch.Tensor], sign: int) -> None:

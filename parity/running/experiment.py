@@ -307,9 +307,10 @@ def _no_verdict(trial: Trial) -> str | None:
             f"{baseline.unrepeatable}. Remove its source of chance or of state, such as an unseeded generator or a "
             "global counter."
         )
-    if baseline.random:
+    if trial.drew_otherwise:
         return (
             f"The reference is not repeatable: it draws random numbers ({listing(sorted(baseline.random))}), and from "
-            "the same seed the candidate gives other values. Turn its randomness off, or pass the noise in as an input."
+            "the same seed the candidate gives other values. It may be wrong, or only draw them otherwise. Turn the "
+            "randomness off, or pass the noise in as an input."
         )
     return None

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from parity.comparisons.checks import CHECKS
+from parity.comparisons.expected import Expected
 from parity.observations.execution import wants_gradient
 from parity.observations.observation import Opaque
 from parity.paths import grad_of, matches
@@ -16,7 +17,7 @@ from parity.suite.case import Case
 
 _AGAINST_THE_REFERENCE = ("forward", "backward", "decode", "generate")
 _MOST_NOTES = 12
-# A budget this many times a tensor's size means that the tensor is zero in theory, not that the test is blind.
+# A budget this many times a tensor's size means that the tensor is zero in theory, unless the reference resolves it.
 _ZERO_IN_THEORY = 100.0
 
 
@@ -26,6 +27,7 @@ class Tally:
         self._tensors: dict[tuple[str, str], Comparison] = {}
         self._notes: dict[str, None] = {}
         self._names: set[str] = set()
+        self._resolved: set[str] = set()
         self._followed = 0
 
     def note(self, trial: Trial) -> None:
@@ -67,6 +69,7 @@ class Tally:
 
     def add(self, trial: Trial) -> None:
         """Keep each tensor's worst use of its budget, and the smallest error that some example would have caught."""
+        self._resolved |= {p.path for p in trial.pairs if isinstance(p.expected, Expected) and p.expected.is_resolved()}
         for new in trial.comparisons:
             old = self._tensors.setdefault((new.check, new.tensor), replace(new, ranks=[]))
             if (new.usage or 0) > (old.usage or 0):
@@ -104,7 +107,11 @@ class Tally:
             return
         result.status = "passed"
         result.tensors = [tensor for tensor in tensors if tensor.check in core]
-        floors = [t.allowed for t in result.tensors if t.allowed is not None and t.allowed < _ZERO_IN_THEORY]
+        floors = [
+            t.allowed
+            for t in result.tensors
+            if t.allowed is not None and (t.allowed < _ZERO_IN_THEORY or t.tensor in self._resolved)
+        ]
         result.detection_floor = min(max(floors, default=0.0), 1.0)
         result.budget_used = max((tensor.usage or 0.0 for tensor in tensors), default=0.0)
         if silent := [

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from parity.comparisons.checks import CHECKS
+from parity.comparisons.expected import Expected
 from parity.comparisons.judge import Pair, widen_budgets
 from parity.comparisons.routes import Routing, match_routes, over_ranks, proposed, sift
 from parity.errors import RunError, as_run_error
@@ -24,6 +25,7 @@ from parity.reference.baseline import Baseline
 from parity.reference.sharing import SharedBaselines
 from parity.results.model import Comparison
 from parity.running.backend import Backend
+from parity.suite.budgets import Noise
 from parity.values.inputs import rounded
 from parity.values.weights import to_candidate
 
@@ -42,6 +44,8 @@ class Trial:
         self.comparisons: list[Comparison] = []
         self.routings: list[Routing] = []
         self.notes: list[str] = []
+        self.drew_otherwise = False
+        """There is a mismatch, and other random numbers than the reference's may account for it."""
         try:
             self._run_reference(job)
         except RunError as error:
@@ -127,7 +131,22 @@ class Trial:
     def judge(self, observations: list[Observation] | None = None) -> list[Comparison]:
         self.observations = observations or self.observe()
         self.comparisons = self.backend.compare(self)
+        self.drew_otherwise = bool(self.baseline.random and self.mismatches) and not self._outputs_show_same_draws()
         return self.comparisons
+
+    def _outputs_show_same_draws(self) -> bool:
+        """Whether the outputs agree, though they would not under other random numbers."""
+        forward = [comparison.passed for comparison in self.comparisons if comparison.check == "forward"]
+        if not (forward and all(forward)):
+            return False
+        job = replace(self.job, attempt=self.job.attempt + 1, checks=("forward",), output_grads={})
+        other = Baseline(self.reference, job, Noise())
+        return other.random == self.baseline.random and any(
+            isinstance(expected := self.baseline.expected[path], Expected)
+            and (real.shape != expected.real.shape or expected.exceeds(expected.error_of(real)))
+            for path, real in other.outputs().items()
+            if path in self.baseline.expected
+        )
 
     @property
     def mismatches(self) -> list[Comparison]:
@@ -145,6 +164,8 @@ class Trial:
             self.follow(self._choices(pairings))
             found, pairings = self._collect(), match_routes(self.observations, self.baseline)
         widen_budgets(self.pairs, self.baseline)
+        if any(pair.tolerance is None for pair in self.pairs):
+            self.baseline.measure_steps()
         comparisons = [item.comparison() if isinstance(item, Pair) else item for item in found]
         self.routings, notes = sift(pairings[0], failing=not all(comparison.passed for comparison in comparisons))
         self.notes += notes
