@@ -76,6 +76,19 @@ def size_of(values: torch.Tensor, minus: Sequence[torch.Tensor] = (), weight: to
     return Size(norm / math.sqrt(max(count, 1)), peak)
 
 
+def _is_of_one_scale(values: torch.Tensor, size: Size) -> bool:
+    """Whether all `values` are finite and the large ones are plainly no fill values, as in a large gradient."""
+    rest, least = 0.0, math.inf
+    for chunk in values.view(-1).split(_CHUNK) if math.isfinite(size.peak) else ():
+        magnitude = chunk.abs()
+        fill = magnitude >= FILL_SIZE
+        rest = max(rest, float(magnitude.where(~fill, 0.0).max()))
+        least = min(least, float(magnitude.where(fill, math.inf).min()))
+        if rest * _FILL_GAP >= least:
+            return True
+    return False
+
+
 class Expected:
     """A floating tensor. `real` is what the reference gave at the tested dtype, and `truth` what it gave in float64.
 
@@ -97,7 +110,7 @@ class Expected:
         self.valid = valid if valid is None or not real.is_complex() else valid[..., None].expand_as(self.truth)
         self.weight = None if self.valid is None else self.valid.double()
         self.size = size_of(self.truth, weight=self.weight)
-        if self.size.peak >= FILL_SIZE:
+        if self.size.peak >= FILL_SIZE and not (valid is None and _is_of_one_scale(self.truth, self.size)):
             self.weight = self._weigh()
             self.size = size_of(self.truth, weight=self.weight)
         self.own = self.error_of(real)
