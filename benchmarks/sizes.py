@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import copy
 import itertools
 import multiprocessing
 import time
@@ -38,6 +39,10 @@ def three_blocks() -> Any:
     return transformers.BloomModel(config)
 
 
+def _twins() -> tuple[Any, Any]:
+    return (model := three_blocks()), copy.deepcopy(model)
+
+
 def bloom_in_a_suite() -> None:
     case = parity.Case("bloom", three_blocks, three_blocks, {"inputs_embeds": parity.normal(f"1 tokens {WIDTH}")})
     pinned = [{"tokens": 1}, {"tokens": 256}]
@@ -45,15 +50,14 @@ def bloom_in_a_suite() -> None:
 
 
 def bloom_through_check() -> None:
-    model = three_blocks()
+    sides = _twins()
     for tokens in (1, 256):
         inputs = {"inputs_embeds": torch.randn(1, tokens, WIDTH)}
-        parity.assert_parity(model, model, kwargs=inputs, backend=Swarm(2), timeout=600)
+        parity.assert_parity(*sides, kwargs=inputs, backend=Swarm(2), timeout=600)
 
 
 def bloom_by_hand() -> None:
-    sides = three_blocks(), three_blocks()
-    sides[1].load_state_dict(sides[0].state_dict())
+    sides = _twins()
     for tokens in (1, 256):
         x, grad = torch.randn(2, 1, tokens, WIDTH)
         for side in sides:
@@ -79,7 +83,7 @@ def bloom() -> Iterator[str]:
     for title, work in {
         "Both sides in one process and `assert_close`, by hand": bloom_by_hand,
         "A suite on `Swarm(2)`": bloom_in_a_suite,
-        "`parity.check` of one model on `Swarm(2)`": bloom_through_check,
+        "`parity.check` of two models on `Swarm(2)`": bloom_through_check,
     }.items():
         yield f"| {title} | {_alone(_measured, work)} |"
 

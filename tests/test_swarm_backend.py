@@ -66,6 +66,12 @@ def test_any_stack_passes_in_one_call_or_streamed(run):
     assert result.details["calls"] == {"streamed": 8, "unary": 16}
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_large_tensors_arrive_whole_and_in_order(dtype):
+    model, x = nn.Sequential(nn.Linear(3, 7)), torch.randn(400_001, 3)
+    assert parity.check(model, model, x, dtype=dtype, backend=Swarm(), tolerance={"output": "exact"}).passed
+
+
 def test_a_reply_too_large_for_one_call_is_streamed():
     model = nn.Sequential(nn.Linear(2, 3000), nn.Tanh())
     result = parity.check(model, model, torch.randn(200, 2), backend=Swarm(), checks=["forward"])

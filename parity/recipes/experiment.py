@@ -26,7 +26,7 @@ from parity.suite.suite import Suite
 from parity.values.seeds import seeded
 
 # Peak bytes per parameter, without and with a backward pass: both sides, and the reference's float64 twin.
-_FORWARD_BYTES, _BACKWARD_BYTES = 20, 70
+_FORWARD_BYTES, _BACKWARD_BYTES = 20, 40
 # Each rank also gets the weights, and loads a reference of its own.
 _RANK_BYTES = 8
 
