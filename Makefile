@@ -27,7 +27,7 @@ package: $(INSTALLED)
 browser: $(INSTALLED)
 	$(BIN)/playwright install chromium
 
-# All of them take about an hour. Choose some, as in `make bench BENCHMARKS=speed`.
+# All of them take about half an hour. Choose some, as in `make bench BENCHMARKS=speed`.
 BENCHMARKS ?= speed sizes soak reports verdicts
 bench: $(INSTALLED)
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name $(ARGS) || exit; done
