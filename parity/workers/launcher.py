@@ -19,7 +19,7 @@ from parity.workers import channel
 
 START_SECONDS = 300.0
 """The limit for imports and start-up, which are no fault of a candidate and are slow on a busy machine."""
-_GIVE_A_PYTHON = "Give the path of a Python interpreter, such as venv/bin/python."
+_GIVE_A_PYTHON = "Give the path of an interpreter, such as venv/bin/python."
 # This makes our package importable and nothing that is installed beside it, which another environment must not see.
 _BOOT = """
 import importlib.util, os, sys
