@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import py_compile
 import sys
 
 import numpy as np
@@ -111,3 +112,14 @@ def test_a_wrong_interpreter_is_refused(python):
 def test_a_wrong_location_is_refused(location):
     with pytest.raises(InvalidArgument, match=location):
         FileFunction(location)
+
+
+def test_a_file_that_is_edited_within_a_second_is_not_run_from_stale_bytecode(tmp_path):
+    file = tmp_path / "edited.py"
+    for number in (1, 2):
+        file.write_text(f"def answer(): return {number}")
+        os.utime(file, (1e9, 1e9 + number / 10))
+        if number == 1:
+            py_compile.compile(file, invalidation_mode=py_compile.PycInvalidationMode.TIMESTAMP)
+        with contextlib.closing(Workers({"The worker": {}}, python=sys.executable)) as workers:
+            assert workers.call(FileFunction(f"{file}:answer"), timeout=60, doing="it") == [number]

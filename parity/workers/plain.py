@@ -15,6 +15,7 @@ import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 from parity.errors import ExpectedFailure, InvalidArgument, RunError, Skip, TooLarge, suggest
@@ -23,6 +24,13 @@ if TYPE_CHECKING:
     from parity.workers.channel import Frames
 
 _ERRORS = {kind.__name__: kind for kind in (RunError, TooLarge, Skip, ExpectedFailure, KeyboardInterrupt)}
+
+
+class _FromSource(importlib.machinery.SourceFileLoader):
+    """Cached bytecode goes by whole seconds and the file's size, so a quick edit could pass on the code before it."""
+
+    def get_code(self, fullname: str) -> CodeType:
+        return self.source_to_code(self.get_data(self.path), self.path)
 
 
 @dataclass(frozen=True)
@@ -50,6 +58,8 @@ class FileFunction:
         if package not in sys.modules:
             spec = importlib.machinery.ModuleSpec(package, None, is_package=True)
             spec.submodule_search_locations = [folder]
+            compiled = importlib.machinery.ExtensionFileLoader, importlib.machinery.EXTENSION_SUFFIXES
+            sys.path_importer_cache[folder] = importlib.machinery.FileFinder(folder, compiled, (_FromSource, [".py"]))
             sys.modules[package] = importlib.util.module_from_spec(spec)
             if not os.path.exists(os.path.join(folder, "__init__.py")):
                 sys.path.append(folder)
