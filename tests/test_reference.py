@@ -219,3 +219,12 @@ def test_a_cross_entropy_of_confident_predictions_may_be_written_with_logsumexp(
     args = torch.randn(8, 50) + 40 + 12 * F.one_hot(labels, 50), labels
     assert parity.check(plain, expanded, args, dtype=dtype).passed
     assert parity.check(plain, lambda *args: expanded(*args, 1.0001), args, dtype=dtype).status == "failed"
+
+
+def test_a_sort_of_expert_ids_is_not_taken_for_the_next_routers_choice():
+    def routed(first, second, table, nudge=0.0):
+        early = first.topk(2).indices.flatten().sort().values
+        return table[early].sum(0) + table[(second + nudge * F.one_hot(torch.tensor(2), 4)).topk(2).indices[0]].sum(0)
+
+    args = torch.tensor([[0.0, 1, 2, 3]]), torch.tensor([[2, 1 + 2**-23, 1, 0]]), torch.randn(4, 5)
+    assert parity.check(routed, lambda *args: routed(*args, 2**-22), args, checks=["forward"]).passed

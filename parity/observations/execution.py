@@ -109,7 +109,9 @@ class Execution:
         probe = Probe()
         with probe if job.probe else contextlib.nullcontext():
             self._outputs = output_leaves(self._call(inputs.args, inputs.kwargs))
-        observation.choices, observation.dtypes = [indices.cpu() for indices in probe.choices], probe.dtypes
+        # Of the proposals that fit a near-tie the first is followed, and a sort of integers may fit by chance.
+        choices = sorted(probe.choices, key=lambda indices: id(indices) not in probe.of_scores)
+        observation.choices, observation.dtypes = [indices.cpu() for indices in choices], probe.dtypes
         observation.outputs = {path: self._export(path, path, value) for path, value in self._outputs.items()}
         for path, tensor in fed.items():
             # What the reference writes into its arguments is a result too.
