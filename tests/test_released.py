@@ -1,0 +1,116 @@
+"""Programs and files from a released version keep working.
+
+The files in `released/` were written by the first release, and must never be written again. A later release adds
+files of its own beside them.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from released import surface
+
+import parity
+from parity.adapter import Observation, load_candidate
+from parity.cli import main
+
+RELEASED = Path(__file__).with_name("released")
+OFFERED = json.loads((RELEASED / "surface.json").read_text())
+
+
+def breaks(before, now):
+    """Whether some call that the parameters `before` accepted would now be refused, or mean something else."""
+
+    def by_position(parameters):
+        return parameters[: next((i for i, text in enumerate(parameters) if text.startswith("*")), None)]
+
+    required = [text for text in now if text not in before and "=" not in text and not text.startswith("*")]
+    kept = by_position(now)[: len(by_position(before))] == by_position(before)
+    return bool(required or not kept or set(before) - {"*"} - set(now))
+
+
+@pytest.mark.parametrize(
+    ("now", "broken"),
+    [
+        (["a", "b=1", "*", "c=2", "d=3"], False),
+        (["a", "b=1", "c=2"], False),
+        (["a", "*", "b=1", "c=2"], True),
+        (["a", "d=3", "b=1", "*", "c=2"], True),
+        (["a", "b=1", "*", "c=5"], True),
+        (["a", "b=1", "*", "c=2", "d"], True),
+    ],
+)
+def test_a_changed_signature_is_noticed(now, broken):
+    assert breaks(["a", "b=1", "*", "c=2"], now) == broken
+
+
+def test_every_released_name_takes_its_released_arguments():
+    now = surface.names()
+    assert [name for name, before in OFFERED["names"].items() if name not in now or breaks(before, now[name])] == []
+
+
+def test_every_released_flag_and_entry_point_is_still_there():
+    now = surface.options()
+    assert {where: lost for where, flags in OFFERED["options"].items() if (lost := {*flags} - {*now[where]})} == {}
+
+
+def test_a_backend_can_use_a_trial_as_released():
+    class Inspecting(parity.Backend):
+        name, crowds_tokens = "inspecting", True
+
+        def load_candidate(self, job):
+            return load_candidate(job).target
+
+        def run(self, candidate, job):
+            return [Observation.of(candidate(*job.inputs.args))]
+
+        def compare(self, trial):
+            comparisons = trial.run_checks()
+            trial.notes.append(f"Saw {[*trial.observations[0].outputs]}, {trial.routings} at seed {trial.job.seed}.")
+            return comparisons
+
+    def check(candidate):
+        return parity.check(torch.sin, candidate, torch.ones(3), backend=Inspecting(), checks=["forward"], seed=5)
+
+    result = check(torch.sin)
+    assert (result.status, "Saw ['output'], [] at seed 5." in result.notes) == ("passed", True)
+    assert check(torch.cos).status == "failed"
+
+
+def is_kept(before, now):
+    if isinstance(before, dict):
+        return all(key in now and is_kept(value, now[key]) for key, value in before.items())
+    if isinstance(before, list):
+        return len(before) == len(now) and all(map(is_kept, before, now))
+    return before == now
+
+
+def test_a_released_report_opens_whole(tmp_path):
+    assert main(["report", str(RELEASED / "report.json"), "-o", str(tmp_path)]) == 0
+    before, now = (json.loads((folder / "report.json").read_text()) for folder in (RELEASED, tmp_path))
+    assert is_kept([before["results"], before["environment"]], [now["results"], now["environment"]])
+    assert "The first module whose output diverges is down" in (tmp_path / "index.html").read_text()
+
+
+def test_a_released_bundle_opens_whole():
+    stored = parity.load_replay(RELEASED / "bundle")
+    x, settings = stored.args
+    assert (stored.example, stored.kwargs, stored.omitted) == ({"rows": 2, "hidden": 3, "seed": 885440}, {}, [])
+    assert settings == {"scale": 0.5, "limit": torch.inf, 3: [None, (True, "text")], "own": "<object, not stored>"}
+    weights = stored.weights
+    hidden = (x @ weights["up.weight"].T + weights["up.bias"]).tanh()
+    for output, factor in ((stored.reference["output"], 1), (stored.candidate["output"], 1.5)):
+        torch.testing.assert_close(output, factor * hidden @ weights["down.weight"].T + weights["down.bias"])
+    assert (stored.truth["output"].dtype, [*stored.output_grads]) == (torch.float64, ["output"])
+
+
+def test_a_released_toml_suite_runs_and_its_bundle_replays(pytester, project):
+    shutil.copytree(RELEASED, pytester.path, dirs_exist_ok=True)
+    outcome = project("suite.parity.toml", "-k", "not models")
+    outcome.assert_outcomes(passed=2, failed=1, deselected=4)
+    before = json.loads((RELEASED / "report.json").read_text())["results"]
+    assert {(r["id"], r["status"]) for r in outcome.results.values()} == {(r["id"], r["status"]) for r in before}
+    (again,) = project("suite.parity.toml", "-k", "wrong", "--parity-replay=bundle").results.values()
+    assert (again["status"], again["examples"], again["failure"]["example"]["seed"]) == ("failed", 1, 885440)
