@@ -17,7 +17,7 @@ from torch import nn
 import parity
 from benchmarks.meter import memory, peak
 from benchmarks.speed import sharded_head
-from parity.running.experiment import Experiment, Settings
+from parity.engine.item import Item, Settings
 from parity_swarm import Swarm
 from parity_tp import TensorParallel
 
@@ -26,8 +26,8 @@ WIDTH = 4096
 
 
 def run(suite: parity.Suite, seed: int = 0) -> parity.Result:
-    experiment = Experiment("sizes", "sizes", suite.cases[0], suite.backends[0], torch.float32)
-    result = experiment.run_suite(suite, Settings(timeout=600, seed=seed))
+    item = Item("sizes", "sizes", suite.cases[0], suite.backends[0], torch.float32)
+    result = suite.run(item, Settings(timeout=600, seed=seed))
     assert result.passed, str(result)
     return result
 

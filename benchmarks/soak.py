@@ -19,7 +19,7 @@ import torch
 import parity
 from benchmarks.meter import memory
 from benchmarks.speed import sharded_head
-from parity.running.experiment import Experiment, Settings
+from parity.engine.item import Item, Settings
 from parity_tp import TensorParallel
 
 _PER_ITEM = 10
@@ -36,7 +36,7 @@ def item(seed: int, faulty: bool) -> parity.Result:
     case = parity.Case("head", head, sharded_head, parity.normal("rows hidden"), call={"candidate": call})
     suite = parity.Suite([case], dims={"rows": (1, 4), "hidden": [8, 64]}, backends=[TensorParallel(2)])
     settings = Settings(timeout=60, seed=seed, examples=_PER_ITEM)
-    return Experiment(f"soak{seed}", "soak", case, suite.backends[0], torch.float32).run_suite(suite, settings)
+    return suite.run(Item(f"soak{seed}", "soak", case, suite.backends[0], torch.float32), settings)
 
 
 def kill_a_rank(kills: list[int], choose: random.Random) -> None:

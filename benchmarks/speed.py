@@ -22,9 +22,9 @@ from torch import Tensor, nn
 
 import parity
 from benchmarks.catalog.ranks import enter, exchange, gathered, summed
+from parity.engine.item import Item, Settings
 from parity.hf import pretrained
-from parity.reference.sharing import SharedBaselines
-from parity.running.experiment import Experiment, Settings
+from parity.reference.cache import OracleCache
 from parity_moe import MoE
 from parity_swarm import Swarm
 from parity_tp import TensorParallel
@@ -79,7 +79,7 @@ def two_ranks() -> Iterator[Row]:
     suite = parity.Suite([case], backends=[backend], max_examples=count)
 
     def in_a_suite() -> None:
-        result = Experiment("speed", "speed", case, backend, torch.float32).run_suite(suite, Settings(timeout=60))
+        result = suite.run(Item("speed", "speed", case, backend, torch.float32), Settings(timeout=60))
         assert (result.status, result.examples) == ("passed", count), result
 
     def sharded(x: Tensor) -> Tensor:
@@ -177,9 +177,9 @@ def four_backends() -> Iterator[Row]:
 
     def timed(sharing: bool) -> tuple[float, int]:
         before, started = passes, time.perf_counter()
-        settings = Settings(timeout=60, shared=SharedBaselines() if sharing else None)
+        settings = Settings(timeout=60, shared=OracleCache(keeping=True) if sharing else None)
         for backend in backends:
-            result = Experiment("speed", "speed", case, backend, torch.float32).run_suite(suite, settings)
+            result = suite.run(Item("speed", "speed", case, backend, torch.float32), settings)
             assert result.passed, result
         return time.perf_counter() - started, passes - before
 

@@ -18,11 +18,11 @@ import torch
 
 from benchmarks.catalog import Entry, caches, experts, faults, ranks, rewrites, wires
 from benchmarks.catalog.rules import RIVALS, verdicts
-from parity.comparisons.expected import Expected
 from parity.dtypes import name_of
+from parity.engine.item import Item, Settings
 from parity.examples.example import Example, Space
 from parity.examples.search import Next, search
-from parity.running.experiment import Experiment, Settings
+from parity.reference.expected import Expected
 from parity.running.trial import Trial
 
 REWRITES = rewrites.REWRITES + ranks.REWRITES + experts.REWRITES + caches.REWRITES + wires.REWRITES
@@ -51,20 +51,20 @@ class Run:
     flips: int
 
 
-def experiment_for(entry: Entry, dtype: torch.dtype) -> Experiment:
-    return Experiment(entry.name, "verdicts", entry.suite(dtype).cases[0], entry.backend, dtype)
+def item_for(entry: Entry, dtype: torch.dtype) -> Item:
+    return Item(entry.name, "verdicts", entry.suite(dtype).cases[0], entry.backend, dtype)
 
 
 def run_examples(name: str, dtype: torch.dtype, count: int, seed: int) -> list[Run]:
     """Judge `count` examples, drawn as a suite draws them. Entries named alike up to a comma get the same ones."""
     entry, runs = ENTRIES[name], list[Run]()
-    experiment = experiment_for(entry, dtype)
+    item = item_for(entry, dtype)
 
     def judge(example: Example) -> Next:
-        trial = Trial(entry.backend, experiment.job(example, timeout=600))
+        trial = Trial(entry.backend, item.job(example, timeout=600))
         trial.judge()
         passes = {OURS: not trial.mismatches} | verdicts(trial)
-        usage = max((comparison.usage or 0 for comparison in trial.comparisons), default=0)
+        usage = max((comparison.usage or 0 for comparison in trial.verdict.comparisons), default=0)
         runs.append(
             Run(
                 name,
@@ -89,15 +89,17 @@ def run_examples(name: str, dtype: torch.dtype, count: int, seed: int) -> list[R
 
 
 def _error(trial: Trial) -> float:
-    if any(comparison.problem not in (None, "values", "replicas") for comparison in trial.comparisons):
+    if any(comparison.problem not in (None, "values", "replicas") for comparison in trial.verdict.comparisons):
         return math.inf
-    pairs = [pair for pair in trial.pairs if isinstance(pair.expected, Expected)]
+    pairs = [pair for pair in trial.verdict.pairs if isinstance(pair.expected, Expected)]
     real = [pair for pair in pairs if pair.expected.own.rms < pair.expected.size.rms and pair.expected.size.rms > 1e-12]
     return max((pair.error.rms / pair.expected.size.rms for pair in real), default=0.0)
 
 
 def _floor_holds(trial: Trial) -> bool | None:
-    floors = {c.tensor: c.allowed for c in trial.comparisons if c.check == "forward" and c.informative and c.allowed}
+    floors = {
+        c.tensor: c.allowed for c in trial.verdict.comparisons if c.check == "forward" and c.informative and c.allowed
+    }
     if trial.mismatches or not floors:
         return None
     observed = trial.observations[0]
@@ -111,7 +113,7 @@ def _floor_holds(trial: Trial) -> bool | None:
 def run_suite(name: str, seed: int) -> tuple[str, str, set[str]]:
     """The status and the named kinds, from a suite with default settings."""
     entry = ENTRIES[name]
-    result = experiment_for(entry, entry.dtype).run_suite(entry.suite(entry.dtype), Settings(timeout=600, seed=seed))
+    result = entry.suite(entry.dtype).run(item_for(entry, entry.dtype), Settings(timeout=600, seed=seed))
     return (
         name,
         result.status,

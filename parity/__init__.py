@@ -9,19 +9,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from parity.comparisons.close import assert_close
-    from parity.errors import InvalidArgument, ParityError, ParityFailure, ReplayError, Skip
-    from parity.results.model import Result
+    from parity.compare.close import assert_close
+    from parity.engine.direct import assert_parity, check
+    from parity.engine.replay import load_replay
+    from parity.engine.suite import Suite
+    from parity.errors import InvalidArgument, ParityError, ReplayError, Skip
+    from parity.results.model import ParityFailure, Result
     from parity.running.backend import Backend
-    from parity.running.direct import assert_parity, check
     from parity.running.local import Local
-    from parity.running.replay import load_replay
     from parity.suite.budgets import Noise, Tolerance
     from parity.suite.case import Case
     from parity.suite.dims import Dim
     from parity.suite.inputs import normal, padding_mask, token_ids, uniform
     from parity.suite.layouts import Partial, Replicated, Sharded
-    from parity.suite.suite import Suite
 
 __all__ = [
     "Backend", "Case", "Dim", "InvalidArgument", "Local", "Noise", "ParityError", "ParityFailure", "Partial",
@@ -32,17 +32,17 @@ __all__ = [
 _HOMES = {
     "running.backend": ("Backend",),
     "running.local": ("Local",),
-    "comparisons.close": ("assert_close",),
-    "errors": ("InvalidArgument", "ParityError", "ParityFailure", "ReplayError", "Skip"),
-    "results.model": ("Result",),
-    "running.direct": ("assert_parity", "check"),
-    "running.replay": ("load_replay",),
+    "compare.close": ("assert_close",),
+    "errors": ("InvalidArgument", "ParityError", "ReplayError", "Skip"),
+    "results.model": ("ParityFailure", "Result"),
+    "engine.direct": ("assert_parity", "check"),
+    "engine.replay": ("load_replay",),
     "suite.budgets": ("Noise", "Tolerance"),
     "suite.case": ("Case",),
     "suite.dims": ("Dim",),
     "suite.inputs": ("normal", "padding_mask", "token_ids", "uniform"),
     "suite.layouts": ("Partial", "Replicated", "Sharded"),
-    "suite.suite": ("Suite",),
+    "engine.suite": ("Suite",),
 }
 
 if not TYPE_CHECKING:

@@ -6,11 +6,7 @@ import traceback
 from collections.abc import Iterable
 from difflib import get_close_matches
 from pathlib import Path
-from typing import TYPE_CHECKING
 from unittest import SkipTest
-
-if TYPE_CHECKING:
-    from parity.results.model import Result
 
 
 class ParityError(Exception):
@@ -49,14 +45,6 @@ class RunError(ParityError):
 
 class TooLarge(RunError, InvalidArgument):
     """An example is past one of the limits. No other way of running it is to be tried."""
-
-
-class ParityFailure(AssertionError):
-    """`assert_parity` did not pass. `result` is what `check` would have returned."""
-
-    def __init__(self, result: Result) -> None:
-        super().__init__(result)
-        self.result = result
 
 
 def suggest(name: object, known: Iterable[str]) -> str:

@@ -1,7 +1,5 @@
 """Limits that turn a slip of the pen into an error at once, where it would otherwise exhaust the machine."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os

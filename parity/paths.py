@@ -91,6 +91,11 @@ def matches(pattern: str, path: str) -> bool:
     return re.fullmatch(".*".join(map(re.escape, pattern.split("*"))) + r"([.\[].*)?", path) is not None
 
 
+def covers(patterns: Iterable[str], path: str) -> bool:
+    """Whether one of the `patterns` names `path`, or names the tensor whose gradient it is."""
+    return any(matches(pattern, path) or matches(grad_of(pattern), path) for pattern in patterns)
+
+
 def lookup(table: Mapping[str, T], path: str) -> T | None:
     """The value of the first pattern in `table` that matches `path`."""
     return next((value for pattern, value in table.items() if matches(pattern, path)), None)

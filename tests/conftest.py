@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import parity
-from parity.running.experiment import Experiment, Settings
+from parity.engine.item import Item, Settings
 
-# It builds environments of its own, so it runs only when it is named.
-collect_ignore = ["test_packaging.py"]
+# It builds environments of its own, so it runs only when it is named. The released suite is data for a test.
+collect_ignore = ["test_packaging.py", "released"]
 
 
 @pytest.fixture(autouse=True)
@@ -28,7 +28,7 @@ def run(tmp_path):
         backend = backend or parity.Local()
         dims = {"rows": (1, 9), "hidden": (2, 12)} if dims is None else dims
         suite = parity.Suite([case], dims=dims, backends=[backend], examples=pinned)
-        return Experiment("test.py::suite::case", "suite", case, backend, dtype).run_suite(suite, Settings(**settings))
+        return suite.run(Item("test.py::suite::case", "suite", case, backend, dtype), Settings(**settings))
 
     return run
 

@@ -8,9 +8,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from parity.comparisons import expected
-from parity.comparisons.judge import Pair
-from parity.observations.observation import Copy
+from parity.compare.pair import Pair
+from parity.execution.observation import Replica
+from parity.reference import expected, norms
 
 REAL = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 
@@ -26,7 +26,7 @@ def truths(draw, smallest=0):
 
 
 def judge(actual, truth, dtype):
-    return Pair("forward", "output", Copy(actual), expected.Expected(truth.to(dtype), truth, None)).comparison()
+    return Pair("forward", "output", Replica(actual), expected.Expected(truth.to(dtype), truth, None)).comparison()
 
 
 def with_outlier(truth, dtype, flat):
@@ -57,7 +57,7 @@ def test_chunking_and_strides_change_nothing(drawn, chunk, faulty):
     truth, dtype = drawn
     actual = with_outlier(truth, dtype, -1) if faulty else truth.to(dtype)
     plain = judge(actual, truth, dtype)
-    with mock.patch.object(expected, "_CHUNK", chunk):
+    with mock.patch.object(norms, "CHUNK", chunk):
         other = judge(torch.stack([actual, actual + 1], -1)[..., 0], torch.stack([truth, truth], -1)[..., 1], dtype)
     assert other.passed == plain.passed == (not faulty)
     assert (other.error, other.allowed, other.usage) == pytest.approx((plain.error, plain.allowed, plain.usage))

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import parity
-from parity.running import replay
+from parity.engine import replay
 
 
 @pytest.fixture

@@ -14,9 +14,9 @@ import torch
 import torch.distributed as dist
 
 import parity
-from parity.adapter import Observation
+from parity.adapter import Observation, Tagged
 from parity.workers import named, plain
-from parity.workers.hosts import Door
+from parity.workers.hosts import Listener
 
 ADDRESSES = ("10.77.0.1", "10.77.0.2")
 SUITE = """
@@ -158,7 +158,11 @@ def test_messages_for_other_hosts_keep_ties_strides_and_kinds():
 
 @pytest.mark.parametrize(
     "node",
-    [("ours", "os", "getpid"), ("ours", "parity.limits", "Path"), ("dataclass", ("ours", "parity.errors", "Skip"), 0)],
+    [
+        Tagged("ours", ("os", "getpid")),
+        Tagged("ours", ("parity.limits", "Path")),
+        Tagged("dataclass", (Tagged("ours", ("parity.errors", "Skip")), {})),
+    ],
 )
 def test_a_message_from_another_host_can_name_only_our_own_code(node):
     with pytest.raises(ValueError, match="which none of ours would"):
@@ -166,10 +170,10 @@ def test_a_message_from_another_host_can_name_only_our_own_code(node):
 
 
 def test_a_connection_without_the_token_is_turned_away():
-    with contextlib.closing(Door("127.0.0.1", "right")) as door, contextlib.ExitStack() as stack:
+    with contextlib.closing(Listener("127.0.0.1", "right")) as listener, contextlib.ExitStack() as stack:
         for words in (b"wrong1", b"right2"):
-            stack.enter_context(socket.create_connection(("127.0.0.1", door.port))).sendall(words)
-        assert stack.enter_context(door.admit(10)).recv(1) == b"2"
+            stack.enter_context(socket.create_connection(("127.0.0.1", listener.port))).sendall(words)
+        assert stack.enter_context(listener.admit(10)).recv(1) == b"2"
 
 
 @pytest.mark.filterwarnings("ignore:.*rsync")

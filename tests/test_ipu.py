@@ -14,7 +14,7 @@ from torch import nn
 import parity
 import parity_ipu
 from parity import Sharded
-from parity.running.experiment import Experiment, Settings
+from parity.engine.item import Item, Settings
 from parity_ipu import IPU, Graph, Program
 
 SUITES = Path(__file__).parents[1] / "suites"
@@ -74,7 +74,7 @@ def gptj(tmp_path):
         options = {"all_reduce": SUMS, "then": then, "export": case.candidate.export} | options
         case = replace(case, candidate=Graph(f"{file}:{layer}", **options))
         small = parity.Suite([case], dims={n: (SIZES | dict(sizes))[n] for n in suite.dims}, backends=[backend])
-        return Experiment("gptj", "gptj", case, backend, dtype).run_suite(small, Settings(timeout=60, examples=1))
+        return small.run(Item("gptj", "gptj", case, backend, dtype), Settings(timeout=60, examples=1))
 
     gptj.suites = suites
     return gptj
@@ -277,9 +277,7 @@ def own_ir(mistake=None, backend=None, dtype=torch.float16, **options):
     )
     backend = backend or emulator()
     suite = parity.Suite([case], grid={"mistake": [mistake]}, backends=[backend])
-    return Experiment("own", "own", case, backend, dtype, {"mistake": mistake}).run_suite(
-        suite, Settings(timeout=60, examples=1)
-    )
+    return suite.run(Item("own", "own", case, backend, dtype, {"mistake": mistake}), Settings(timeout=60, examples=1))
 
 
 def test_a_users_own_ir_passes_and_fails():

@@ -305,3 +305,18 @@ def test_ranks_find_test_modules_in_any_import_mode(pytester, project, mode):
     source = HEADER + "suite = parity.Suite([case('far')], dims=DIMS, backends=[TensorParallel(2)], max_examples=2)"
     pytester.makepyfile(**{"deep/er/test_far": source})
     project(f"--import-mode={mode}").assert_outcomes(passed=1)
+
+
+def test_a_segfault_without_xdist_is_blamed_on_its_own_item_and_loses_no_result(pytester, project):
+    source = """
+import ctypes
+suite = parity.Suite(
+    [case("first"), case("second"), case("third", lambda y: ctypes.string_at(0)), case("fourth")],
+    dims={"rows": 2, "hidden": 2}, max_examples=1,
+)
+"""
+    pytester.makepyfile(HEADER + source)
+    outcome = project()
+    statuses = {result["case"]: result["status"] for result in outcome.results.values()}
+    assert (statuses, outcome.report["complete"]) == ({"first": "passed", "second": "passed", "third": "error"}, False)
+    assert "second" in (pytester.path / "out" / "index.html").read_text()

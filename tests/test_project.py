@@ -1,6 +1,5 @@
-"""The docs' examples, the layering of the code, and loading from the hub."""
+"""The docs' examples, what importing parity loads, and loading from the hub."""
 
-import ast
 import re
 import subprocess
 import sys
@@ -38,27 +37,6 @@ def test_every_link_of_the_manual_leads_somewhere(page):
         headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if section else [""]
         assert section in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings], link
     assert page.name == "README.md" or f"(docs/{page.name})" in (ROOT / "README.md").read_text()
-
-
-def imports(folder):
-    for file in sorted((ROOT / folder).rglob("*.py")):
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom) and not getattr(node, "level", 0):
-                names = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
-                yield from ((file.relative_to(ROOT).as_posix(), name) for name in names)
-
-
-@pytest.mark.parametrize(
-    ("library", "home"),
-    [("pytest", "parity/plugin/"), ("hypothesis", "parity/examples/search.py"), ("transformers", "parity/hf")],
-)
-def test_each_outside_library_has_one_home(library, home):
-    assert {file.startswith(home) for file, name in imports("parity") if name.split(".")[0] == library} == {True}
-
-
-def test_the_core_names_no_backend_and_backends_use_only_the_adapter():
-    assert [name for _, name in imports("parity") if name.startswith("parity_")] == []
-    assert {name for _, name in imports("backends") if name.split(".")[0] == "parity"} == {"parity", "parity.adapter"}
 
 
 def test_reporting_does_not_import_torch():

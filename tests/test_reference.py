@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import parity
-from parity.observations.stepping import schedules_of
+from parity.execution.stepping import schedules_of
 from parity.paths import Inputs
 from parity_tp import TensorParallel
 

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from released import surface
 
 import parity
 from parity.adapter import Observation, load_candidate
 from parity.cli import main
+from released import surface
 
 RELEASED = Path(__file__).with_name("released")
 OFFERED = json.loads((RELEASED / "surface.json").read_text())

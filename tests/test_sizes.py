@@ -14,12 +14,12 @@ from torch.utils.checkpoint import checkpoint
 
 import parity
 from parity.adapter import Observation, Workers
-from parity.comparisons.expected import Expected
+from parity.engine.item import Item, Settings
+from parity.execution import model
 from parity.limits import limit
-from parity.observations import subject
-from parity.reference.baseline import Baseline
-from parity.reference.sharing import SharedBaselines
-from parity.running.experiment import Experiment, Settings
+from parity.reference.cache import OracleCache
+from parity.reference.expected import Expected
+from parity.reference.oracle import Oracle
 from parity.workers.channel import SHARED_BYTES
 from parity_moe import MoE
 from parity_swarm import Swarm
@@ -41,7 +41,7 @@ def reordered(reference):
 @pytest.mark.parametrize("candidate", [reordered, lambda reference: lambda x: reference(x) * 1.2])
 def test_treating_tensors_as_large_changes_no_verdict(run, monkeypatch, dtype, candidate):
     small = run(mlp, candidate, dtype=dtype, examples=2)
-    monkeypatch.setattr(subject, "LARGE", 1)
+    monkeypatch.setattr(model, "LARGE", 1)
     large = run(mlp, candidate, dtype=dtype, examples=2)
     assert (large.status, large.reason) == (small.status, small.reason)
     pairs = zip(*(r.tensors or r.failure.comparisons for r in (small, large)), strict=True)
@@ -49,7 +49,7 @@ def test_treating_tensors_as_large_changes_no_verdict(run, monkeypatch, dtype, c
 
 
 def test_a_large_tensors_truth_takes_two_bytes_an_element_and_one_outlier_shows():
-    truth = torch.randn(subject.LARGE, dtype=torch.float64)
+    truth = torch.randn(model.LARGE, dtype=torch.float64)
     held, expected = weakref.ref(truth), Expected(truth.float(), truth, None)
     assert (expected.truth - truth).abs().max() <= expected.own.peak / 256
     actual = truth.float()
@@ -61,7 +61,7 @@ def test_a_large_tensors_truth_takes_two_bytes_an_element_and_one_outlier_shows(
 
 
 def test_a_large_weight_that_the_reference_writes_into_is_put_back(monkeypatch):
-    monkeypatch.setattr(subject, "LARGE", 1)
+    monkeypatch.setattr(model, "LARGE", 1)
     table = nn.Embedding(9, 4, max_norm=0.5)
     before = table.weight.detach().clone()
     assert parity.check(table, table, torch.arange(9)).passed
@@ -69,7 +69,7 @@ def test_a_large_weight_that_the_reference_writes_into_is_put_back(monkeypatch):
 
 
 def test_a_large_gradient_that_comes_in_parts_is_compared_whole(monkeypatch):
-    monkeypatch.setattr(subject, "LARGE", 1)
+    monkeypatch.setattr(model, "LARGE", 1)
     layer, x = nn.Linear(4, 4), torch.randn(3, 4)
 
     def twice(x):
@@ -111,7 +111,7 @@ class Leaky(nn.Sequential):
 
 def still_held():
     gc.collect()
-    return sum(type(found) in (Leaky, Baseline, Observation) for found in gc.get_objects())
+    return sum(type(found) in (Leaky, Oracle, Observation) for found in gc.get_objects())
 
 
 @pytest.mark.parametrize("backend", [parity.Local(), TensorParallel(2), MoE(), Swarm(1)], ids=lambda b: b.label)
@@ -144,9 +144,7 @@ def on_backends(case, backends, shared, dims=None):
     settings, results, runs = Settings(timeout=60, examples=4, shared=shared), [], []
     for backend in backends:
         Counted.runs = 0
-        results.append(
-            replace(Experiment("id", "s", case, backend, torch.float32).run_suite(suite, settings), seconds=0)
-        )
+        results.append(replace(suite.run(Item("id", "s", case, backend, torch.float32), settings), seconds=0))
         runs.append(Counted.runs)
     return results, runs
 
@@ -157,7 +155,7 @@ def test_backends_share_the_references_runs_and_get_the_same_results():
 
     case = parity.Case("case", lambda hidden: Counted(*mlp(hidden)), candidate, parity.normal("rows hidden", std=1))
     backends = [parity.Local(), parity.Local("cpu"), TensorParallel(1), TensorParallel(2)]
-    (alone, each), (together, shared) = (on_backends(case, backends, s) for s in (None, SharedBaselines()))
+    (alone, each), (together, shared) = (on_backends(case, backends, s) for s in (None, OracleCache(keeping=True)))
     assert ({result.status for result in alone}, together) == ({"passed"}, alone)
     assert each[0] > 4, "some simulated runs were needed"
     # On ranks, round_trip builds one more reference for each example.
@@ -172,7 +170,7 @@ def test_one_backends_simulated_runs_do_not_widen_anothers_budget():
         parity.Case("case", mlp, candidate, parity.normal("rows hidden", std=1)),
         [parity.Local(), TensorParallel(1)],
     )
-    assert on_backends(case, backends, SharedBaselines())[0] == on_backends(case, backends, None)[0]
+    assert on_backends(case, backends, OracleCache(keeping=True))[0] == on_backends(case, backends, None)[0]
 
 
 def test_a_reference_that_depends_on_the_backend_is_not_shared():
@@ -180,14 +178,16 @@ def test_a_reference_that_depends_on_the_backend_is_not_shared():
         return lambda x: x * world_size
 
     case = parity.Case("case", scaled, lambda: lambda x: x * 1, parity.normal("rows hidden"), checks=["forward"])
-    results, _ = on_backends(case, [TensorParallel(1), TensorParallel(2)], SharedBaselines(), {"rows": 2, "hidden": 2})
+    results, _ = on_backends(
+        case, [TensorParallel(1), TensorParallel(2)], OracleCache(keeping=True), {"rows": 2, "hidden": 2}
+    )
     assert [result.status for result in results] == ["passed", "failed"]
 
 
 def test_inputs_that_differ_only_in_a_number_are_not_shared():
     factors = itertools.count(2)
     case = parity.Case("case", lambda: torch.mul, lambda: torch.mul, lambda: (torch.randn(3), next(factors)))
-    results, _ = on_backends(case, [parity.Local(), parity.Local("cpu")], SharedBaselines())
+    results, _ = on_backends(case, [parity.Local(), parity.Local("cpu")], OracleCache(keeping=True))
     assert [result.status for result in results] == ["passed", "passed"]
 
 
@@ -195,14 +195,14 @@ def test_the_plugin_shares_between_neighbouring_items_and_keeps_nothing_afterwar
     pytester.makepyfile(
         """
 import gc, parity, torch
-from parity.reference.baseline import Baseline
+from parity.reference.oracle import Oracle
 runs = []
 case = parity.Case("case", lambda: lambda x: runs.append(1) or -x, lambda: torch.neg, parity.normal("3"))
 suite = parity.Suite([case], backends=[parity.Local(), parity.Local("cpu")], dtypes=["fp32", "bf16"], max_examples=3)
 
 def test_afterwards():
     gc.collect()
-    assert (len(runs), [found for found in gc.get_objects() if type(found) is Baseline]) == (6, [])
+    assert (len(runs), [found for found in gc.get_objects() if type(found) is Oracle]) == (6, [])
 """
     )
     pytester.runpytest_subprocess().assert_outcomes(passed=5)

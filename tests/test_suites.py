@@ -188,9 +188,10 @@ def test_fresh_weights_are_redrawn_and_loaded_ones_are_kept(run):
     assert all(torch.equal(weight, checkpoint["weight"]) for weight in seen)
 
 
-def test_a_factory_that_seeds_itself_is_not_taken_for_pretrained(run):
+@pytest.mark.parametrize("seed", [torch.manual_seed, lambda seed: torch.default_generator.manual_seed(seed)])
+def test_a_factory_that_seeds_itself_is_not_taken_for_pretrained(run, seed):
     def seeded(hidden):
-        torch.manual_seed(0)
+        seed(0)
         return nn.Sequential(nn.Linear(hidden, 8), nn.LayerNorm(8))
 
     def without_gain(reference):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from parity import Skip
-from parity.adapter import Finding, InvalidArgument, Job, Mesh, Observation, Portion, matches
+from parity.adapter import Finding, InvalidArgument, Job, Mesh, Observation, RankShards, matches
 from parity_ipu.candidates import Candidate, Graph
 
 DTYPES = (torch.float16, torch.float32)
@@ -17,11 +17,11 @@ DTYPES = (torch.float16, torch.float32)
 class Task:
     def __init__(self, job: Job, candidate: Candidate, shards: int) -> None:
         self._job, self._candidate = job, candidate
-        self._portions = [Portion(job, Mesh({"tp": shards}, rank)) for rank in range(shards)]
+        self._ranks = [RankShards(job, Mesh({"tp": shards}, rank)) for rank in range(shards)]
 
     def request(self) -> dict[str, Any]:
         """The fields of the worker's `Request`, but for the backend's own settings."""
-        job, candidate, first = self._job, self._candidate, self._portions[0]
+        job, candidate, first = self._job, self._candidate, self._ranks[0]
         arguments = job.inputs.map(lambda path, _: {"parity_ipu.input": path})
         floating = [t.dtype for t in (first.weights | first.inputs).values() if t.is_floating_point()]
         return {
@@ -42,7 +42,7 @@ class Task:
 
     def _reduced(self, graph: Graph) -> list[str]:
         """Patterns of gradients become names here. Only the worker can know what the function's outputs are."""
-        grads = [f"grad({name})" for name in (*self._portions[0].inputs, *self._portions[0].weights)]
+        grads = [f"grad({name})" for name in (*self._ranks[0].inputs, *self._ranks[0].weights)]
         names = []
         for pattern in graph.all_reduce:
             found = [pattern] if pattern.startswith("output") else [name for name in grads if matches(pattern, name)]
@@ -56,8 +56,8 @@ class Task:
     def _arrays(self, table: str) -> dict[str, list[Any]]:
         """For each name one array per shard, or just one if the case's layout gives every shard the same."""
         arrays = {}
-        for name, first in getattr(self._portions[0], table).items():
-            parts = [getattr(portion, table)[name] for portion in self._portions]
+        for name, first in getattr(self._ranks[0], table).items():
+            parts = [getattr(own_shards, table)[name] for own_shards in self._ranks]
             if first.is_complex() or (first.is_floating_point() and first.dtype not in DTYPES):
                 raise Skip(f"{name} is {first.dtype}, and PopXL computes only in float16 and float32")
             if any(part.shape != first.shape for part in parts):
@@ -74,13 +74,13 @@ class Task:
             return {name: torch.from_numpy(parts[rank].copy()) for name, parts in results[table].items()}
 
         return [
-            portion.observation(own("outputs", rank), own("grads", rank), own("weights", rank))
-            for rank, portion in enumerate(self._portions)
+            own_shards.observation(own("outputs", rank), own("grads", rank), own("weights", rank))
+            for rank, own_shards in enumerate(self._ranks)
         ]
 
     def findings(self, results: Mapping[str, Mapping[str, list[Any]]]) -> list[Finding]:
         found = []
-        if unused := [name for name in self._portions[0].weights if name not in results["used"]]:
+        if unused := [name for name in self._ranks[0].weights if name not in results["used"]]:
             found.append(Finding("unused_weight", f"The Ir has nothing for the weights {', '.join(unused)}."))
         computed = {**results["outputs"], **{f"grad({name})": parts for name, parts in results["grads"].items()}}
         limit = torch.finfo(torch.float16).max

@@ -24,7 +24,7 @@ class MoE(Backend):
     """
 
     name = "moe"
-    crowds_tokens = True
+    mixture_of_experts = crowds_tokens = True
 
     def __init__(
         self,

@@ -14,6 +14,8 @@ from hivemind.proto.runtime_pb2 import ExpertRequest, ExpertResponse
 from hivemind.utils.timed_storage import get_dht_time
 from torch import nn
 
+from parity.adapter import write_count
+
 from . import node, trees, wire
 
 _ANNOUNCED_SECONDS = 600
@@ -103,4 +105,4 @@ def _compute(header: dict[str, Any], tensors: list[torch.Tensor], session: dict[
 def _state(layer: Any) -> tuple[Any, Any]:
     """What shows a change to a layer of the cache, and its tensors, which must live on to keep their ids."""
     flat = trees.flatten(vars(layer))
-    return (flat.structure, [(id(tensor), tensor._version) for tensor in flat.tensors]), flat.tensors
+    return (flat.structure, [(id(tensor), write_count(tensor)) for tensor in flat.tensors]), flat.tensors

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+
+from parity.adapter import Tagged, decode_tree, encode_tree
 
 
 @dataclass
@@ -20,24 +22,23 @@ class Flat:
 
     def add(self, value: Any, hollow: bool = False) -> Any:
         """The structure of `value`. With `hollow`, its floating tensors keep only their shapes."""
-        if value is None or isinstance(value, int | float | str):
-            return value
+        return encode_tree(value, lambda part: self._tagged(part, hollow))
+
+    def _tagged(self, value: Any, hollow: bool) -> Any:
         if isinstance(value, torch.Tensor):
             if hollow and value.is_floating_point():
-                return {"hollow": [list(value.shape), self.add(value.dtype)]}
+                return Tagged("hollow", (list(value.shape), value.dtype))
             if not any(value is held for held in self.tensors):
                 self.tensors.append(value)
-            return {"tensor": next(i for i, held in enumerate(self.tensors) if held is value)}
-        if isinstance(value, list | tuple):
-            return {"list" if isinstance(value, list) else "tuple": [self.add(item, hollow) for item in value]}
-        if type(value) is dict:
-            return {"dict": [[self.add(key), self.add(item, hollow)] for key, item in value.items()]}
+            return Tagged("tensor", next(i for i, held in enumerate(self.tensors) if held is value))
         if isinstance(value, torch.dtype | torch.device):
-            return {type(value).__name__: str(value).removeprefix("torch.")}
+            return Tagged(type(value).__name__, str(value).removeprefix("torch."))
         caches = sys.modules.get("transformers.cache_utils")
         if caches is not None and isinstance(value, caches.Cache) and hasattr(value, "layers"):
             self.cache = value
-            return {"cache": None}
+            return Tagged("cache", None)
+        if isinstance(value, list | tuple) or type(value) is dict:
+            return value
         raise TypeError(
             f"a {type(value).__name__} cannot cross the wire. Blocks may take and return tensors, numbers, strings, "
             "transformers' caches, and tuples, lists and dicts of those"
@@ -51,19 +52,12 @@ def flatten(value: Any) -> Flat:
 
 
 def unflatten(structure: Any, tensors: Sequence[torch.Tensor], cache: Any = None) -> Any:
-    def build(node: Any) -> Any:
-        if not isinstance(node, dict):
-            return node
-        ((kind, content),) = node.items()
-        if kind in ("list", "tuple"):
-            return (list if kind == "list" else tuple)(map(build, content))
-        if kind == "dict":
-            return {build(key): build(item) for key, item in content}
-        if kind == "hollow":
-            # NaN, so that it shows if the client ever computes with what only the server has.
-            return torch.full((), torch.nan, dtype=build(content[1])).expand(content[0])
-        if kind in ("dtype", "device"):
-            return getattr(torch, content) if kind == "dtype" else torch.device(content)
-        return tensors[content] if kind == "tensor" else cache
-
-    return build(structure)
+    readers: dict[str, Callable[[Any], Any]] = {
+        "tensor": tensors.__getitem__,
+        # It is filled with NaN, so that it shows if the client ever computes with what only the server has.
+        "hollow": lambda content: torch.full((), torch.nan, dtype=content[1]).expand(content[0]),
+        "dtype": lambda name: getattr(torch, name),
+        "device": torch.device,
+        "cache": lambda _: cache,
+    }
+    return decode_tree(structure, readers)

@@ -84,7 +84,7 @@ class Recorder:
         shape, dtype = (None, "") if tensor is None else (list(tensor.shape), str(tensor.dtype).removeprefix("torch."))
         entry = Collective(operation, group.group_name, ranks, shape, dtype, even, _call_site())
         os.write(self._file, json.dumps(asdict(entry)).encode() + b"\n")
-        return operator.redispatch(keys.remove(torch._C.DispatchKey.BackendSelect), *args, **kwargs)
+        return operator.redispatch(keys.remove(torch.DispatchKey.BackendSelect), *args, **kwargs)
 
 
 def _tensors(values: Any) -> Iterator[torch.Tensor]:

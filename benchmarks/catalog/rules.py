@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch._dynamo.utils import same
 
-from parity.comparisons.expected import Expected, ExpectedExactly
+from parity.reference.expected import Expected, ExpectedExactly
 from parity.running.trial import Trial
 
 Rule = Callable[[Tensor, Tensor, Tensor], bool]
@@ -44,9 +44,9 @@ RIVALS: dict[str, Rule] = {
 
 def verdicts(trial: Trial) -> dict[str, bool]:
     """Whether each rival passes. They get our structure checks, padding masks and near-tie handling for free."""
-    sound = all(comparison.problem in (None, "values", "replicas") for comparison in trial.comparisons)
+    sound = all(comparison.problem in (None, "values", "replicas") for comparison in trial.verdict.comparisons)
     triples = []
-    for pair in trial.pairs:
+    for pair in trial.verdict.pairs:
         expected = pair.expected
         if sound and isinstance(expected, Expected | ExpectedExactly):
             truth = expected.truth if isinstance(expected, Expected) else expected.real.double()

@@ -1,7 +1,5 @@
 """The `parity` command. It exits with 0 for a pass, 1 for a parity failure, and 2 for anything else."""
 
-from __future__ import annotations
-
 import argparse
 import sys
 import traceback

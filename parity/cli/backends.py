@@ -1,7 +1,5 @@
 """`parity backends`: what can run here and, for the rest, why not."""
 
-from __future__ import annotations
-
 import argparse
 import textwrap
 from collections.abc import Iterator

@@ -1,20 +1,17 @@
 """`parity check`: its arguments. `checking` does the work, and is imported only once those are sound."""
 
-from __future__ import annotations
-
 import argparse
 import dataclasses
-import math
 import os
-import random
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from parity import readers
 from parity.errors import InvalidArgument
-from parity.recipes.options import READERS, Recipe, count
+from parity.recipes.options import READERS, Recipe
 
 _CANDIDATE = {
     "candidate": ("OTHER_MODEL", "a converted checkpoint, which runs with its own weights"),
@@ -57,10 +54,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         group.add_argument(*flags, metavar=metavar, type=_explaining(read), default=default, help=text)
 
     add("report", "DIR", Path, Path("parity-report"), "where to write the report (default: %(default)s)")
-    add("examples", "N", count, Recipe.max_examples, "how many to draw, beside two fixed ones (default: %(default)s)")
-    add("seed", "SEED", _seed, 0, "a whole number, or 'random' (default: 0)")
-    add("timeout", "SECONDS", _seconds, 900.0, "the limit for each step of the candidate (default: 900)")
-    add("replay", "EXAMPLE", str, None, "run only this example: a bundle's path, or sizes as in batch=1,seq=3,seed=7")
+    add(
+        "examples",
+        "N",
+        readers.count,
+        Recipe.max_examples,
+        "how many to draw, beside two fixed ones (default: %(default)s)",
+    )
+    add("seed", "SEED", readers.seed, 0, "a whole number, or 'random' (default: 0)")
+    add("timeout", "SECONDS", readers.seconds, 900.0, "the limit for each phase of the candidate (default: 900)")
+    add("replay", "EXAMPLE", readers.example, None, "run only this example: a bundle, or sizes as in batch=1,seed=7")
 
 
 def _explaining(read: Callable[[str], Any]) -> Callable[[str], Any]:
@@ -71,23 +74,6 @@ def _explaining(read: Callable[[str], Any]) -> Callable[[str], Any]:
             raise argparse.ArgumentTypeError(f"{text!r} will not do. {error}") from None
 
     return convert
-
-
-def _seed(text: str) -> int:
-    seed = random.SystemRandom().randrange(10**6) if text.lower() == "random" else count(text)
-    if seed >= 2**32:
-        raise InvalidArgument("Give a number below 2**32.")
-    return seed
-
-
-def _seconds(text: str) -> float:
-    try:
-        seconds = float(text)
-    except ValueError:
-        seconds = math.nan
-    if not 0 < seconds < 1e6:
-        raise InvalidArgument("Give a number of seconds, above 0 and below a million.")
-    return seconds
 
 
 def recipe_of(arguments: argparse.Namespace) -> Recipe:

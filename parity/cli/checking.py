@@ -1,108 +1,83 @@
 """`parity check`: running its suite, with progress on stderr, results on stdout, and the plugin's report."""
 
-from __future__ import annotations
-
 import argparse
-import contextlib
 import dataclasses
-import itertools
-import re
 import shlex
 import shutil
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
 from parity.cli import FAILED, NO_VERDICT, PASSED
-from parity.dtypes import name_of
+from parity.engine.item import Item, Settings
+from parity.engine.replay import load_replay
 from parity.errors import InvalidArgument, ReplayError, Skip
-from parity.examples.example import Example
-from parity.observations.job import Job
-from parity.recipes.experiment import ModelExperiment
+from parity.recipes.model_item import ModelItem
 from parity.recipes.models import model_suite
 from parity.recipes.options import Recipe
+from parity.reports.autosave import Autosave
 from parity.reports.files import environment, write_report
 from parity.reports.terminal import summary
 from parity.results.model import Result
 from parity.results.text import example_text
-from parity.running.experiment import Settings
-from parity.running.replay import load_replay
-from parity.suite.suite import Suite
 
 _SUITE = "check"
 
 
-class _Watched(ModelExperiment):
-    def say(self, text: str) -> None:
-        print(f"{time.strftime('%X')} {self.id.partition('::')[2]}: {text}", file=sys.stderr, flush=True)
-
-    def job(self, example: Example, timeout: float) -> Job:
-        self.say(example_text(example.as_dict()))
-        return super().job(example, timeout)
+def _say(item: Item, text: str) -> None:
+    print(f"{time.strftime('%X')} {item.id.partition('::')[2]}: {text}", file=sys.stderr, flush=True)
 
 
 def check(recipe: Recipe, arguments: argparse.Namespace) -> int:
     suite, folder = model_suite(recipe), arguments.report.expanduser()
-    experiments, replay = _experiments(suite), _replay(arguments.replay)
-    if isinstance(replay, Path):
-        experiments = _of_bundle(experiments, replay)
+    items = [item for group in suite.items(_SUITE, _SUITE, Counter()) for item in group]
+    if isinstance(arguments.replay, Path):
+        items = _of_bundle(items, arguments.replay)
     _require_writable(folder)
     settings = Settings(
         timeout=arguments.timeout,
         seed=arguments.seed,
-        replay=replay,
+        replay=arguments.replay,
         replay_folder=folder / "replays",
         command=shlex.join(["parity", *arguments.argv]),
+        on_example=lambda item, example: _say(item, example_text(example.as_dict())),
     )
-    for experiment in experiments if len(recipe.model) == 1 else ():
-        _prepare_alone(experiment)
+    for item in items if len(recipe.model) == 1 else ():
+        _prepare_alone(item)
     results: list[Result] = []
+    autosave = Autosave(folder, environment(arguments.seed))
     try:
-        for experiment in experiments:
+        for item in items:
             if len(recipe.model) > 1:
-                experiment.say("loading")
-            results.append(experiment.run_suite(suite, settings))
-            if len(results) < len(experiments):
-                # A command that is killed keeps what it has. The last write says what went wrong.
-                with contextlib.suppress(OSError):
-                    write_report(folder, results, environment(arguments.seed), complete=False)
+                _say(item, "loading")
+            results.append(suite.run(item, settings))
+            autosave.save(results)
             print(f"\n{_brief(results[-1])}\n", flush=True)
     finally:
         if results:
-            _report(results, folder, arguments.seed, complete=len(results) == len(experiments))
+            _report(results, folder, arguments.seed, complete=len(results) == len(items))
     statuses = {result.status for result in results}
     return FAILED if "failed" in statuses else PASSED if statuses == {"passed"} else NO_VERDICT
 
 
-def _experiments(suite: Suite) -> list[_Watched]:
-    return [
-        _Watched(f"{_SUITE}::{case.name}[{backend.label}-{name_of(dtype)}]", _SUITE, case, backend, dtype)
-        for case, backend, dtype in itertools.product(suite.cases, suite.backends, suite.dtypes)
-    ]
-
-
-def _prepare_alone(experiment: _Watched) -> None:
+def _prepare_alone(item: Item) -> None:
     """With one model, a refusal ends the command before anything runs. With several, it is that model's result."""
-    experiment.say("loading")
+    _say(item, "loading")
+    assert isinstance(item, ModelItem)
     try:
-        experiment.prepare()
+        item.prepare()
     except Skip as skip:
         if "cannot be downloaded" in str(skip):
             raise Skip(f"{skip}. Check its name and the network, or give a folder that holds it.") from None
         raise
 
 
-def _replay(text: str | None) -> dict[str, int] | Path | None:
-    if text is not None and re.fullmatch(r"\w+=\d+([ ,]+\w+=\d+)*", text):
-        return {name: int(value) for name, value in re.findall(r"(\w+)=(\d+)", text)}
-    return None if text is None else Path(text)
-
-
-def _of_bundle(experiments: list[_Watched], bundle: Path) -> list[_Watched]:
+def _of_bundle(items: list[Item], bundle: Path) -> list[Item]:
     stored = load_replay(bundle).id
-    if not (chosen := [experiment for experiment in experiments if experiment.id == stored]):
+    if not (chosen := [item for item in items if item.id == stored]):
         raise ReplayError(f"{bundle} holds an example of {stored}. Run the command that its failure printed.")
     return chosen
 

@@ -1,7 +1,5 @@
 """`parity report`: one page from the reports of several runs."""
 
-from __future__ import annotations
-
 import argparse
 import io
 import os

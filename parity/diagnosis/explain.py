@@ -1,25 +1,23 @@
 """Put the findings about one failure together."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
 
 import torch
 
-from parity.comparisons.expected import as_real
-from parity.comparisons.judge import Pair
+from parity.compare.pair import Pair
 from parity.diagnosis import pictures
 from parity.diagnosis.locate import Divergence
 from parity.diagnosis.patterns import Mismatch
 from parity.diagnosis.reruns import lower_precision, unrepeatable_candidate, wrong_values
 from parity.dtypes import name_of
 from parity.errors import RunError, Skip
+from parity.examples.weights import renamed
 from parity.paths import grad_of
+from parity.reference.norms import as_real
 from parity.results.model import Failure, Finding
 from parity.results.text import example_text, listing, ranks_text
 from parity.running.trial import Trial
-from parity.values.weights import renamed
 
 _HALF = (torch.float16, torch.bfloat16)
 _MOST_TENSORS = 12
@@ -109,7 +107,7 @@ def _plain_facts(trial: Trial) -> Iterator[Finding]:
         )
     if disagreement := _ranks_disagree(trial):
         yield disagreement
-    choices = trial.baseline.choices
+    choices = trial.runner.expected.choices
     for op, rows, first in [] if _names(trial, "route") else choices.disputes[:1]:
         yield Finding(
             "choice",
@@ -145,13 +143,13 @@ def _overtied(trial: Trial) -> list[tuple[str, ...]]:
 def _ranks_disagree(trial: Trial) -> Finding | None:
     """Ranks that should hold the same values and differ by more than rounding, or just in bits if that is all."""
     for pair in trial.failing_pairs():
-        others = [p for p in trial.pairs if p.path == pair.path and p is not pair and p.check == pair.check]
+        others = [p for p in trial.verdict.pairs if p.path == pair.path and p is not pair and p.check == pair.check]
         failing = {id(p) for p in trial.failing_pairs()}
-        if right := [rank for p in others if id(p) not in failing for rank in p.copy.ranks]:
+        if right := [rank for p in others if id(p) not in failing for rank in p.replica.ranks]:
             return Finding(
                 "ranks_disagree",
                 f"The ranks disagree: {pair.path} is right on {ranks_text(right)} but not on "
-                f"{ranks_text(pair.copy.ranks)}.",
+                f"{ranks_text(pair.replica.ranks)}.",
             )
         if any(pair is p for p in wrong_values(trial)) and any(
             p.structure is None
@@ -168,7 +166,7 @@ def _ranks_disagree(trial: Trial) -> Finding | None:
 
 
 def _from_reruns(trial: Trial, larger: Trial | None, failure: Failure) -> Iterator[Finding]:
-    dtype, at = trial.dtype, ""
+    dtype, at = trial.runner.dtype, ""
     if larger is not None and wrong_values(larger):
         sizes = {name: value for name, value in larger.job.options.items() if value != trial.job.options[name]}
         trial, at = larger, f"At {example_text(sizes)}: "
@@ -187,7 +185,7 @@ def _from_reruns(trial: Trial, larger: Trial | None, failure: Failure) -> Iterat
         )
         explained = True
     elif precise is not None:
-        if not precise.baseline.choices.unseen_ties:
+        if not precise.runner.expected.choices.unseen_ties:
             yield Finding("logic", "The same example fails in float32 too, so this is not a matter of precision.")
         trial = precise
     elif dtype not in _HALF and (finding := lower_precision(trial)):
@@ -206,7 +204,7 @@ def _from_reruns(trial: Trial, larger: Trial | None, failure: Failure) -> Iterat
         inner = (
             None
             if explained or pair.structure
-            else Mismatch(pair.copy, pair.expected, [], len(trial.observations)).pattern()
+            else Mismatch(pair.replica, pair.expected, [], len(trial.observations)).pattern()
         )
         yield finding
         if inner is not None and inner.kind != "confined":
@@ -218,8 +216,12 @@ def _from_reruns(trial: Trial, larger: Trial | None, failure: Failure) -> Iterat
 def _patterns(trial: Trial, pairs: list[Pair], at: str) -> Iterator[Finding]:
     found: dict[Finding | None, list[str]] = {}
     for path, pair in list({pair.path: pair for pair in reversed(pairs)}.items())[::-1][:_MOST_TENSORS]:
-        others = [p.copy for p in trial.pairs if (p.check, p.path) == (pair.check, path) and p.structure is None]
-        found.setdefault(Mismatch(pair.copy, pair.expected, others, len(trial.observations)).pattern(), []).append(path)
+        others = [
+            p.replica for p in trial.verdict.pairs if (p.check, p.path) == (pair.check, path) and p.structure is None
+        ]
+        found.setdefault(Mismatch(pair.replica, pair.expected, others, len(trial.observations)).pattern(), []).append(
+            path
+        )
     for finding, paths in list(found.items())[:3]:
         if finding is not None:
             yield Finding(finding.kind, f"{at}{listing(paths)} {'is' if len(paths) == 1 else 'are'} {finding.text}.")

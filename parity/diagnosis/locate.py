@@ -1,22 +1,22 @@
 """Find the first module at which the two sides part, by running both again with hooks."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Mapping
 
 import torch
 
-from parity.comparisons.expected import Expected, as_real, size_of
-from parity.comparisons.judge import Pair, widen_budgets
-from parity.observations.observation import Copy, copies
-from parity.observations.probes import module_of
-from parity.observations.subject import Subject
+from parity.compare.pair import Pair
+from parity.examples.weights import renamed
+from parity.execution.model import Model
+from parity.execution.observation import Replica, replicas_of
+from parity.execution.probes import module_of
 from parity.paths import is_grad
+from parity.reference.expected import Expected
+from parity.reference.norms import as_real, size_of
 from parity.results.model import Finding
 from parity.results.text import percent
+from parity.running.runner import widen_budgets
 from parity.running.trial import Trial
-from parity.values.weights import renamed
 
 
 class Divergence:
@@ -61,32 +61,32 @@ def _label(key: str) -> str:
 def _traced(failed: Trial) -> dict[str, list[Pair]]:
     case = failed.job.case
     trial = failed.variant(trace=True, checks=tuple(c for c in failed.job.checks if c in ("forward", "backward")))
-    if failed.baseline.choices.proposals:
-        trial.follow(failed.baseline.choices.proposals)
-    held = [(observation.rank, observation.trace) for observation in trial.observe()]
+    if failed.runner.expected.choices.proposals:
+        trial.runner.oracle = trial.runner.consult(failed.runner.expected.choices.proposals)
+    observed = trial.runner.observe()
     renames = case.modules or (case.weights if isinstance(case.weights, Mapping) else {})
     events: dict[str, list[Pair]] = {}
-    for key in trial.baseline.observation.trace:
-        module, expected = module_of(key), trial.baseline.expected[key]
-        found = copies(held, key.replace(f"{module}@", f"{renamed(module, renames)}@", 1))
-        if isinstance(expected, Expected) and all(isinstance(copy.value, torch.Tensor) for copy in found):
+    for key, expected in trial.runner.expected.trace.items():
+        module = module_of(key)
+        found = replicas_of(observed, "trace", key.replace(f"{module}@", f"{renamed(module, renames)}@", 1))
+        if isinstance(expected, Expected) and all(isinstance(replica.value, torch.Tensor) for replica in found):
             events[key] = _pairs(key, found, expected, inner=bool(module))
-    widen_budgets([pair for pairs in events.values() for pair in pairs], trial.baseline)
+    widen_budgets([pair for pairs in events.values() for pair in pairs], trial.runner.oracle)
     events = {key: pairs for key, pairs in events.items() if pairs}
     return events if any(module_of(key) for key in events) else {}
 
 
-def _pairs(key: str, found: list[Copy], expected: Expected, inner: bool) -> list[Pair]:
+def _pairs(key: str, found: list[Replica], expected: Expected, inner: bool) -> list[Pair]:
     """Inside a hand-sharded model nothing declares how a tensor is laid out, so any layout that fits is accepted."""
-    values, truth = [as_real(copy.value).double() for copy in found], expected.truth
+    values, truth = [as_real(replica.value).double() for replica in found], expected.truth
 
-    def pair(copy: Copy, against: Expected = expected) -> Pair:
-        return Pair("where", key, copy, against, dtypes=(copy.dtype or copy.value.dtype,))
+    def pair(replica: Replica, against: Expected = expected) -> Pair:
+        return Pair("where", key, replica, against, dtypes=(replica.dtype or replica.value.dtype,))
 
-    if all(copy.value.shape == expected.real.shape for copy in found):
-        pairs = [pair(copy) for copy in found]
+    if all(replica.value.shape == expected.real.shape for replica in found):
+        pairs = [pair(replica) for replica in found]
         if inner and len(found) > 1 and not expected.real.is_complex():
-            summed = pair(Copy(torch.stack(values).sum(0)))
+            summed = pair(Replica(torch.stack(values).sum(0)))
             if summed.error.rms < min(each.error.rms for each in pairs):
                 return [summed]
         return pairs
@@ -94,11 +94,11 @@ def _pairs(key: str, found: list[Copy], expected: Expected, inner: bool) -> list
         # Shards in an unknown order: each value goes to the place of the truth's value of the same rank.
         ordered = torch.cat([value.flatten() for value in values]).sort().values
         placed = torch.empty_like(ordered).index_copy_(0, truth.flatten().argsort(), ordered).view(truth.shape)
-        return [] if expected.real.is_complex() else [pair(Copy(placed))]
+        return [] if expected.real.is_complex() else [pair(Replica(placed))]
     return []
 
 
-def _finding(reference: Subject, key: str, pair: Pair, matched: str | None) -> Finding:
+def _finding(reference: Model, key: str, pair: Pair, matched: str | None) -> Finding:
     module = module_of(key)
     kind = type(reference.modules.get(module, reference.target)).__name__
     name = f"{module} ({kind})" if module else f"the top-level module ({kind})"

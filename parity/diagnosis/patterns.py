@@ -1,15 +1,14 @@
 """Shapes that an error can have. One is named only if it accounts for the whole error, on enough elements."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Sequence
 
 import torch
 
-from parity.comparisons.expected import Expected, as_real, size_of
-from parity.observations.observation import Copy
+from parity.execution.observation import Replica
+from parity.reference.expected import Expected
+from parity.reference.norms import as_real, size_of
 from parity.results.model import Finding
 from parity.results.text import listing, ranks_text
 
@@ -19,15 +18,15 @@ _FEWEST = 4
 
 
 class Mismatch:
-    """A copy of the candidate's tensor whose values are wrong. Findings say "it" for the tensor."""
+    """A replica of the candidate's tensor whose values are wrong. Findings say "it" for the tensor."""
 
-    def __init__(self, copy: Copy, expected: Expected, others: Sequence[Copy], world_size: int) -> None:
-        if isinstance(copy.value, float):
-            copy = Copy(torch.tensor(copy.value, dtype=torch.float64), copy.ranks)
-        self.copy, self.expected, self.others, self.world_size = copy, expected, others, world_size
+    def __init__(self, replica: Replica, expected: Expected, others: Sequence[Replica], world_size: int) -> None:
+        if isinstance(replica.value, float):
+            replica = Replica(torch.tensor(replica.value, dtype=torch.float64), replica.ranks)
+        self.replica, self.expected, self.others, self.world_size = replica, expected, others, world_size
         self.allowed = expected.allowed()
-        self.gaps = expected.gaps(copy.value)
-        self.truth = expected.gaps(torch.zeros_like(copy.value)).neg()
+        self.gaps = expected.gaps(replica.value)
+        self.truth = expected.gaps(torch.zeros_like(replica.value)).neg()
         self.actual = self.truth + self.gaps
         self.error = size_of(self.gaps)
 
@@ -48,7 +47,7 @@ class Mismatch:
         return left / (self.allowed * slack) <= 1 and left.rms <= _LEFT_OVER * self.error.rms
 
     def _zeros(self) -> Finding | None:
-        return None if as_real(self.copy.value).any() else Finding("zeros", "all zeros")
+        return None if as_real(self.replica.value).any() else Finding("zeros", "all zeros")
 
     def _scaled(self) -> Finding | None:
         if not self.truth.any():
@@ -70,7 +69,7 @@ class Mismatch:
         return None
 
     def _unsummed(self) -> Finding | None:
-        parts = [as_real(copy.value).double() for copy in self.others if isinstance(copy.value, torch.Tensor)]
+        parts = [as_real(replica.value).double() for replica in self.others if isinstance(replica.value, torch.Tensor)]
         if len(parts) > 1 and self._explains(self.expected.gaps(torch.stack(parts).sum(0))):
             return Finding(
                 "partial",
@@ -117,9 +116,9 @@ class Mismatch:
         return size_of(good) / self.allowed <= 1 and size_of(bad).rms > 5 * max(size_of(good).rms, self.allowed.rms / 2)
 
     def _one_shard(self) -> Finding | None:
-        for rank, piece in zip(self.copy.ranks, self.copy.pieces, strict=False):
-            if len(piece.positions) == 1 and piece.share is None:
-                ((dim, positions),) = piece.positions.items()
+        for rank, shard in zip(self.replica.ranks, self.replica.shards, strict=False):
+            if len(shard.positions) == 1 and shard.share is None:
+                ((dim, positions),) = shard.positions.items()
                 if self._only(dim, torch.isin(torch.arange(self.gaps.shape[dim]), positions)):
                     return Finding("confined", f"wrong only in the shard of {ranks_text([rank])}")
         return None

@@ -1,17 +1,16 @@
 """The numbers behind a failure's pictures, pooled by their maximum: they stay small, and one bad value shows."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import torch
 
-from parity.comparisons.expected import Expected, ExpectedExactly, as_real, size_of
-from parity.comparisons.judge import Pair
+from parity.compare.pair import Pair
 from parity.diagnosis.locate import Divergence
 from parity.dtypes import name_of
+from parity.reference.expected import Expected, ExpectedExactly
+from parity.reference.norms import as_real, size_of
 from parity.results.model import OFF_SCALE, Comparison, Failure, HeatMap, Profile
 from parity.running.trial import Trial
 
@@ -25,7 +24,7 @@ def closest_calls(trial: Trial) -> list[Comparison]:
     """The tensors that were right on every rank, each at its worst."""
     wrong = {(comparison.check, comparison.tensor) for comparison in trial.mismatches}
     held: dict[tuple[str, str], Comparison] = {}
-    for comparison in sorted(trial.comparisons, key=lambda comparison: -(comparison.usage or 0)):
+    for comparison in sorted(trial.verdict.comparisons, key=lambda comparison: -(comparison.usage or 0)):
         key = comparison.check, comparison.tensor
         # The checks of a candidate against itself ask for equal bits, so they have no budget to show.
         if key not in wrong and comparison.usage is not None and comparison.allowed != 0:
@@ -105,7 +104,7 @@ def _heat_map(pair: Pair, shares: torch.Tensor, example: dict[str, int]) -> Heat
     pooled = torch.nn.functional.max_pool2d(plane[None], block, ceil_mode=True)[0]
     return HeatMap(
         tensor=pair.path,
-        ranks=list(pair.copy.ranks),
+        ranks=list(pair.replica.ranks),
         example=example,
         shape=list(shares.shape),
         block=block,
@@ -115,16 +114,16 @@ def _heat_map(pair: Pair, shares: torch.Tensor, example: dict[str, int]) -> Heat
 
 def _by_rank(trial: Trial, shown: Pair) -> Iterator[tuple[int, float]]:
     """A rank answers for its own copy or shard. The error of a sum over ranks belongs to none of them."""
-    for pair in trial.pairs:
+    for pair in trial.verdict.pairs:
         if (pair.check, pair.path) != (shown.check, shown.path):
             continue
-        if not pair.copy.pieces or (pair.structure and pair.structure[0] != "nonfinite"):
-            yield from ((rank, _usage(pair)) for rank in pair.copy.ranks)
-        elif all(piece.share is None for piece in pair.copy.pieces):
+        if not pair.replica.shards or (pair.structure and pair.structure[0] != "nonfinite"):
+            yield from ((rank, _usage(pair)) for rank in pair.replica.ranks)
+        elif all(shard.share is None for shard in pair.replica.shards):
             shares = _shares(pair)
-            for rank, piece in zip(pair.copy.ranks, pair.copy.pieces, strict=True):
-                if (own := _shard(shares, piece.positions)).numel():
-                    yield rank, max(float(own.max()), _rms_share(pair, piece.positions))
+            for rank, shard in zip(pair.replica.ranks, pair.replica.shards, strict=True):
+                if (own := _shard(shares, shard.positions)).numel():
+                    yield rank, max(float(own.max()), _rms_share(pair, shard.positions))
 
 
 def _shard(whole: torch.Tensor, positions: Mapping[int, torch.Tensor]) -> torch.Tensor:
@@ -144,7 +143,7 @@ def _add_profile(failure: Failure, trial: Trial, kind: str, usages: Mapping[str,
     for start in range(0, len(names), pooled):
         group = names[start : start + pooled]
         points[next((name for name in group if usages[name] > 1), group[0])] = _short(max(usages[n] for n in group))
-    example, dtype = _sizes(failure, trial), name_of(trial.dtype)
+    example, dtype = _sizes(failure, trial), name_of(trial.runner.dtype)
     failure.profiles.append(
         Profile(kind=kind, tensor=tensor, example=example, dtype=dtype, points=points, pooled=pooled)
     )

@@ -1,19 +1,22 @@
 """Questions about a failure that take another run to answer."""
 
-from __future__ import annotations
-
 from dataclasses import replace
+from typing import Any
 
 import torch
 
-from parity.comparisons.expected import Expected, as_real
-from parity.comparisons.judge import Pair
+from parity.compare.pair import Pair
 from parity.dtypes import name_of
+from parity.examples.seeds import generator
+from parity.reference.expected import Expected
+from parity.reference.norms import as_real
 from parity.results.model import Finding
 from parity.results.text import listing
+from parity.running.checks import CHECKS
+from parity.running.runner import Runner
 from parity.running.trial import Trial
 from parity.suite.budgets import Noise
-from parity.values.seeds import generator
+from parity.suite.case import PASSES
 
 _NUDGE = 0.01
 _FEWEST = 16
@@ -23,19 +26,21 @@ def wrong_values(trial: Trial) -> list[Pair]:
     return [pair for pair in trial.failing_pairs() if pair.structure is None and isinstance(pair.expected, Expected)]
 
 
-def _twin(pair: Pair, other: Trial) -> Pair | None:
-    same = (p for p in other.pairs if (p.check, p.path, p.copy.ranks) == (pair.check, pair.path, pair.copy.ranks))
-    return next((p for p in same if p.structure is None), None)
+def _rerun(runner: Runner, **changes: Any) -> dict[tuple[str, tuple[int, ...]], Pair]:
+    """The outputs and gradients of another run of the candidate, by path and ranks. They are not judged."""
+    observed = runner.observe(checks=(checks := tuple(c for c in runner.job.checks if c in PASSES)), **changes)
+    pairs = [item for name in checks for item in CHECKS[name](runner, observed) if isinstance(item, Pair)]
+    return {(pair.path, pair.replica.ranks): pair for pair in pairs if pair.structure is None}
 
 
 def unrepeatable_candidate(trial: Trial) -> Finding | None:
     # Other random streams would show nothing amiss where the reference draws from them too.
-    again = trial.again(attempt=0 if trial.baseline.random else 1)
+    again = _rerun(trial.runner, attempt=0 if trial.runner.oracle.random else 1)
     moved = [
         pair.path
         for pair in wrong_values(trial)
-        if (twin := _twin(pair, again))
-        and pair.expected.error_of(twin.actual, as_real(pair.actual).double()) / pair.expected.allowed() > 1
+        if (other := again.get((pair.path, pair.replica.ranks)))
+        and pair.expected.error_of(other.actual, as_real(pair.actual).double()) / pair.expected.allowed() > 1
     ]
     if not moved:
         return None
@@ -57,8 +62,10 @@ def lower_precision(trial: Trial) -> Finding | None:
         pair.error.rms > 0.3 * pair.expected.size.rms > pair.expected.allowed().rms for pair in pairs
     ):
         return None
-    coarser = [torch.float32] * (trial.dtype == torch.float64) + [torch.float16, torch.bfloat16]
-    seen = [dtype for dtype in coarser if any(dtype in o.dtypes for o in trial.observe(probe=True, output_grads={}))]
+    coarser = [torch.float32] * (trial.runner.dtype == torch.float64) + [torch.float16, torch.bfloat16]
+    seen = [
+        dtype for dtype in coarser if any(dtype in o.dtypes for o in trial.runner.observe(probe=True, output_grads={}))
+    ]
     if not pairs or not (seen or _is_rounding(trial, pairs)):
         return None
     for dtype in seen or coarser:
@@ -67,7 +74,7 @@ def lower_precision(trial: Trial) -> Finding | None:
             name = "float16 or TF32" if dtype == torch.float16 and not seen else name_of(dtype)
             return Finding(
                 "lower_precision",
-                f"The candidate is right to {name} accuracy, where {name_of(trial.dtype)} was asked. If that is "
+                f"The candidate is right to {name} accuracy, where {name_of(trial.runner.dtype)} was asked. If that is "
                 "intended (autocast, TF32), declare it with noise=parity.Noise(...).",
             )
     return None
@@ -82,11 +89,11 @@ def _is_rounding(trial: Trial, pairs: list[Pair]) -> bool:
 
     first = {id(tensor): name for name, tensor in trial.job.weights.items()}
     weights = {name: nudged(first[id(tensor)], tensor) for name, tensor in trial.job.weights.items()}
-    nearby = trial.variant(inputs=trial.job.inputs.map(nudged), weights=weights).again()
+    nearby = _rerun(trial.variant(inputs=trial.job.inputs.map(nudged), weights=weights).runner)
     pair = max(pairs, key=lambda pair: (pair.check == "forward", pair.actual.numel()))
-    twin = _twin(pair, nearby)
-    if twin is None or pair.actual.numel() < _FEWEST:
+    other = nearby.get((pair.path, pair.replica.ranks))
+    if other is None or pair.actual.numel() < _FEWEST:
         return False
-    here, there = (p.expected.gaps(p.actual).flatten() for p in (pair, twin))
+    here, there = (p.expected.gaps(p.actual).flatten() for p in (pair, other))
     alike_in_size = 0.3 < float(here.norm() / there.norm()) < 3
     return alike_in_size and float(here @ there) < 0.7 * float(here.norm() * there.norm())

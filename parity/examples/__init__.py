@@ -1,1 +1,1 @@
-"""Choosing what to run: sizes and a seed. Only `search` knows Hypothesis."""
+"""Sizes, a seed, and the weights and inputs that follow from them. Only `search` knows Hypothesis."""

@@ -1,7 +1,5 @@
 """One point in a suite's space of shapes."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Look for the smallest example that fails, with Hypothesis."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import random

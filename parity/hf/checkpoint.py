@@ -1,7 +1,5 @@
 """A causal LM that a user has named: its config, its weights and its tokenizer, or a clear word on why not."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import inspect
@@ -121,7 +119,7 @@ class Checkpoint:
         return ids if len(set(ids)) > 2 and max(ids) < self.vocab else None
 
     def _has_tokenizer(self) -> bool:
-        # Given none of a tokenizer's files, transformers may make an empty one, or ask for a converter.
+        # Prebuilt none of a tokenizer's files, transformers may make an empty one, or ask for a converter.
         if (folder := Path(self.name)).is_dir():
             return any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES)
         for offline in (True, False):

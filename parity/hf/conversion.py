@@ -1,7 +1,5 @@
 """How a converted checkpoint's weights differ from those of the original."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any

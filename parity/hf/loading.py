@@ -1,7 +1,5 @@
 """`from_pretrained`, for factories that run many times and on machines with no network."""
 
-from __future__ import annotations
-
 import contextlib
 import warnings
 from collections.abc import Iterator

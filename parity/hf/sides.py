@@ -1,7 +1,5 @@
 """The factories, inputs and call of a case that compares two ways of running a causal LM."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
@@ -10,9 +8,9 @@ from typing import Any
 import torch
 
 from parity.errors import InvalidArgument
+from parity.examples.seeds import generator
 from parity.hf.checkpoint import EAGER, Checkpoint, reloaded
 from parity.results.text import listing
-from parity.values.seeds import generator
 
 _TEXT = (
     "A cat sat on a mat, and it stayed there until the sun had crossed the kitchen floor and climbed the far wall. "

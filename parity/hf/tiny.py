@@ -1,7 +1,5 @@
 """The smallest config that is still a model's architecture, found by proposing sizes and trying them."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """The pytest plugin. It imports neither torch nor Hypothesis until it meets a suite."""
 
-from __future__ import annotations
-
 import sys
 from pathlib import Path
 
@@ -34,7 +32,7 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Col
 
 
 def pytest_pycollect_makeitem(collector: pytest.Collector, name: str, obj: object) -> pytest.Collector | None:
-    suites = sys.modules.get("parity.suite.suite")
+    suites = sys.modules.get("parity.engine.suite")
     if suites is None or not issubclass(type(obj), suites.Suite):
         return None
     from parity.plugin.items import SuiteCollector

@@ -1,7 +1,5 @@
 """Replay bundles under xdist, whose workers may share no disk with the process that writes the report."""
 
-from __future__ import annotations
-
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path

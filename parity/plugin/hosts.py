@@ -1,7 +1,5 @@
 """pytest under torchrun: the first host runs the items, and the others lend it workers."""
 
-from __future__ import annotations
-
 import dataclasses
 import zlib
 from collections.abc import Iterator
@@ -45,11 +43,11 @@ class Hosts:
 
 def _parts(item: SuiteItem) -> Iterator[tuple[str, Any]]:
     """What the user wrote: the case, the values of the grid, and the backend's hooks."""
-    case = item.experiment.case
+    case = item.item.case
     yield "case", case
     yield from ((f"case.{field.name}", getattr(case, field.name)) for field in dataclasses.fields(case))
-    yield from ((f"grid.{name}", value) for name, value in item.experiment.point.items())
-    yield from _hooks("backend", item.experiment.backend)
+    yield from ((f"grid.{name}", value) for name, value in item.item.point.items())
+    yield from _hooks("backend", item.item.backend)
 
 
 def _hooks(path: str, backend: Backend) -> Iterator[tuple[str, Any]]:

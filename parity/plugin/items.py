@@ -1,8 +1,7 @@
-"""Suites as pytest collectors, and experiments as pytest items."""
+"""Suites as pytest collectors, and their items as pytest items."""
 
 from __future__ import annotations
 
-import itertools
 import os
 import shlex
 from collections import Counter
@@ -15,16 +14,15 @@ import pytest
 import torch
 
 from parity.dtypes import name_of
-from parity.errors import InvalidArgument, ParityError, ParityFailure
+from parity.engine.item import Item, Settings
+from parity.engine.suite import Suite
+from parity.errors import InvalidArgument, ParityError
 from parity.plugin import bundles
 from parity.plugin.options import FOR_WORKERS, OPTIONS
 from parity.plugin.session import NEXT_ITEM, RESULT
-from parity.recipes.experiment import ModelExperiment
-from parity.recipes.models import ModelCase
 from parity.recipes.toml import load_suites
-from parity.reference.sharing import SharedBaselines
-from parity.running.experiment import Experiment, Settings, option_text
-from parity.suite.suite import Suite
+from parity.reference.cache import OracleCache
+from parity.results.model import ParityFailure
 
 
 class TomlFile(pytest.File):
@@ -43,37 +41,25 @@ class SuiteCollector(pytest.Collector):
         self.suites = suites
 
     def collect(self) -> Iterator[SuiteItem]:
-        names = Counter[tuple[str, str]]()
+        seen = Counter[str]()
         for suite in self.suites:
-            yield from self._items(suite, names)
-
-    def _items(self, suite: Suite, names: Counter[tuple[str, str]]) -> Iterator[SuiteItem]:
-        # The backends come last, so that those which share the reference's runs follow each other.
-        for case, dtype, point in itertools.product(suite.cases, suite.dtypes, suite.grid_points()):
-            shared = SharedBaselines()
-            values = [f"{name}={option_text(value)}" for name, value in point.items()]
-            title = case.name.replace("[", "(").replace("]", ")")
-            for backend in suite.backends:
-                options = "-".join([backend.label, name_of(dtype), *values])
-                names[title, options] += 1
-                number = f"-{names[title, options]}" * (names[title, options] > 1)
-                name = f"{title}[{options}{number}]".replace("::", ":")
-                kind = ModelExperiment if isinstance(case, ModelCase) else Experiment
-                experiment = kind(f"{self.nodeid}::{name}", self.name, case, backend, dtype, point)
-                # Only an id that is given whole is split at its bracket, as those in the cache of --lf are.
-                yield SuiteItem.from_parent(
-                    self, name=name, nodeid=experiment.id, suite=suite, experiment=experiment, shared=shared
-                )
+            # The items of a group follow each other, so that they can share the reference's runs.
+            for group in suite.items(self.nodeid, self.name, seen):
+                shared = OracleCache()
+                for item in group:
+                    # Only an id that is given whole is split at its bracket, as those in the cache of --lf are.
+                    name = item.id.removeprefix(f"{self.nodeid}::")
+                    yield SuiteItem.from_parent(self, name=name, nodeid=item.id, suite=suite, item=item, shared=shared)
 
 
 class SuiteItem(pytest.Item):
-    def __init__(self, *, suite: Suite, experiment: Experiment, shared: SharedBaselines, **kwargs: Any) -> None:
+    def __init__(self, *, suite: Suite, item: Item, shared: OracleCache, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.suite, self.experiment, self.shared = suite, experiment, shared
+        self.suite, self.item, self.shared = suite, item, shared
         self._told = getattr(self.config, "workerinput", {}).get(FOR_WORKERS, {})
-        self.stash[RESULT] = experiment.blank_result()
-        self.add_marker(pytest.mark.parity(backend=experiment.backend.name, dtype=name_of(experiment.dtype)))
-        for mark in experiment.case.marks:
+        self.stash[RESULT] = item.blank_result()
+        self.add_marker(pytest.mark.parity(backend=item.backend.name, dtype=name_of(item.dtype)))
+        for mark in item.case.marks:
             self.add_marker(mark)
 
     def runtest(self) -> None:
@@ -82,7 +68,7 @@ class SuiteItem(pytest.Item):
         torch.set_num_threads(max(1, threads // self._told.get("neighbours", 1)))
         self.shared.keeping = self._is_followed()
         try:
-            result = self.stash[RESULT] = self.experiment.run_suite(self.suite, self._settings())
+            result = self.stash[RESULT] = self.suite.run(self.item, self._settings())
         finally:
             torch.set_num_threads(threads)
         if result.status == "skipped":
@@ -130,4 +116,4 @@ class SuiteItem(pytest.Item):
         return super().repr_failure(excinfo, style)
 
     def reportinfo(self) -> tuple[Path, int, str]:
-        return self.path, 0, f"{self.experiment.suite_name}::{self.name}"
+        return self.path, 0, f"{self.item.suite_name}::{self.name}"

@@ -1,11 +1,8 @@
 """Command-line options and their ini twins."""
 
-from __future__ import annotations
-
 import contextlib
+import functools
 import os
-import random
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +10,7 @@ from typing import Any, Literal
 
 import pytest
 
-from parity import limits
+from parity import limits, readers
 from parity.dtypes import canonical_name
 from parity.plugin import bundles
 
@@ -31,7 +28,6 @@ class Options:
     seed: int = 0
     timeout: float = 120.0
     replay: dict[str, int] | Path | None = None
-    limit: tuple[str, ...] = ()
     torchrun: bool = False
 
 
@@ -45,7 +41,7 @@ _HELP = {
     "require": ("BACKEND", "fail if an item of this backend is skipped or xfails with no verdict, or if none runs"),
     "examples": ("N", "examples to draw per item, beside the pinned ones (default: the suite's, or 20)"),
     "seed": ("SEED", "a whole number, or 'random' (default: 0)"),
-    "timeout": ("SECONDS", "the limit for each step of a candidate (default: 120)"),
+    "timeout": ("SECONDS", "the limit for each phase of a candidate (default: 120)"),
     "replay": ("EXAMPLE", "run only this example: a replay bundle's path, or sizes as in batch=1,seq=3,seed=7"),
     "limit": ("NAME=N", "change the limit on elements, depth, ranks or memory, as in ranks=128 or memory=200GiB"),
 }
@@ -84,23 +80,8 @@ class _Ini:
         raise pytest.UsageError(f"parity_{name} in {self._config.inipath} must be {due}.")
 
 
-def _count(text: str) -> int:
-    if not text.isdigit():
-        raise ValueError("Give a whole number, 0 or more.")
-    return int(text)
-
-
-def _seconds(text: str) -> float:
-    if not re.fullmatch(r"\d+\.?\d*|\.\d+", text) or not 0 < float(text) < 1e6:
-        raise ValueError("Give a number of seconds, above 0 and below a million.")
-    return float(text)
-
-
-def _words(text: str) -> tuple[str, ...]:
-    return tuple(text.replace(",", " ").split())
-
-
-def _folder(path: Path) -> Path:
+def _folder(base: Path, text: str) -> Path:
+    path = base / Path(text).expanduser()
     if blocker := next((part for part in (path, *path.parents) if part.exists() and not part.is_dir()), None):
         raise ValueError(f"{blocker} is a file. Give a folder.")
     return path
@@ -118,21 +99,22 @@ def read_options(config: pytest.Config) -> Options:
         # As with pytest's own options, a path in the ini file is relative to that file's project.
         base = config.rootpath if given is None else config.invocation_params.dir
         text = ",".join(given) if isinstance(given, list) else given or ini.text(name)
-        readers: dict[str, Callable[[str], Any]] = {
-            "report": lambda text, base=base: _folder(base / Path(text).expanduser()),  # type: ignore[misc]
-            "dtype": lambda text: tuple(map(canonical_name, _words(text))),
-            "examples": _count,
-            "seed": lambda text: random.SystemRandom().randrange(10**6) if text == "random" else _count(text),
-            "timeout": _seconds,
-            "limit": lambda text: _set_limits(text, config),
-            "replay": lambda text, base=base: _replay(text, base),  # type: ignore[misc]
+        read: dict[str, Callable[[str], Any]] = {
+            "report": functools.partial(_folder, base),
+            "dtype": readers.several(canonical_name),
+            "examples": readers.count,
+            "seed": readers.seed,
+            "timeout": readers.seconds,
+            "limit": functools.partial(_set_limits, config),
+            "replay": functools.partial(_replay, base),
         }
         try:
-            if text:
-                values[name] = readers.get(name, _words)(text.strip())
+            if text.strip(", "):
+                values[name] = read.get(name, readers.several(str))(text.strip())
         except ValueError as error:
             source = f"parity_{name} in the ini file" if given is None else f"--parity-{name}"
             raise pytest.UsageError(f"{source} is {text!r}. {error}") from None
+    values.pop("limit", None)
     if told:
         values["seed"] = told["seed"]
     try:
@@ -142,13 +124,12 @@ def read_options(config: pytest.Config) -> Options:
     return Options(**values, torchrun=_under_torchrun(config))
 
 
-def _set_limits(text: str, config: pytest.Config) -> tuple[str, ...]:
+def _set_limits(config: pytest.Config, text: str) -> None:
     """Through the environment they reach `parity.check` and the workers too."""
     limits.parse(text)
     patch = pytest.MonkeyPatch()
     config.add_cleanup(patch.undo)
     patch.setenv(limits.VARIABLE, f"{os.environ.get(limits.VARIABLE, '')} {text}")
-    return _words(text)
 
 
 def _under_torchrun(config: pytest.Config) -> bool:
@@ -165,13 +146,13 @@ def _under_torchrun(config: pytest.Config) -> bool:
     return asked
 
 
-def _replay(text: str, base: Path) -> dict[str, int] | Path:
-    if re.fullmatch(r"\w+=\d+([ ,]+\w+=\d+)*", text):
-        return {name: int(value) for name, value in re.findall(r"(\w+)=(\d+)", text)}
+def _replay(base: Path, text: str) -> dict[str, int] | Path:
+    if isinstance(example := readers.example(text), dict):
+        return example
     from parity import ReplayError, load_replay
 
     try:
-        load_replay(base / text)
+        load_replay(base / example)
     except ReplayError as error:
         raise ValueError(str(error)) from None
-    return base / text
+    return base / example

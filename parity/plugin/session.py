@@ -13,10 +13,10 @@ import pytest
 
 from parity.errors import suggest
 from parity.plugin import bundles
-from parity.plugin.checkpoints import Checkpoints
 from parity.plugin.options import FOR_WORKERS, OPTIONS
 
 if TYPE_CHECKING:
+    from parity.reports.autosave import Autosave
     from parity.results.model import Result
 
 RESULT: pytest.StashKey[Result] = pytest.StashKey()
@@ -76,7 +76,8 @@ class Reporter:
         self._problems: list[str] = []
         self._page: str | None = None
         self._all_reached = True
-        self._checkpoints = Checkpoints(lambda: self._write(complete=False))
+        self._running: set[str] = set()
+        self._autosave: Autosave | None = None
         # Of the processes that xdist or torchrun starts, only one reports.
         self._leads = not hasattr(config, "workerinput") and not (self._options.torchrun and os.environ["RANK"] != "0")
 
@@ -153,8 +154,17 @@ class Reporter:
             if bundle := vars(report).pop("parity_bundle", None):
                 self._save(result, *bundle)
             self._results[report.nodeid] = result
+            (self._running.add if report.when == "setup" and report.passed else self._running.discard)(report.nodeid)
             if self._options.report is not None:
-                self._checkpoints.changed()
+                self._save_so_far(self._options.report)
+
+    def _save_so_far(self, folder: Path) -> None:
+        from parity.reports.autosave import Autosave
+        from parity.reports.files import environment
+
+        self._autosave = self._autosave or Autosave(folder, environment(self._options.seed))
+        finished = [result for name, result in self._results.items() if name not in self._running]
+        self._autosave.save(finished, [self._results[name] for name in self._running])
 
     def _save(self, result: Result, name: str, files: bundles.Files) -> None:
         from parity.reports.files import write_bundle
@@ -165,16 +175,8 @@ class Reporter:
         except OSError as error:
             result.notes.append(f"No replay bundle could be saved in {folder}: {error}")
 
-    def _write(self, complete: bool) -> Path:
-        from parity.reports.files import environment, write_report
-
-        assert self._options.report is not None
-        results, facts = list(self._results.copy().values()), environment(self._options.seed)
-        return write_report(self._options.report, results, facts, complete=complete)
-
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         options, results = self._options, list(self._results.values())
-        self._checkpoints.close()
         if not self._leads or self._config.option.collectonly:
             return
         cut_short = (
@@ -185,8 +187,11 @@ class Reporter:
         if not cut_short:
             self._problems += self._unmet(results)
         if options.report is not None:
+            from parity.reports.files import environment, write_report
+
             try:
-                self._page = str(self._write(complete=self._all_reached and not cut_short))
+                complete = self._all_reached and not cut_short
+                self._page = str(write_report(options.report, results, environment(options.seed), complete=complete))
             except OSError as error:
                 self._problems.append(
                     f"The report could not be written to {options.report}: {error}. Free some space or choose another "

@@ -1,14 +1,12 @@
 """Backends by their entry points. Options reach them by the names of their constructors' parameters."""
 
-from __future__ import annotations
-
 import inspect
 from importlib import metadata
 from typing import Any
 
 from parity.errors import InvalidArgument
 from parity.hf.loading import headline
-from parity.recipes.elsewhere import Elsewhere
+from parity.recipes.interpreter import OtherInterpreter
 from parity.recipes.options import Placement
 from parity.running.backend import Backend
 from parity.running.local import Local
@@ -29,7 +27,7 @@ def backend_class(name: str) -> type[Backend]:
 def backends_of(placement: Placement, **wishes: Any) -> list[Backend]:
     """Each option goes to the backends that take it, and one that none takes is refused. `wishes` may go unheard."""
     kinds = [backend_class(name) for name in placement.backend]
-    kinds = [Elsewhere if kind is Local and placement.python else kind for kind in kinds]
+    kinds = [OtherInterpreter if kind is Local and placement.python else kind for kind in kinds]
     accepted = {kind: inspect.signature(kind).parameters for kind in kinds}
     given = {name: getattr(placement, name) for name in ("world_size", "device", "python") if getattr(placement, name)}
     for name, value in given.items():

@@ -1,7 +1,5 @@
 """A case in a TOML file that names its factories as `module:function`."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import importlib
@@ -11,14 +9,15 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from parity.engine.suite import Suite
 from parity.errors import InvalidArgument, suggest
 from parity.hf.loading import headline
+from parity.readers import count, one_of, several, switch, text
 from parity.recipes.backends import backends_of
-from parity.recipes.options import READERS, Placement, count, one_of, several, switch, text
+from parity.recipes.options import READERS, Placement
 from parity.suite import inputs
 from parity.suite.case import CHECK_NAMES, Case
 from parity.suite.dims import Dim
-from parity.suite.suite import Suite
 
 _SPECS: dict[str, Callable[..., inputs.Spec]] = {
     spec.__name__: spec for spec in (inputs.normal, inputs.uniform, inputs.token_ids, inputs.padding_mask)

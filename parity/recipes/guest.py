@@ -34,9 +34,9 @@ def versions(device: str) -> dict[str, str]:
 
 def load(described: dict[str, Any], dtype_name: str, seed: int) -> dict[str, str]:
     from parity.dtypes import resolve
+    from parity.examples.seeds import seeded
     from parity.hf.checkpoint import Checkpoint
     from parity.hf.sides import Candidate
-    from parity.values.seeds import seeded
 
     candidate = Candidate(Checkpoint(**described.pop("checkpoint")), **described)
     with seeded(seed):
@@ -49,14 +49,14 @@ def run(fields: dict[str, Any], inputs: dict[str, Any], device: str) -> dict[str
     import torch
 
     from parity.dtypes import name_of
+    from parity.execution.execution import Execution
+    from parity.execution.job import Job
+    from parity.execution.model import Model
     from parity.hf.sides import logits
-    from parity.observations.execution import Execution
-    from parity.observations.job import Job
-    from parity.observations.subject import Subject
     from parity.paths import Inputs
     from parity.suite.case import Case
 
-    case = Case("elsewhere", _loaded["candidate"], _loaded["candidate"], inputs, call=logits)
+    case = Case("guest", _loaded["candidate"], _loaded["candidate"], inputs, call=logits)
     job = Job(case=case, dtype=_loaded["dtype"], inputs=Inputs((), inputs), **fields)
-    observation = Execution(Subject(_loaded.pop("model")), job, device=torch.device(device)).run()
+    observation = Execution(Model(_loaded.pop("model")), job, device=torch.device(device)).run()
     return vars(observation) | {"dtypes": [name_of(dtype) for dtype in observation.dtypes]}

@@ -1,32 +1,31 @@
 """From a recipe to a suite of causal LMs."""
 
-from __future__ import annotations
-
+import functools
 import math
 from pathlib import Path
 
+from parity.engine.item import Item, Settings
+from parity.engine.suite import Suite
 from parity.errors import InvalidArgument
 from parity.hf.checkpoint import Checkpoint
 from parity.hf.loading import PRELOAD
 from parity.hf.sides import Candidate, Prompts, Reference, logits
 from parity.recipes.backends import backends_of
-from parity.recipes.elsewhere import Elsewhere
+from parity.recipes.interpreter import OtherInterpreter
+from parity.recipes.model_item import DefaultChecks, ModelCase, ModelItem
 from parity.recipes.options import MODEL_CHECKS, Recipe
+from parity.results.model import Result
 from parity.running.backend import Backend
 from parity.running.local import Local
 from parity.suite.case import STEPPING, Case
-from parity.suite.suite import Suite
 
 
-class ModelCase(Case):
-    """`ModelExperiment` looks closer at these before and after their run."""
+class ModelSuite(Suite):
+    _item_class = ModelItem
 
-    reference: Reference
-    candidate: Candidate
-
-
-class DefaultChecks(tuple[str, ...]):
-    """Checks that nobody asked for by name, so that one which a model cannot do is left out and is no error."""
+    def run(self, item: Item, settings: Settings) -> Result:
+        assert isinstance(item, ModelItem)
+        return item.run(functools.partial(super().run, item, settings))
 
 
 def model_suite(recipe: Recipe) -> Suite:
@@ -40,7 +39,7 @@ def model_suite(recipe: Recipe) -> Suite:
         _require_honoured(recipe, backend)
     parts = math.lcm(*(backend.sizes.get("world_size", 1) for backend in backends))
     seq = recipe.seq
-    return Suite(
+    return ModelSuite(
         [_case(recipe, model, parts) for model in recipe.model],
         dims={"batch": (1, 3), "seq": (1, seq), "padding": (0, seq - 1)},
         # Kernels take one path where there is a mask and another where there is none.
@@ -57,7 +56,7 @@ def _require_honoured(recipe: Recipe, backend: Backend) -> None:
             f"The backend {backend.name} needs a candidate that was written for it, so it cannot take a model by its "
             "name. Choose another, or write a suite."
         )
-    whole = isinstance(backend, Local | Elsewhere) or "mesh" in backend.offers or backend.crowds_tokens
+    whole = isinstance(backend, Local | OtherInterpreter) or "mesh" in backend.offers or backend.mixture_of_experts
     if recipe.compile and not whole:
         raise InvalidArgument(
             f"The backend {backend.name} cannot honour --compile, as it may take the model apart. Leave one out."

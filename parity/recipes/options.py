@@ -1,22 +1,16 @@
 """The options that `parity check` and TOML suites share, and how their values are read. This imports no torch."""
 
-from __future__ import annotations
-
 import json
-import re
-import unicodedata
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from importlib import metadata
-from typing import Any, TypeVar
+from typing import Any
 
 from parity.dtypes import canonical_name
-from parity.errors import InvalidArgument, suggest
-
-T = TypeVar("T")
+from parity.errors import InvalidArgument
+from parity.readers import count, one_of, several, switch, text
 
 MODEL_CHECKS = ("forward", "backward", "decode", "generate")
-_SWITCH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,49 +44,6 @@ class Recipe(Placement):
 
 def backend_names() -> list[str]:
     return sorted(metadata.entry_points(group="parity.backends").names)
-
-
-def text(value: object) -> str:
-    if not isinstance(value, str) or not value.strip():
-        raise InvalidArgument("Give some text, in quotes.")
-    return value.strip()
-
-
-def switch(value: object) -> bool:
-    if str(value).strip().lower() not in _SWITCH:
-        raise InvalidArgument("Give true or false.")
-    return _SWITCH[str(value).strip().lower()]
-
-
-def count(value: object, least: int = 0) -> int:
-    if not re.fullmatch(r"\d+(\.0+)?", str(value).strip(), re.ASCII) or int(float(str(value))) < least:
-        raise InvalidArgument(f"Give a whole number, {least} or more.")
-    return int(str(value).partition(".")[0])
-
-
-def one_of(what: str, known: Callable[[], Iterable[str]]) -> Callable[[object], str]:
-    def read(value: object) -> str:
-        name = unicodedata.normalize("NFKC", str(value)).strip().lower().replace("-", "_")
-        spellings = {other.lower().replace("-", "_"): other for other in known()}
-        if name not in spellings:
-            raise InvalidArgument(f"There is no {what} {value!r}. {suggest(name, known())}")
-        return spellings[name]
-
-    return read
-
-
-def several(read: Callable[[Any], T], split: bool = True) -> Callable[[object], tuple[T, ...]]:
-    """A reader of one value or a list. With `split`, commas and spaces separate values too."""
-
-    def read_all(given: object) -> tuple[T, ...]:
-        values = given if isinstance(given, list) else [given]
-        if split:
-            values = [w for v in values for w in (re.findall(r"[^\s,;]+", v) if isinstance(v, str) else [v])]
-        if not values:
-            raise InvalidArgument("That leaves nothing to check. Give one value or more.")
-        return tuple(dict.fromkeys(map(read, values)))
-
-    return read_all
 
 
 def _kernel(value: object) -> str:

@@ -1,7 +1,5 @@
 """`*.parity.toml` files as suites. docs/command-line.md describes the format."""
 
-from __future__ import annotations
-
 import codecs
 import dataclasses
 import re
@@ -10,11 +8,12 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from parity.engine.suite import Suite
 from parity.errors import InvalidArgument, suggest
+from parity.readers import count, text
 from parity.recipes import factories
 from parity.recipes.models import model_suite
-from parity.recipes.options import READERS, Recipe, count, text
-from parity.suite.suite import Suite
+from parity.recipes.options import READERS, Recipe
 
 VERSION = 1
 _MARKS = {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}

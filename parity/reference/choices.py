@@ -36,7 +36,7 @@ class Choice:
     rows: torch.Tensor
     options: int
     descending: bool
-    contest: Contest | None = None
+    ranked: Scores | None = None
     """The scores and their noise, where the candidate's choices were there to be judged."""
     dispute: tuple[int, Difference] | None = None
     """If the candidate plainly chose otherwise: the number of such rows, and the first."""
@@ -45,9 +45,9 @@ class Choice:
 @dataclass
 class _Offer:
     """One way to read a proposal as the result of an op: its `picks`, the op's `rows` with them, and where they are
-    `fair`. `contest` is the one that they were judged in."""
+    `fair`. `ranked` holds the scores that they were judged by."""
 
-    contest: Contest
+    ranked: Scores
     picks: torch.Tensor
     rows: torch.Tensor
     fair: torch.Tensor
@@ -74,43 +74,43 @@ class Choices:
     def rewind(self) -> None:
         self._position = 0
 
-    def settle(self, op: str, bound: dict[str, Any], own: torch.Tensor, lanes: list[torch.Tensor]) -> torch.Tensor:
-        """The indices that the op is to return. `own` are the real run's, and `lanes` those of its scores."""
+    def settle(self, op: str, bound: dict[str, Any], own: torch.Tensor, twins: list[torch.Tensor]) -> torch.Tensor:
+        """The indices that the op is to return. `own` are the real run's, and `twins` those of its scores."""
         if not (own.numel() and bound["self"].ndim):
             return own
         position, self._position = self._position, self._position + 1
         if position == len(self.made):
-            self.made.append(self._decide(op, bound, own.clone(), lanes))
+            self.made.append(self._decide(op, bound, own.clone(), twins))
         indices = self.made[position].indices
         return indices.clone() if indices.shape == own.shape else own
 
-    def _decide(self, op: str, bound: dict[str, Any], own: torch.Tensor, lanes: list[torch.Tensor]) -> Choice:
+    def _decide(self, op: str, bound: dict[str, Any], own: torch.Tensor, twins: list[torch.Tensor]) -> Choice:
         scores, dim = bound["self"], bound["dim"]
         options = scores.numel() if dim is None else scores.shape[dim]
         moved = dim is not None and own.ndim == scores.ndim
         mine = (own.movedim(dim, -1) if moved else own).reshape(scores.numel() // options, -1)
         descending = bound.get("largest", bound.get("descending", op.endswith("max")))
         choice = Choice(op, own, mine, options, descending)
-        if len(lanes) == 1:
+        if len(twins) == 1:
             return choice
 
         def as_rows(tensor: torch.Tensor) -> torch.Tensor:
             return (tensor if dim is None else tensor.movedim(dim, -1)).reshape(-1, options).double()
 
-        truth = as_rows(lanes[0])
-        errors = torch.stack([(as_rows(lane) - truth).abs() for lane in (scores, *lanes[1:])]).amax(0)
+        truth = as_rows(twins[0])
+        errors = torch.stack([(as_rows(twin) - truth).abs() for twin in (scores, *twins[1:])]).amax(0)
         noise = torch.maximum(errors, rounding_unit(scores.dtype) * truth.abs()).nan_to_num(0.0, 0.0, 0.0)
-        choice.contest = Contest(truth if descending else -truth, noise, mine, bound.get("sorted", True))
+        choice.ranked = Scores(truth if descending else -truth, noise, mine, bound.get("sorted", True))
         proposals = [p.movedim(dim, -1) if moved and p.shape == own.shape else p for p in self.proposals]
-        rows = choice.rows = self._follow(choice, choice.contest, [proposal.to(own.device) for proposal in proposals])
+        rows = choice.rows = self._follow(choice, choice.ranked, [proposal.to(own.device) for proposal in proposals])
         choice.indices = (
             rows.view(own.movedim(dim, -1).shape).movedim(-1, dim).contiguous() if moved else rows.view(own.shape)
         )
         return choice
 
-    def _follow(self, choice: Choice, contest: Contest, proposals: list[torch.Tensor]) -> torch.Tensor:
+    def _follow(self, choice: Choice, ranked: Scores, proposals: list[torch.Tensor]) -> torch.Tensor:
         """The reference's own rows, but those of the best-fitting proposal where they are as good."""
-        mine = contest.mine
+        mine = ranked.mine
         shaped = {
             number: proposal.reshape(len(mine), -1).long()
             for number, proposal in enumerate(proposals)
@@ -125,40 +125,40 @@ class Choices:
             fair = int(offer.fair.sum()) * (1 if choice.op == "sort" else covered)
             return fair, 2 * int(self._untaken[number].sum()) >= int((offer.picks[:, 0] >= 0).sum()), covered, -given
 
-        offers = ((number, offer) for number, theirs in shaped.items() for offer in _offers(choice, contest, theirs))
+        offers = ((number, offer) for number, theirs in shaped.items() for offer in _offers(choice, ranked, theirs))
         number, best = max(offers, key=fit, default=(0, None))
         if best is None:
-            self.unseen_ties += contest.near_ties()
+            self.unseen_ties += ranked.near_ties()
             return mine
-        taken = torch.zeros_like(contest.scores, dtype=torch.bool).scatter_(1, best.picks.clamp(min=0), True)
+        taken = torch.zeros_like(ranked.scores, dtype=torch.bool).scatter_(1, best.picks.clamp(min=0), True)
         theirs = shaped[number]
         self._untaken[number] &= ((theirs >= 0) & ~taken.gather(1, theirs.clamp(min=0))).flatten().cpu()
         wrong = (~best.fair & (best.picks >= 0).all(1)).nonzero()[:, 0]
         if len(wrong) > int(best.fair.sum()) + 1:
-            self.unseen_ties += contest.near_ties()
+            self.unseen_ties += ranked.near_ties()
         # A proposal of all the options may be in no order, and then leaves nothing to dispute.
         elif len(wrong) and theirs.shape[1] < choice.options:
-            choice.dispute = len(wrong), best.contest.difference(best.picks, int(wrong[0]))
+            choice.dispute = len(wrong), best.ranked.difference(best.picks, int(wrong[0]))
         rows = torch.where(best.fair[:, None], best.rows, mine)
         self.followed += int((differ_as_sets(rows, mine) if choice.op == "topk" else (rows != mine).any(1)).sum())
         return rows
 
 
-def _offers(choice: Choice, contest: Contest, theirs: torch.Tensor) -> Iterator[_Offer]:
+def _offers(choice: Choice, ranked: Scores, theirs: torch.Tensor) -> Iterator[_Offer]:
     """The candidate need not choose with the reference's op: either side may take a few from a sort, or one by one."""
-    width, given = contest.mine.shape[1], theirs.shape[1]
+    width, given = ranked.mine.shape[1], theirs.shape[1]
     if given == choice.options:
         for picks in (theirs[:, :width], theirs.flip(1)[:, :width]):
-            yield _Offer(contest, picks, *contest.judge(picks, in_order=choice.op == "sort"))
+            yield _Offer(ranked, picks, *ranked.judge(picks, in_order=choice.op == "sort"))
     elif given >= width:
-        picks = theirs if given == width else contest.best_of(theirs)
-        yield _Offer(contest, picks, *contest.judge(picks))
-    elif choice.op == "sort" or (choice.op == "topk" and contest.ordered):
+        picks = theirs if given == width else ranked.best_of(theirs)
+        yield _Offer(ranked, picks, *ranked.judge(picks))
+    elif choice.op == "sort" or (choice.op == "topk" and ranked.ordered):
         if choice.op == "sort" and not choice.descending:
-            rows, fair = (last := contest.reversed()).judge(theirs)
+            rows, fair = (last := ranked.reversed()).judge(theirs)
             yield _Offer(last, theirs, last.completed(rows).flip(1), fair)
-        rows, fair = contest.judge(theirs)
-        yield _Offer(contest, theirs, contest.completed(rows), fair)
+        rows, fair = ranked.judge(theirs)
+        yield _Offer(ranked, theirs, ranked.completed(rows), fair)
 
 
 def differ_as_sets(one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
@@ -166,16 +166,16 @@ def differ_as_sets(one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
 
 
 @dataclass
-class Contest:
-    """One op's choice, a row at a time: `scores` (larger is better), their `noise`, and the real run's indices."""
+class Scores:
+    """What one op chose from, by rows: the `scores` (larger is better), their `noise`, and the real run's picks."""
 
     scores: torch.Tensor
     noise: torch.Tensor
     mine: torch.Tensor
     ordered: bool
 
-    def reversed(self) -> Contest:
-        """The contest for the last places of a sort."""
+    def reversed(self) -> Scores:
+        """The same scores as seen from the last places of a sort."""
         return replace(self, scores=-self.scores, mine=self.mine.flip(1))
 
     def completed(self, first: torch.Tensor) -> torch.Tensor:
@@ -221,7 +221,7 @@ class Contest:
         return int(torch.le(*self._gaps(torch.cat([top[:, : width - 1], top[:, width:]], 1))).all(1).sum())
 
     def difference(self, theirs: torch.Tensor, row: int) -> Difference:
-        one = Contest(self.scores[row, None], self.noise[row, None], self.mine[row, None, : theirs.shape[1]], False)
+        one = Scores(self.scores[row, None], self.noise[row, None], self.mine[row, None, : theirs.shape[1]], False)
         picks = theirs[row, None].to(self.mine.device)
         gap, allowed = one._gaps(one._by_score(picks.clamp(0, self.scores.shape[1] - 1)))
         place = int((gap - allowed).where(gap > 0, -torch.inf).argmax())

@@ -1,7 +1,5 @@
 """The reference's choices, read as decisions that send each token to so many experts."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -30,7 +28,7 @@ class Decision:
     @cached_property
     def own(self) -> torch.Tensor:
         """The picks before the reference followed the candidate."""
-        return self._taken([choice.contest.mine if choice.contest else choice.rows for choice in self.choices])
+        return self._taken([choice.ranked.mine if choice.ranked else choice.rows for choice in self.choices])
 
     @property
     def options(self) -> int:
@@ -44,14 +42,14 @@ class Decision:
     def difference(self, experts: torch.Tensor, row: int) -> Difference | None:
         """How `experts` differ from the reference's own in this row, or None if the scores were not kept."""
         own, theirs = self.own[row].tolist(), experts[row].tolist()
-        choice = next((c for c in self.choices if c.contest and {*c.contest.mine[row].tolist()} - {*theirs}), None)
-        if (contest := (choice or self.choices[0]).contest) is None:
+        choice = next((c for c in self.choices if c.ranked and {*c.ranked.mine[row].tolist()} - {*theirs}), None)
+        if (ranked := (choice or self.choices[0]).ranked) is None:
             return None
         if len(self.choices) > 1:
             # The op whose pick they lack is asked about those that they have in its place.
             strays = [expert for expert in theirs if expert >= 0 and expert not in own] or theirs
-            experts = torch.tensor(strays[: contest.mine.shape[1]]).expand(len(experts), -1)
-        found = (contest.reversed() if self.last else contest).difference(experts, row)
+            experts = torch.tensor(strays[: ranked.mine.shape[1]]).expand(len(experts), -1)
+        found = (ranked.reversed() if self.last else ranked).difference(experts, row)
         return replace(found, reference=own, candidate=theirs)
 
 

@@ -1,7 +1,5 @@
 """What the shadow run needs to know about each ATen operator."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Sequence
@@ -9,6 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+
+from parity.torch_internals import schema_of
 
 
 def _names(text: str) -> frozenset[str]:
@@ -27,7 +27,7 @@ _EXACT = _names("""
     floor ceil trunc nan_to_num copysign complex conj_physical unsafe_split unsafe_chunk split_with_sizes_copy
 """)
 # These jump at some value of an operand, so that a rounding error there has an effect of order one.
-_STEPS = _names("""
+_JUMPS = _names("""
     threshold threshold_backward leaky_relu_backward hardtanh_backward hardswish_backward hardsigmoid_backward
     elu_backward _prelu_kernel_backward hardshrink hardshrink_backward softshrink_backward sign sgn round floor ceil
     trunc frac remainder fmod heaviside gt ge lt le
@@ -39,8 +39,8 @@ _ELEMENTWISE = _names("""
     log_sigmoid_backward glu glu_backward rsub _prelu_kernel native_dropout_backward _to_copy copy clone masked_fill
     binary_cross_entropy_backward
 """)
-# Beside the elementwise ones, these take the masks and indices of a jittered run in place of the real run's.
-_FOLLOW_LANE = _names("""
+# Beside the elementwise ones, these take a rounding sample's own masks and indices in place of the real run's.
+_FOLLOW_TWIN = _names("""
     sum max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d max_pool2d_with_indices_backward
     max_pool3d_with_indices_backward adaptive_max_pool2d_backward
 """)
@@ -63,10 +63,12 @@ class Op:
     passive: bool
     """It makes views, or its result does not depend on its operands' values."""
     exact: bool
-    step: bool
+    jumps: bool
     elementwise: bool
-    follows_lane: bool
+    follows_twin: bool
     bounded: bool
+    normalizes: bool
+    """It may be written as its scores less their logsumexp."""
     product: bool
     seeded: bool
 
@@ -75,27 +77,28 @@ class Op:
         defaults = {argument.name: argument.default_value for argument in self.arguments}
         return defaults | dict(zip(defaults, args, strict=False)) | kwargs
 
-    def draws(self, bound: dict[str, Any]) -> bool:
+    def is_random(self, bound: dict[str, Any]) -> bool:
         """Whether this call draws random numbers. Attention and recurrent kernels do only with dropout."""
         return self.seeded and bool(bound.get("dropout_p", bound.get("dropout", True)))
 
 
 @functools.cache
 def describe(func: Any) -> Op:
-    schema = func._schema
+    schema = schema_of(func)
     name = schema.name.partition("::")[2].removesuffix("_")
     aten = schema.name.startswith("aten::")
-    elementwise = torch.Tag.pointwise in func.tags or name in _ELEMENTWISE or name in _STEPS
+    elementwise = torch.Tag.pointwise in func.tags or name in _ELEMENTWISE or name in _JUMPS
     return Op(
         name=name if aten else schema.name,
         arguments=tuple(schema.arguments),
         written=tuple(a.name for a in schema.arguments if a.alias_info is not None and a.alias_info.is_write),
         passive=func.is_view or torch.Tag.inplace_view in func.tags or (aten and name in _VALUELESS),
         exact=aten and name in _EXACT and "reduce" not in schema.overload_name,
-        step=aten and name in _STEPS,
+        jumps=aten and name in _JUMPS,
         elementwise=elementwise,
-        follows_lane=elementwise or name in _FOLLOW_LANE,
+        follows_twin=elementwise or name in _FOLLOW_TWIN,
         bounded=aten and name in _BOUNDED,
+        normalizes=aten and name == "_log_softmax",
         product=name in _PRODUCTS or "convolution" in name,
         seeded=torch.Tag.nondeterministic_seeded in func.tags,
     )

@@ -4,8 +4,6 @@ A shape alone cannot tell: a pooled output may have as many features as the sequ
 once more with other values in the padding, and an axis is the sequence only if just its padded positions change.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 
 import torch

@@ -1,6 +1,4 @@
-"""One forward and backward pass of the reference, with its float64 lanes."""
-
-from __future__ import annotations
+"""One forward and backward pass of the reference, with its float64 twins."""
 
 import contextlib
 import dataclasses
@@ -11,52 +9,53 @@ from typing import Any
 
 import torch
 
-from parity.observations.execution import Execution
-from parity.observations.job import Job
-from parity.observations.observation import Observation
-from parity.observations.subject import Subject, is_large
+from parity.examples.inputs import incoming_gradient
+from parity.execution.execution import Execution
+from parity.execution.job import Job
+from parity.execution.model import Model, is_large
+from parity.execution.observation import Observation
 from parity.paths import grad_of
-from parity.reference.jitter import Jitter
+from parity.reference.rounding import RoundingSample
 from parity.reference.shadow import Shadow
 from parity.reference.wire import wired
 from parity.suite.budgets import Noise
-from parity.values.inputs import incoming_gradient
+from parity.torch_internals import without_dispatch_modes
 
 
 @dataclass
-class Seen:
-    """A value of the real run with its lanes."""
+class Twinned:
+    """A value of the real run with its twins."""
 
     real: Any
-    lanes: list[torch.Tensor]
+    twins: list[torch.Tensor]
 
 
-Reduce = Callable[[str, Seen], Any]
+Reduce = Callable[[str, Twinned], Any]
 
 
 class ReferenceRun(Execution):
     side = "reference"
 
-    def __init__(self, subject: Subject, job: Job, shadow: Shadow | None, noise: Noise) -> None:
-        super().__init__(subject, job)
+    def __init__(self, model: Model, job: Job, shadow: Shadow | None, noise: Noise) -> None:
+        super().__init__(model, job)
         self._shadow, self._noise = shadow, noise
         self._reduced: dict[str, Any] = {}
         self.reduced_too_early = False
         """A gradient came in several parts, as under reentrant checkpointing."""
         if shadow is not None:
-            self.spared = [weight for weight in subject.parameters.values() if is_large(weight)]
+            self.spared = [weight for weight in model.parameters.values() if is_large(weight)]
 
     def observe(self, tokens: Callable[[str, Any], torch.Tensor | None], reduce: Reduce | None = None) -> Observation:
         """Both passes. The incoming gradients are drawn between them, once the outputs' shapes are known.
 
-        A large weight's gradient is replaced by what `reduce` makes of it as soon as it is there, so that the lanes of
+        A large weight's gradient is replaced by what `reduce` makes of it as soon as it is there, so that the twins of
         only one are held at a time.
         """
         shadowed = self._shadow.sparing(self.spared) if self._shadow else contextlib.nullcontext()
         with self, torch.compiler.set_stance("force_eager"), shadowed:
             self.forward()
             if "backward" in self.job.checks and not self.job.output_grads:
-                with Shadow.paused():
+                with without_dispatch_modes():
                     grads = {
                         path: incoming_gradient(
                             output, path, self.job.seed, tokens(path, self.observation.outputs[path])
@@ -77,17 +76,17 @@ class ReferenceRun(Execution):
     def _reduce(self, reduce: Reduce, name: str, weight: torch.Tensor) -> None:
         self.reduced_too_early |= name in self._reduced
         if weight.grad is not None:
-            with Shadow.paused():
+            with without_dispatch_modes():
                 self._reduced[name] = reduce(grad_of(name), self._snapshot(weight.grad, copy=False))
             weight.grad = None
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         noise, call = self._noise, super()._call
-        if self._shadow is None or not self._shadow.jitters:
+        if self._shadow is None or not self._shadow.samples:
             return call(args, kwargs)
         if noise.weights:
             for weight in {id(p): p for p in self.subject.parameters.values() if p.ndim > 1}.values():
-                self._shadow.disturb(weight, Jitter.quantize)
+                self._shadow.disturb(weight, RoundingSample.quantize)
         device = next(
             iter([*self.subject.parameters.values(), *self.job.inputs.tensors().values(), torch.empty(0)])
         ).device
@@ -98,12 +97,14 @@ class ReferenceRun(Execution):
         shadow = self._shadow
         if isinstance(value, float):
             numbers = shadow.numbers.get(value, [value]) if shadow else [value]
-            return Seen(value, [torch.tensor(number, dtype=torch.float64) for number in numbers])
+            return Twinned(value, [torch.tensor(number, dtype=torch.float64) for number in numbers])
         if not isinstance(value, torch.Tensor):
             return value
-        with Shadow.paused():
+        with without_dispatch_modes():
             real = super()._snapshot(value, copy)
-            lanes = (
-                shadow.read(value) if shadow else [real.to(torch.complex128 if real.is_complex() else torch.float64)]
+            twins = (
+                shadow.twins.read(value)
+                if shadow
+                else [real.to(torch.complex128 if real.is_complex() else torch.float64)]
             )
-            return Seen(real, [lane.to_dense().to("cpu", copy=copy) for lane in lanes])
+            return Twinned(real, [twin.to_dense().to("cpu", copy=copy) for twin in twins])

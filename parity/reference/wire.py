@@ -1,7 +1,5 @@
 """Put a declared wire codec's noise on whatever crosses the candidate's boundary, in both directions."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable
 from typing import Any
@@ -9,9 +7,9 @@ from typing import Any
 import torch
 
 from parity.errors import RunError, suggest
-from parity.observations.subject import Subject
+from parity.execution.model import Model
 from parity.paths import Inputs, leaves, map_tensors
-from parity.reference.jitter import Jitter
+from parity.reference.rounding import RoundingSample
 from parity.reference.shadow import Shadow
 from parity.suite.budgets import Noise
 
@@ -20,13 +18,13 @@ def wired(
     call: Callable[[tuple[Any, ...], dict[str, Any]], Any],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
-    subject: Subject,
+    model: Model,
     shadow: Shadow,
     noise: Noise,
 ) -> Any:
     def sent(tensor: torch.Tensor) -> torch.Tensor:
         received = tensor.clone()
-        shadow.disturb(received, Jitter.transmit)
+        shadow.disturb(received, RoundingSample.transmit)
         return received
 
     def cross(_: str, tensor: torch.Tensor) -> torch.Tensor:
@@ -42,8 +40,8 @@ def wired(
 
     with contextlib.ExitStack() as hooks:
         for name in noise.wire_after:
-            if name not in subject.modules:
-                raise RunError(f"Noise(wire_after=...) names the module {name!r}. {suggest(name, subject.modules)}")
-            hooks.enter_context(subject.modules[name].register_forward_hook(lambda _, __, output: cross_all(output)))
+            if name not in model.modules:
+                raise RunError(f"Noise(wire_after=...) names the module {name!r}. {suggest(name, model.modules)}")
+            hooks.enter_context(model.modules[name].register_forward_hook(lambda _, __, output: cross_all(output)))
         inputs = Inputs(args, kwargs).map(cross)
         return cross_all(call(inputs.args, inputs.kwargs))

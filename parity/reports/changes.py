@@ -1,7 +1,5 @@
 """What differs from a baseline, such as the report of the main branch."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Reading and writing `report.json` and `index.html`."""
 
-from __future__ import annotations
-
 import contextlib
 import datetime
 import json
@@ -12,7 +10,7 @@ import secrets
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -50,13 +48,17 @@ def write_report(folder: Path, results: Sequence[Result], facts: Mapping[str, An
     return folder / PAGE
 
 
-def as_json(report: Report) -> str:
+def as_line(result: Result) -> str:
+    return json.dumps(result.to_dict(), allow_nan=False)
+
+
+def as_json(report: Report, line: Callable[[Result], str] = as_line) -> str:
     """One result a line, for grep and diff."""
     head = {"schema": SCHEMA, "complete": report.complete, "environment": report.environment}
     head |= {"jobs": report.jobs} if report.jobs else {}
     fields = [f'"{name}": {json.dumps(to_plain(value), allow_nan=False)}' for name, value in head.items()]
     results = sorted(report.results, key=lambda result: (result.id, result.job))
-    lines = ",\n".join(json.dumps(result.to_dict(), allow_nan=False) for result in results)
+    lines = ",\n".join(map(line, results))
     return "{" + ",\n".join([*fields, f'"results": [\n{lines}\n]']) + "}\n"
 
 

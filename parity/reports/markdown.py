@@ -1,7 +1,5 @@
 """A summary for a pull request or a CI job, in GitHub's Markdown."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Mapping, Sequence
 

@@ -1,7 +1,5 @@
 """The results of one run, or of several that were merged."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace

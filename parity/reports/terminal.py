@@ -1,7 +1,5 @@
 """The table that ends a pytest run."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 
 from parity.reports.matrix import arrange, short

@@ -1,7 +1,5 @@
 """The outcome of one test item or `check` call. docs/reports.md describes each field."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
@@ -149,3 +147,11 @@ class Result:
                 raise ValueError("status: missing")
             data = {**data, "backend_label": data.get("backend_label") or data.get("backend")}
         return from_plain(cls, data)
+
+
+class ParityFailure(AssertionError):
+    """`assert_parity` did not pass. `result` is what `check` would have returned."""
+
+    def __init__(self, result: Result) -> None:
+        super().__init__(result)
+        self.result = result

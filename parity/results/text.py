@@ -1,7 +1,5 @@
 """A result in words."""
 
-from __future__ import annotations
-
 import shlex
 import textwrap
 from collections.abc import Mapping, Sequence

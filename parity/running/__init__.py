@@ -1,1 +1,1 @@
-"""Driving examples through the stages, for a suite or for one call of `check`."""
+"""The adapter, and one example on one backend: run both sides, and hand what they gave to `compare`."""

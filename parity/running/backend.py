@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from parity.observations.job import Job
-from parity.observations.loading import load_reference
-from parity.observations.observation import Observation
-from parity.observations.subject import Subject
+from parity.execution.job import Job
+from parity.execution.loading import load_reference
+from parity.execution.model import Model
+from parity.execution.observation import Observation
 from parity.results.model import Comparison, Finding
 from parity.suite.budgets import Noise
 from parity.suite.case import StateDict
@@ -37,6 +37,8 @@ class Backend(ABC):
     """Numbers, such as `world_size`, that factories and inputs may use and dims may be multiples of."""
     noise: Noise = Noise()
     """Rounding that this backend adds to every candidate."""
+    mixture_of_experts: bool = False
+    """It is for models with experts, and its ranks divide those experts between them."""
     crowds_tokens: bool = False
     """In every fourth example, make all drawn tokens nearly equal, so that a router sends them all the same way."""
 
@@ -57,7 +59,7 @@ class Backend(ABC):
         """`noise`, unless it depends on the example or on the reference's `modules`."""
         return self.noise
 
-    def load_reference(self, job: Job) -> Subject:
+    def load_reference(self, job: Job) -> Model:
         return load_reference(job)
 
     @abstractmethod

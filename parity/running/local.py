@@ -1,18 +1,16 @@
 """The backend that runs a candidate in this process."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from parity.errors import InvalidArgument
-from parity.observations.execution import Execution
-from parity.observations.job import Job
-from parity.observations.loading import CPU, load_candidate
-from parity.observations.observation import Observation
-from parity.observations.subject import Subject
+from parity.execution.execution import Execution
+from parity.execution.job import Job
+from parity.execution.loading import CPU, load_candidate
+from parity.execution.model import Model
+from parity.execution.observation import Observation
 from parity.running.backend import Backend, unavailable_device
 from parity.workers.deadline import deadline
 
@@ -40,10 +38,10 @@ class Local(Backend):
     def details(self) -> dict[str, Any]:
         return {} if self.device is None else {"device": str(self.device)}
 
-    def load_candidate(self, job: Job) -> Subject:
+    def load_candidate(self, job: Job) -> Model:
         with deadline(job.timeout, "Building the candidate"):
             return load_candidate(job, device=self.device or CPU)
 
-    def run(self, candidate: Subject, job: Job) -> list[Observation]:
+    def run(self, candidate: Model, job: Job) -> list[Observation]:
         with deadline(job.timeout, "The candidate"):
             return [self.execution(candidate, job, device=self.device).run()]

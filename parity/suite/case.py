@@ -1,7 +1,5 @@
 """One reference, one candidate, and how to call and compare them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
@@ -9,12 +7,13 @@ from typing import Any, Literal
 import torch
 
 from parity.errors import InvalidArgument, suggest
-from parity.paths import grad_of, matches
+from parity.paths import covers
 from parity.suite.budgets import Noise, Tolerance, as_tolerances
 from parity.suite.factories import Factory
 from parity.suite.layouts import Layout, validate_layouts
 
 CHECK_NAMES = ("forward", "backward", "replicas", "round_trip", "decode", "generate")
+PASSES = ("forward", "backward")
 STEPPING = frozenset({"decode", "generate"})
 """These run only where a case asks for them, since most candidates have no cache."""
 Side = Literal["reference", "candidate"]
@@ -108,8 +107,7 @@ class Case:
         return self.call.get(side) if isinstance(self.call, Mapping) else self.call
 
     def ignores(self, path: str) -> bool:
-        """Ignoring a tensor ignores its gradient too."""
-        return any(matches(pattern, path) or matches(grad_of(pattern), path) for pattern in self.ignore)
+        return covers(self.ignore, path)
 
 
 def _is_renaming(value: object) -> bool:

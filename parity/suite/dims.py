@@ -1,7 +1,5 @@
 """The sizes that a suite draws."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass

@@ -1,7 +1,5 @@
 """Functions that ask for what they need by parameter name, as pytest tests ask for fixtures."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Collection, Mapping
 from typing import Any

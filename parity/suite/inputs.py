@@ -1,7 +1,5 @@
 """Descriptions of input tensors, whose shapes are written in terms of dims."""
 
-from __future__ import annotations
-
 import ast
 import operator
 from collections.abc import Callable, Mapping, Sequence

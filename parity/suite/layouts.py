@@ -1,7 +1,5 @@
 """How a hand-sharded candidate spreads a tensor over ranks."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal

@@ -20,7 +20,7 @@ _ENTRY = struct.Struct("<Qq")
 SHARED_BYTES = 2**22
 
 
-class Parcel:
+class Message:
     """A message for any number of receivers. Each maps its shared frames copy-on-write, so they exist only once.
 
     The memory has no name, and is freed when the last process lets go of it, however that process ends.
@@ -73,8 +73,8 @@ class Parcel:
 
 
 def send(channel: socket.socket, frames: Frames) -> None:
-    with contextlib.closing(Parcel(frames, channel.family == socket.AF_UNIX)) as parcel:
-        parcel.send(channel)
+    with contextlib.closing(Message(frames, channel.family == socket.AF_UNIX)) as message:
+        message.send(channel)
 
 
 def receive(channel: socket.socket) -> list[bytearray | memoryview]:

@@ -1,7 +1,5 @@
 """A time limit for code that runs in this process."""
 
-from __future__ import annotations
-
 import contextlib
 import signal
 import threading

@@ -1,7 +1,5 @@
 """Other hosts, as the first one sees them. It asks each to start and end workers, which then connect to it."""
 
-from __future__ import annotations
-
 import contextlib
 import hmac
 import itertools
@@ -16,7 +14,7 @@ from typing import Any
 import torch
 
 from parity.errors import RunError
-from parity.observations.job import Job
+from parity.execution.job import Job
 from parity.workers import channel, named
 from parity.workers.launcher import START_SECONDS
 
@@ -24,7 +22,7 @@ INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 ANSWER_SECONDS = 30.0
 
 
-class Door:
+class Listener:
     """Listens for the other hosts, which know its `token` from torchrun's store."""
 
     def __init__(self, address: str, token: str) -> None:
@@ -60,11 +58,11 @@ def tuned(connection: socket.socket) -> socket.socket:
     return connection
 
 
-class Link:
+class HostConnection:
     """The connection to the pytest process of another host."""
 
-    def __init__(self, name: str, connection: socket.socket, door: Door) -> None:
-        self.name, self.door, self._connection = name, door, connection
+    def __init__(self, name: str, connection: socket.socket, listener: Listener) -> None:
+        self.name, self.listener, self._connection = name, listener, connection
 
     def ask(self, *request: Any, seconds: float = ANSWER_SECONDS) -> Any:
         try:
@@ -90,7 +88,7 @@ class Host:
     address: str
     gpus: int
     variables: Mapping[str, str] = field(compare=False)
-    link: Link | None = None
+    link: HostConnection | None = None
     """None for this machine."""
 
 
@@ -110,12 +108,12 @@ def hosts_for(workers: int, job: Job | None = None) -> tuple[Host, ...]:
     return (Host(socket.gethostname(), "127.0.0.1", torch.cuda.device_count(), variables),) * workers
 
 
-class RemoteSite:
-    """A `Site` on another host. Once that is lost, its workers are dead and its files empty."""
+class RemoteProcesses:
+    """A `LocalProcesses` on another host. Once that is lost, its workers are dead and its files empty."""
 
     _keys = itertools.count()
 
-    def __init__(self, link: Link, preload: Sequence[str]) -> None:
+    def __init__(self, link: HostConnection, preload: Sequence[str]) -> None:
         self._link, self._key = link, next(self._keys)
         self._items: set[str] = set()
         link.ask("open", self._key, list(preload))
@@ -123,7 +121,7 @@ class RemoteSite:
     def start(self, number: int, name: str, environment: Mapping[str, str]) -> socket.socket:
         self._link.ask("start", self._key, number, name, dict(environment), seconds=START_SECONDS + ANSWER_SECONDS)
         try:
-            return self._link.door.admit(ANSWER_SECONDS)
+            return self._link.listener.admit(ANSWER_SECONDS)
         except OSError as error:
             raise RunError(f"{name} did not connect ({error!r}).") from None
 

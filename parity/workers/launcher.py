@@ -1,7 +1,5 @@
 """The parent's handle on the template process."""
 
-from __future__ import annotations
-
 import atexit
 import contextlib
 import json

@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from parity.codec import Tagged
 from parity.dtypes import name_of
 from parity.workers import plain, shipping
 
@@ -28,7 +29,6 @@ if TYPE_CHECKING:
 
 _items: dict[str, dict[str, Any]] = {}
 _places: dict[int, tuple[str, str]] = {}
-_current = ""
 
 
 def register(item: str, parts: Mapping[str, Any]) -> None:
@@ -38,8 +38,6 @@ def register(item: str, parts: Mapping[str, Any]) -> None:
 
 def choose(item: str) -> None:
     """Have messages refer to the parts of this item, or of none."""
-    global _current
-    _current = item
     _places.clear()
     _places.update({id(part): (item, name) for name, part in _items.get(item, {}).items()})
 
@@ -52,13 +50,12 @@ def _file(folder: Path, item: str) -> Path:
     return folder / hashlib.sha256(item.encode()).hexdigest()
 
 
-def leave_for_workers(folder: Path, item: str, path: list[str]) -> bool:
+def share_item(folder: Path, item: str) -> bool:
     """Pickle an item's parts for the workers of this host, if it has collected that item."""
     if item not in _items:
         return False
     frames, sources = shipping.dumps(_items[item], out_of_band=False)
-    context = json.dumps({"path": path, "folder": os.getcwd(), "sources": sources}).encode()
-    _file(folder, item).write_bytes(context + b"\n" + bytes(frames[0]))
+    _file(folder, item).write_bytes(shipping.context(sources) + b"\n" + bytes(frames[0]))
     return True
 
 
@@ -89,69 +86,63 @@ def _ours(module: str, name: str) -> Any:
 def dumps(value: object) -> tuple[Frames, dict[str, str]]:
     """The frames of `value`, and the items that they refer to."""
     items: dict[str, str] = {}
-    tensors: dict[int, int] = {}
+    tensors: dict[int, tuple[int, torch.Tensor]] = {}
 
-    def encode(part: Any) -> Any:
-        if part is None or isinstance(part, int | float | str | BaseException):
-            return part
+    def convert(part: Any) -> Any:
         if is_known(part):
-            items[_current] = _current
-            return "part", *_places[id(part)]
+            item, name = _places[id(part)]
+            items[item] = item
+            return Tagged("part", (item, name))
         if isinstance(part, torch.Tensor):
             if id(part) in tensors:
-                return "same", tensors[id(part)]
-            tensors[id(part)] = len(tensors)
+                return Tagged("same", tensors[id(part)][0])
+            if any(part is data for _, data in tensors.values()):
+                return part
+            tensors[id(part)] = len(tensors), (data := part.detach())
             strides = None if part.is_contiguous() or 0 in part.stride() else list(part.stride())
-            return "tensor", part, strides, part.requires_grad, isinstance(part, torch.nn.Parameter)
-        if isinstance(part, list | tuple | set | bytes):
-            kind = next(kind for kind in _CONTAINERS.values() if isinstance(part, kind))
-            return kind.__name__, [encode(element) for element in part]
-        if isinstance(part, Mapping):
-            return "dict", [encode(pair) for pair in part.items()]
+            return Tagged("laid out", (data, strides, part.requires_grad, isinstance(part, torch.nn.Parameter)))
+        if isinstance(part, set | bytes):
+            return Tagged(type(part).__name__, list(part))
         if isinstance(part, torch.dtype):
-            return "dtype", name_of(part)
+            return Tagged("dtype", name_of(part))
         if isinstance(part, functools.partial):
-            return "partial", encode(part.func), encode(part.args), encode(part.keywords)
+            return Tagged("partial", (part.func, part.args, part.keywords))
         if isinstance(part, type | FunctionType) and _ours(part.__module__, part.__name__) is part:
-            return "ours", part.__module__, part.__name__
+            return Tagged("ours", (part.__module__, part.__name__))
         if dataclasses.is_dataclass(part) and _ours(type(part).__module__, type(part).__name__):
             fields = {field.name: getattr(part, field.name) for field in dataclasses.fields(part) if field.init}
-            return "dataclass", encode(type(part)), encode(fields)
+            return Tagged("dataclass", (type(part), fields))
+        if isinstance(part, list | tuple | Mapping | BaseException):
+            return part
         raise TypeError(f"a {type(part).__name__} cannot cross the network")
 
-    return plain.dumps(encode(value))[0], items
-
-
-_CONTAINERS: dict[str, type] = {kind.__name__: kind for kind in (list, tuple, set, bytes, dict)}
+    return plain.dumps(value, convert)[0], items
 
 
 def loads(frames: Frames) -> Any:
     tensors: list[torch.Tensor] = []
     parts = functools.cache(_parts)
 
-    def decode(node: Any) -> Any:
-        match node:
-            case ("part", item, name):
+    def read(tag: str, content: Any) -> Any:
+        match tag, content:
+            case "part", (item, name):
                 return parts(item)[name]
-            case ("same", position):
-                return tensors[position]
-            case ("tensor", tensor, strides, trained, is_parameter):
+            case "laid out", (tensor, strides, trained, is_parameter):
                 if strides is not None:
                     tensor = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype).copy_(tensor)
                 tensors.append(torch.nn.Parameter(tensor, trained) if is_parameter else tensor.requires_grad_(trained))
                 return tensors[-1]
-            case ("dtype", name) if isinstance(getattr(torch, name), torch.dtype):
+            case "dtype", name if isinstance(getattr(torch, name), torch.dtype):
                 return getattr(torch, name)
-            case ("partial", function, args, keywords):
-                return functools.partial(decode(function), *decode(args), **decode(keywords))
-            case ("ours", module, name) if found := _ours(module, name):
+            case "partial", (function, args, keywords):
+                return functools.partial(function, *args, **keywords)
+            case "ours", (module, name) if found := _ours(module, name):
                 return found
-            case ("dataclass", kind, fields) if dataclasses.is_dataclass(made := decode(kind)) and callable(made):
-                return made(**decode(fields))
-            case (kind, elements) if kind in _CONTAINERS:
-                return _CONTAINERS[kind](map(decode, elements))
-            case tuple():
-                raise ValueError(f"A message from another host holds {node!r:.80}, which none of ours would.")
-        return node
+            case "dataclass", (kind, fields) if dataclasses.is_dataclass(kind) and callable(kind):
+                return kind(**fields)
+        raise ValueError(f"A message from another host holds {tag} {content!r:.80}, which none of ours would.")
 
-    return decode(plain.loads(frames))
+    readers = {
+        tag: functools.partial(read, tag) for tag in ("part", "laid out", "dtype", "partial", "ours", "dataclass")
+    }
+    return plain.loads(frames, {**readers, "same": tensors.__getitem__, "set": set, "bytes": bytes})

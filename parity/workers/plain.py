@@ -18,6 +18,7 @@ from pathlib import Path
 from types import CodeType
 from typing import TYPE_CHECKING, Any
 
+from parity.codec import Tagged, decode_tree, encode_tree
 from parity.errors import ExpectedFailure, InvalidArgument, RunError, Skip, TooLarge, suggest
 
 if TYPE_CHECKING:
@@ -85,62 +86,50 @@ def enter(context: Mapping[str, Any]) -> None:
     os.chdir(context["folder"])
 
 
-def dumps(value: object) -> tuple[Frames, dict[str, str]]:
-    """The frames of `value`, and the files of the functions in it."""
+def dumps(value: object, convert: Callable[[Any], Any] = lambda item: item) -> tuple[Frames, dict[str, str]]:
+    """The frames of `value`, and the files of the functions in it. `convert` adds kinds, as for `encode_tree`."""
     buffers: list[memoryview] = []
     files: dict[str, str] = {}
+    numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
 
     def raw(array: Any) -> int:
         buffers.append(memoryview(array.reshape(-1).view("uint8")))
         return len(buffers)
 
-    def encode(item: Any) -> Any:
-        numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
-        if numpy is not None and isinstance(item, numpy.generic):
-            item = item.item()
-        if item is None or isinstance(item, (int, float, str)):
-            return item
-        if isinstance(item, list):
-            return [encode(part) for part in item]
-        if isinstance(item, tuple):
-            return {"tuple": [encode(part) for part in item]}
-        if isinstance(item, Mapping):
-            return {"dict": [[encode(key), encode(part)] for key, part in item.items()]}
+    def tagged(item: Any) -> Any:
+        item = convert(item)
         if isinstance(item, FileFunction):
             files[str(item.file)] = str(item.file)
-            return {"function": item.location}
+            return Tagged("function", item.location)
         if type(item) in _ERRORS.values():
-            return {"error": [type(item).__name__, item.args]}
+            return Tagged("error", (type(item).__name__, item.args))
+        if numpy is not None and isinstance(item, numpy.generic):
+            return item.item()
         if numpy is not None and isinstance(item, numpy.ndarray) and item.dtype.kind in "biufc":
-            return {"array": [item.dtype.str, item.shape, raw(numpy.ascontiguousarray(item))]}
+            return Tagged("array", (item.dtype.str, item.shape, raw(numpy.ascontiguousarray(item))))
         if torch is not None and isinstance(item, torch.Tensor):
             dense = item.detach().cpu().resolve_conj().resolve_neg().contiguous()
-            flat = dense.as_strided((dense.numel(),), (1,))
-            return {"tensor": [str(item.dtype).split(".")[1], item.shape, raw(flat.view(torch.uint8).numpy())]}
-        raise TypeError(f"a {type(item).__name__} is no JSON value, tuple, array, tensor or FileFunction")
+            data = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
+            return Tagged("tensor", (str(item.dtype).split(".")[1], tuple(item.shape), raw(data)))
+        return item
 
-    return [json.dumps(encode(value)).encode(), *buffers], files
+    return [json.dumps(encode_tree(value, tagged)).encode(), *buffers], files
 
 
-def loads(frames: Frames) -> Any:
-    def decode(item: Any) -> Any:
-        if not isinstance(item, dict):
-            return [decode(part) for part in item] if isinstance(item, list) else item
-        ((kind, content),) = item.items()
-        if kind == "tuple":
-            return tuple(map(decode, content))
-        if kind == "dict":
-            return {decode(key): decode(part) for key, part in content}
-        if kind == "function":
-            return _loaded(content)
-        if kind == "error":
-            return _ERRORS[content[0]](*content[1])
-        dtype, shape, position = content
-        if kind == "array":
-            return importlib.import_module("numpy").frombuffer(frames[position], dtype).reshape(shape)
+def loads(frames: Frames, readers: Mapping[str, Callable[[Any], Any]] | None = None) -> Any:
+    def array(dtype: str, shape: tuple[int, ...], position: int) -> Any:
+        return importlib.import_module("numpy").frombuffer(frames[position], dtype).reshape(shape)
+
+    def tensor(dtype: str, shape: tuple[int, ...], position: int) -> Any:
         torch = importlib.import_module("torch")
         if not len(frames[position]):
             return torch.empty(shape, dtype=getattr(torch, dtype))
         return torch.frombuffer(frames[position], dtype=getattr(torch, dtype)).view(shape).detach()
 
-    return decode(json.loads(bytes(frames[0])))
+    known: dict[str, Callable[[Any], Any]] = {
+        "function": _loaded,
+        "error": lambda content: _ERRORS[content[0]](*content[1]),
+        "array": lambda content: array(*content),
+        "tensor": lambda content: tensor(*content),
+    }
+    return decode_tree(json.loads(bytes(frames[0])), {**known, **(readers or {})})

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.machinery
 import importlib.util
 import io
+import json
 import marshal
 import os
 import pickle
@@ -18,7 +19,7 @@ import cloudpickle
 import torch
 
 if TYPE_CHECKING:
-    from parity.workers.channel import Frames, Parcel
+    from parity.workers.channel import Frames, Message
 
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _OUT_OF_BAND = 2**16
@@ -81,9 +82,9 @@ def loads(frames: Frames) -> Any:
     return pickle.loads(frames[0], buffers=frames[1:])
 
 
-def move_into(parcel: Parcel, tensors: Iterable[torch.Tensor]) -> None:
-    """Let those of `tensors` that the parcel holds in shared memory give up their own."""
-    mappings = {(torch.frombuffer(f, dtype=torch.uint8).data_ptr(), f.nbytes): m for f, m in parcel.shared()}
+def move_into(message: Message, tensors: Iterable[torch.Tensor]) -> None:
+    """Let those of `tensors` that the message holds in shared memory give up their own."""
+    mappings = {(torch.frombuffer(f, dtype=torch.uint8).data_ptr(), f.nbytes): m for f, m in message.shared()}
     for tensor in tensors:
         if _is_raw(tensor) and (mapping := mappings.get((tensor.data_ptr(), tensor.nbytes))) is not None:
             tensor.data = _tensor(mapping, tensor.dtype, tuple(tensor.shape), torch.Tensor, False)
@@ -105,6 +106,11 @@ class _SourceFinder:
 
 
 _finder = _SourceFinder()
+
+
+def context(sources: Mapping[str, str]) -> bytes:
+    """What a worker's `enter` takes, before it loads a message that refers to these `sources`."""
+    return json.dumps({"path": list(map(str, sys.path)), "folder": os.getcwd(), "sources": sources}).encode()
 
 
 def enter(context: Mapping[str, Any]) -> None:

@@ -1,9 +1,6 @@
 """A set of warm worker processes that are called together, under a deadline that the parent enforces."""
 
-from __future__ import annotations
-
 import contextlib
-import json
 import os
 import selectors
 import shutil
@@ -20,9 +17,9 @@ import torch
 from parity.errors import RunError, is_plumbing
 from parity.workers import channel, named, plain, shipping
 from parity.workers.deadline import RAISE_THE_LIMIT
-from parity.workers.hosts import Host, Link, RemoteSite
+from parity.workers.hosts import Host, HostConnection, RemoteProcesses
 from parity.workers.launcher import START_SECONDS
-from parity.workers.site import Site
+from parity.workers.processes import LocalProcesses
 
 T = TypeVar("T")
 # After one worker fails, how long to wait for a peer whose failure may have been the cause.
@@ -41,17 +38,17 @@ _FIXES = {
 class _Worker:
     name: str
     number: int
-    site: Site | RemoteSite
+    processes: LocalProcesses | RemoteProcesses
     connection: socket.socket
-    messages: Any
+    codec: Any
     """The module that writes and reads its messages."""
 
     @property
     def status(self) -> str:
-        return self.site.status(self.number)
+        return self.processes.status(self.number)
 
     def tail(self, kind: str) -> str:
-        return self.site.read(f"{self.number}.{kind}", _LOG_BYTES).strip()
+        return self.processes.read(f"{self.number}.{kind}", _LOG_BYTES).strip()
 
 
 class Workers:
@@ -78,20 +75,22 @@ class Workers:
             )
         # Following a symbolic link would lead out of its virtual environment.
         interpreter = None if python is None else os.path.abspath(shutil.which(python) or os.path.expanduser(python))
-        self._here = Site(preload, interpreter)
-        self._elsewhere: dict[Link, RemoteSite] = {}
+        self._here = LocalProcesses(preload, interpreter)
+        self._remote: dict[HostConnection, RemoteProcesses] = {}
         self.folder = self._here.folder
         self._workers: list[_Worker] = []
         self._sources: dict[str, tuple[str, int]] = {}
         self._ended = False
         with self._ending_on_error():
             for number, (name, environment) in enumerate(environments.items()):
-                site: Site | RemoteSite = self._here
-                messages: Any = shipping if python is None else plain
+                processes: LocalProcesses | RemoteProcesses = self._here
+                codec: Any = shipping if python is None else plain
                 if hosts and (link := hosts[number].link) is not None:
-                    site = self._elsewhere[link] = self._elsewhere.get(link) or RemoteSite(link, preload)
-                    name, messages = f"{name} on {link.name}", named
-                self._workers.append(_Worker(name, number, site, site.start(number, name, environment), messages))
+                    processes = self._remote[link] = self._remote.get(link) or RemoteProcesses(link, preload)
+                    name, codec = f"{name} on {link.name}", named
+                self._workers.append(
+                    _Worker(name, number, processes, processes.start(number, name, environment), codec)
+                )
 
     @property
     def alive(self) -> bool:
@@ -127,34 +126,33 @@ class Workers:
         Large tensors reach local workers through shared memory. Those listed in `share` move there in this process too.
         """
         with contextlib.ExitStack() as stack:
-            parcels = {
-                messages: stack.enter_context(contextlib.closing(self._parcel(messages, (function, args))))
-                for messages in {worker.messages for worker in self._workers}
+            outgoing = {
+                codec: stack.enter_context(contextlib.closing(self._message(codec, (function, args))))
+                for codec in {worker.codec for worker in self._workers}
             }
-            if share and shipping in parcels:
-                shipping.move_into(parcels[shipping], share)
+            if share and shipping in outgoing:
+                shipping.move_into(outgoing[shipping], share)
             with self._ending_on_error():
                 for worker in self._workers:
                     worker.connection.settimeout(timeout)
                     # A worker that is gone or stuck shows as such when its reply is due.
                     with contextlib.suppress(OSError):
-                        parcels[worker.messages].send(worker.connection)
-            parcels.clear()
+                        outgoing[worker.codec].send(worker.connection)
+            outgoing.clear()
         with self._ending_on_error():
             return self._collect(timeout, doing)
 
-    def _parcel(self, messages: Any, value: object) -> channel.Parcel:
+    def _message(self, codec: Any, value: object) -> channel.Message:
         try:
-            frames, sources = messages.dumps(value)
+            frames, sources = codec.dumps(value)
         except Exception as error:
-            raise RunError(f"The case cannot be sent to worker processes: {error}. {_FIXES[messages]}") from None
-        if messages is named:
-            for site in self._elsewhere.values():
-                site.expect(sources)
-            return channel.Parcel([b"{}", *frames], local=False)
+            raise RunError(f"The case cannot be sent to worker processes: {error}. {_FIXES[codec]}") from None
+        if codec is named:
+            for processes in self._remote.values():
+                processes.expect(sources)
+            return channel.Message([b"{}", *frames], local=False)
         self._sources |= {name: _stamp(file) for name, file in sources.items() if name not in self._sources}
-        header = json.dumps({"path": list(map(str, sys.path)), "folder": os.getcwd(), "sources": sources}).encode()
-        return channel.Parcel([header, *frames], local=True)
+        return channel.Message([shipping.context(sources), *frames], local=True)
 
     def _collect(self, timeout: float, doing: str) -> list[Any]:
         results: dict[_Worker, Any] = {}
@@ -185,12 +183,12 @@ class Workers:
                             importing.discard(worker)
                             limit = limit if importing else min(limit, time.monotonic() + timeout)
                             continue
-                        failed_at, value = worker.messages.loads(frames)
+                        failed_at, value = worker.codec.loads(frames)
                         if failed_at is None:
                             results[worker] = value
                         else:
                             # Hosts' clocks differ, so there the order of arrival must do.
-                            failures.append((time.time() if self._elsewhere else failed_at, worker, value))
+                            failures.append((time.time() if self._remote else failed_at, worker, value))
                     selector.unregister(worker.connection)
                     if failures:
                         limit = min(limit, time.monotonic() + _GRACE_SECONDS)
@@ -210,7 +208,7 @@ class Workers:
         doing: str,
     ) -> BaseException:
         for worker in waiting:
-            worker.site.dump_stacks(worker.number)
+            worker.processes.dump_stacks(worker.number)
         patience = time.monotonic() + 1
         while waiting and time.monotonic() < patience:
             written = all(worker.tail("stacks") or worker.status == "stopped" for worker in waiting)
@@ -228,7 +226,7 @@ class Workers:
             return RunError(f"{names} timed out after {late}", "\n".join(places))
         _, first, error = failures[0]
         if error is None:
-            code = first.site.end(first.number)
+            code = first.processes.end(first.number)
             how = f"was killed by {signal.Signals(-code).name}" if code and code < 0 else f"exited with code {code}"
             how = "was lost with the process or the host that started it" if code is None else how
             error = RunError(f"{first.name} died in {doing}: it {how}.", f"{first.name} was at:\n{_stack(first)}")
@@ -244,11 +242,11 @@ class Workers:
 
     def clear_logs(self) -> None:
         for worker in self._workers:
-            worker.site.clear(f"{worker.number}.log")
+            worker.processes.clear(f"{worker.number}.log")
 
     def read(self, pattern: str) -> list[str]:
         """For each worker, the text of a file in its folder, also after it has died. "{}" stands for its number."""
-        return [worker.site.read(pattern.format(worker.number)) for worker in self._workers]
+        return [worker.processes.read(pattern.format(worker.number)) for worker in self._workers]
 
     @contextlib.contextmanager
     def _ending_on_error(self) -> Iterator[None]:
@@ -261,14 +259,14 @@ class Workers:
     def _end(self) -> None:
         self._ended = True
         for worker in self._workers:
-            worker.site.end(worker.number)
+            worker.processes.end(worker.number)
             worker.connection.close()
 
     def close(self) -> None:
         self._end()
         self._here.close()
-        for site in self._elsewhere.values():
-            site.close()
+        for processes in self._remote.values():
+            processes.close()
 
 
 def _stamp(file: str) -> tuple[str, int]:

@@ -26,7 +26,7 @@ from parity.errors import as_run_error
 from parity.workers import channel
 
 # Workers import the user's test file, which most often imports pytest.
-_PRELOAD = ("parity.adapter", "parity.suite.suite", "torch._dynamo", "torch.distributed.tensor.parallel", "pytest")
+_PRELOAD = ("parity.adapter", "parity.engine.suite", "torch._dynamo", "torch.distributed.tensor.parallel", "pytest")
 _PR_SET_PDEATHSIG = 1
 _POLL_SECONDS = 0.1
 # After so many bytes of messages, tensors that only cycles hold are freed at once.

@@ -1,14 +1,11 @@
 """A run that torchrun started on several hosts. The first leads, and the others start the workers that it asks for."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import json
 import os
 import secrets
 import socket
-import sys
 from datetime import timedelta
 from importlib import metadata
 from typing import Any
@@ -19,13 +16,13 @@ import torch.distributed as dist
 
 from parity.errors import RunError
 from parity.workers import channel, hosts, named
-from parity.workers.hosts import ANSWER_SECONDS, INTERFACE_VARIABLES, Door, Host, Link
+from parity.workers.hosts import ANSWER_SECONDS, INTERFACE_VARIABLES, Host, HostConnection, Listener
 from parity.workers.launcher import START_SECONDS
-from parity.workers.site import Site
+from parity.workers.processes import LocalProcesses
 
 # Libraries would take these to mean that the reference is a rank too.
 _LAUNCHED = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "GROUP_RANK")
-_OF_A_SITE = ("status", "dump_stacks", "read", "clear", "end", "close")
+_PROCESS_METHODS = ("status", "dump_stacks", "read", "clear", "end", "close")
 
 
 def take_part() -> int | None:
@@ -56,7 +53,7 @@ def dismiss(status: int) -> None:
     for link in links:
         with contextlib.suppress(RunError):
             link.ask("exit", status)
-        link.door.close()
+        link.listener.close()
 
 
 def _this_host(toward: str) -> Host:
@@ -74,14 +71,14 @@ def _lead(store: Any, nodes: int) -> None:
     others = [json.loads(store.get(f"host{node}")) for node in range(1, nodes)]
     # torchrun may know this host by a name that leads to loopback here.
     me, token = _this_host(others[0]["host"]["address"]), secrets.token_hex()
-    door = Door(me.address, token)
-    store.set("door", json.dumps([me.address, door.port, token]))
+    listener = Listener(me.address, token)
+    store.set("listener", json.dumps([me.address, listener.port, token]))
     connections = {}
     for _ in others:
-        connection = door.admit(START_SECONDS)
+        connection = listener.admit(START_SECONDS)
         connections[int(bytes(channel.receive(connection)[0]))] = connection
     hosts.joined[:] = [me] + [
-        Host(**other["host"] | {"link": Link(other["host"]["name"], connections[node], door)})
+        Host(**other["host"] | {"link": HostConnection(other["host"]["name"], connections[node], listener)})
         for node, other in enumerate(others, start=1)
     ]
     for other in others:
@@ -96,8 +93,8 @@ class _Follower:
     def __init__(self, store: Any, node: int, first: str) -> None:
         me = {"host": dataclasses.asdict(_this_host(first)), "version": metadata.version("pytest-parity")}
         store.set(f"host{node}", json.dumps(me))
-        self._address, self._port, self._token = json.loads(store.get("door"))
-        self._sites: dict[int, Site] = {}
+        self._address, self._port, self._token = json.loads(store.get("listener"))
+        self._processes: dict[int, LocalProcesses] = {}
         self._control = self._connect()
         channel.send(self._control, [str(node).encode()])
 
@@ -122,15 +119,15 @@ class _Follower:
 
     def _answer(self, method: str, key: int, *args: Any) -> Any:
         if method == "open":
-            self._sites[key] = Site(args[0], None)
+            self._processes[key] = LocalProcesses(args[0], None)
         elif method == "start":
             with self._connect() as connection:
-                self._sites[key].attach(connection, *args)
-        elif method == "expect" and not named.leave_for_workers(self._sites[key].folder, args[0], sys.path):
+                self._processes[key].attach(connection, *args)
+        elif method == "expect" and not named.share_item(self._processes[key].folder, args[0]):
             raise RunError(
                 "pytest did not collect this item, or its file differs from the first host's. Give every host the "
                 "same files and the same arguments."
             )
-        elif method in _OF_A_SITE:
-            return getattr(self._sites.pop(key) if method == "close" else self._sites[key], method)(*args)
+        elif method in _PROCESS_METHODS:
+            return getattr(self._processes.pop(key) if method == "close" else self._processes[key], method)(*args)
         return None

@@ -1,7 +1,5 @@
 """Keeps the sets of workers that were used last, so that the next test item need not start them again."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable
 from typing import Generic, Protocol, TypeVar
 

@@ -1,0 +1,1 @@
+"""Records and observations go in, and comparisons come out. Nothing here runs a model."""

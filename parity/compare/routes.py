@@ -1,0 +1,211 @@
+"""A candidate's routes against the reference's choices."""
+
+import functools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from parity.compare.token_orders import Layer, Tokens, layerings
+from parity.execution.observation import Observation
+from parity.paths import Inputs
+from parity.reference.choices import Choice, Difference
+from parity.reference.decisions import Decision, among, decisions
+from parity.reference.record import Expectations
+from parity.results.model import Comparison
+from parity.results.text import listing
+
+
+def over_ranks(by_rank: Sequence[Sequence[torch.Tensor]]) -> list[torch.Tensor]:
+    """The first rank's tensors, then all ranks' joined, for when they split the rows between them."""
+    steps = [parts for parts in zip(*by_rank, strict=False) if len(parts) > 1 and parts[0].ndim]
+    return [*by_rank[0], *(torch.cat(parts) for parts in steps if len({part.shape[1:] for part in parts}) == 1)]
+
+
+@dataclass
+class Routing:
+    """One call of the candidate's router, as some `ranks` made it, beside the reference's `decision` for it."""
+
+    step: int
+    """Which of the candidate's router calls this is, counted from 0."""
+    ranks: tuple[int, ...]
+    experts: torch.Tensor
+    """The experts of each of the reference's tokens. A negative one is a slot that was dropped."""
+    tokens: torch.Tensor
+    """False for a token that is padding or was not routed."""
+    decision: Decision | None
+    exact: bool = False
+    """The sizes of both sides fit with nothing left over."""
+    certain: bool = False
+    """And no other pairing of router calls and decisions is left open."""
+
+    @property
+    def name(self) -> str:
+        return f"routes[{self.step}]"
+
+    @functools.cached_property
+    def wrong(self) -> list[int]:
+        if self.decision is None:
+            return []
+        experts = self.experts.sort(1).values
+        stray = ((experts >= 0) & ~among(experts, self.decision.rows)).any(1)
+        repeated = ((experts[:, 1:] >= 0) & (experts.diff(dim=1) == 0)).any(1)
+        return ((stray | repeated) & self.tokens).nonzero()[:, 0].tolist()
+
+    @property
+    def right(self) -> int:
+        return int(self.tokens.sum()) - len(self.wrong)
+
+    def stands(self, failing: bool) -> bool:
+        """Whether it is to be judged. A pairing that was guessed may explain a failure, but is never the only one."""
+        if self.decision is None or not self.tokens.any():
+            return False
+        if not self.wrong:
+            return True
+        theirs, ours = (Counter(map(frozenset, r[self.tokens].tolist())) for r in (self.experts, self.decision.rows))
+        # The same routes in an order that is not known. If the tokens were really mixed up, the outputs show it.
+        return theirs != ours and (self.certain or (failing and (self.exact or self.right > len(self.wrong))))
+
+    def tokens_per_expert(self) -> list[int]:
+        chosen = self.experts[self.tokens]
+        return torch.bincount(chosen[chosen >= 0], minlength=self.decision.options if self.decision else 0).tolist()
+
+    def excused(self) -> list[Difference]:
+        """The near-ties at which the reference followed the candidate."""
+        if (decision := self.decision) is None:
+            return []
+        followed = (~among(decision.own, decision.rows).all(1) & self.tokens).nonzero()[:, 0].tolist()
+        return list(filter(None, (decision.difference(self.experts, row) for row in followed if row not in self.wrong)))
+
+    def comparison(self, check: str) -> Comparison:
+        result = Comparison(check=check, tensor=self.name, ranks=list(self.ranks))
+        if self.decision is not None and self.wrong:
+            row = self.wrong[0]
+            first = self.decision.difference(self.experts, row)
+            margin = first and f", against a margin of {first.margin:.3g} where noise explains {first.allowed:.3g}"
+            result.problem = "route"
+            result.detail = (
+                f"{len(self.wrong)} of {int(self.tokens.sum())} tokens go to other experts. Token {row} goes to "
+                f"{sorted(self.experts[row].tolist())} for {sorted(self.decision.rows[row].tolist())}{margin or ''}."
+            )
+        return result
+
+
+def sift(routings: Sequence[Routing], failing: bool) -> tuple[list[Routing], list[str]]:
+    """The routings to judge, and a note on the others. `failing` says that some other comparison has failed."""
+    judged = [routing for routing in routings if routing.stands(failing)]
+    for routing in judged:
+        # These ops are now accounted for, with the padding left out.
+        for choice in routing.decision.choices if routing.decision else ():
+            choice.dispute = None
+    if len(judged) == len(routings):
+        return judged, []
+    names = list(dict.fromkeys(routing.name for routing in routings if not any(routing is r for r in judged)))
+    return judged, [
+        f"Routes were not compared in {listing(names)} of some examples: they could not be paired, token for token, "
+        "with a topk, argmax, max or sort of the reference. If that is no router, name the real ones with routers=."
+    ]
+
+
+def match_routes(observations: Sequence[Observation], expected: Expectations, inputs: Inputs) -> list[list[Routing]]:
+    """The ways to pair the router calls with decisions of the reference, first the one that most tokens agree with."""
+    matcher, found = _Matcher(observations, expected, inputs), []
+    for layers in layerings([observation.routes for observation in observations]):
+        routings = matcher.match(layers)
+        if all(routing.exact and not routing.wrong for routing in routings):
+            return [routings]
+        found.append(routings)
+    return sorted(found, key=_merit, reverse=True)
+
+
+def proposed(routings: Sequence[Routing]) -> list[torch.Tensor]:
+    """Each router call's routes in the reference's order of tokens, as the first rank has them."""
+    first = {routing.step: routing.experts for routing in reversed(routings) if routing.decision}
+    return list(reversed(first.values()))
+
+
+def _explains(routings: Sequence[Routing]) -> bool:
+    return all(routing.right and not routing.wrong for routing in routings)
+
+
+def _merit(routings: Sequence[Routing]) -> tuple[int, int, int]:
+    right = sum(r.right for r in routings if r.exact or r.right > len(r.wrong))
+    return right, _explains(routings), sum(routing.exact for routing in routings)
+
+
+class _Matcher:
+    def __init__(self, observations: Sequence[Observation], expected: Expectations, inputs: Inputs) -> None:
+        self._ranks = [tuple(observation.ranks) for observation in observations]
+        self._made, self._masks = expected.choices.made, expected.padding_masks
+        shapes = (tuple(tensor.shape[:2]) for tensor in inputs.tensors().values() if tensor.ndim > 1)
+        self._grids = list(dict.fromkeys(shapes))
+        self._decisions = functools.cache(lambda width: list(decisions(self._made, width)))
+
+    def match(self, layers: Sequence[Layer]) -> list[Routing]:
+        paired: dict[int, list[Routing]] = {}
+        used: list[Choice] = []
+
+        def is_free(routings: list[Routing]) -> bool:
+            assert routings[0].decision is not None
+            return not any(choice is other for choice in routings[0].decision.choices for other in used)
+
+        def take(routings: list[Routing]) -> None:
+            assert routings[0].decision is not None
+            paired[routings[0].step] = routings
+            used.extend(routings[0].decision.choices)
+
+        doubtful: list[list[Routing]] = []
+        for step, layer in enumerate(layers):
+            for routings in filter(is_free, self._pairings(step, layer)):
+                if all(routing.exact and not routing.wrong for routing in routings):
+                    take(routings)
+                    break
+                doubtful.append(routings)
+        doubtful = [routings for routings in doubtful if routings[0].step not in paired]
+        for routings in sorted(doubtful, key=_merit, reverse=True):
+            if routings[0].step not in paired and is_free(routings):
+                take(routings)
+        # A router may well repeat an op, as with max for the weight and argmax for the expert.
+        used += [c for c in self._made if doubtful and any(torch.equal(c.rows, other.rows) for other in used)]
+        settled = len(paired) == len(layers) and not any(r[0].exact and is_free(r) for r in doubtful)
+        for step, routings in paired.items():
+            rivals = (r for r in doubtful if (r[0].step, r[0].decision) == (step, routings[0].decision))
+            rivalled = any(_explains(rival) for rival in rivals)
+            for routing in routings:
+                routing.certain = routing.exact and settled and not rivalled
+        nothing = torch.empty(0, dtype=torch.bool)
+        return [r for step in range(len(layers)) for r in paired.get(step, [Routing(step, (), nothing, nothing, None)])]
+
+    def _pairings(self, step: int, layer: Layer) -> Iterator[list[Routing]]:
+        """The last axis of a record holds a token's experts. Where nothing fits that, each index is a token's."""
+        records = [record for chunks in layer for record in chunks]
+        widths, fitted = {record.shape[-1] if record.ndim > 1 else 1 for record in records}, False
+        if len(widths) == 1 and 0 not in widths:
+            for routings in self._of_width(step, layer, min(widths), exact=True):
+                fitted = True
+                yield routings
+        if not fitted and widths != {1}:
+            batched = all(r.ndim == 2 and any(len(r) in grid for grid in self._grids) for r in records)
+            yield from self._of_width(step, layer, 1, exact=batched)
+
+    def _of_width(self, step: int, layer: Layer, width: int, exact: bool) -> Iterator[list[Routing]]:
+        pieces = [[r.long() if r.shape[1:][-1:] == (width,) else r.long()[..., None] for r in own] for own in layer]
+        # Either each rank routes all the tokens, or each routes the next share of them.
+        holdings = [[(ranks, own) for ranks, own in zip(self._ranks, pieces, strict=True) if own]]
+        if len({tuple(piece.shape for piece in own) for _, own in holdings[0]}) > 1:
+            holdings.clear()
+        if len(pieces) > 1:
+            holdings.append([(sum(self._ranks, ()), [piece for own in pieces for piece in own])])
+        for decision in self._decisions(width):
+            tokens = Tokens(len(decision.rows), self._grids, self._masks)
+            for holding in holdings:
+                for readings in zip(*(tokens.readings(own) for _, own in holding), strict=True):
+                    routings = []
+                    for (ranks, _), (experts, whole) in zip(holding, readings, strict=True):
+                        # Padding is often sent to an expert that does not exist.
+                        experts = experts.where(tokens.real[:, None] | (experts < decision.options), -1)
+                        routed = tokens.real & (experts >= 0).any(1)
+                        fits = exact and whole and decision.exact
+                        routings.append(Routing(step, ranks, experts, routed, decision, fits))
+                    yield routings

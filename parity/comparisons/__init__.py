@@ -1,1 +1,0 @@
-"""Turning pairs of tensors into verdicts."""

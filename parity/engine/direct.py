@@ -1,0 +1,128 @@
+"""Parity without a suite: one call, on modules and inputs that the user already has."""
+
+import contextlib
+import getpass
+import os
+import re
+import shlex
+import shutil
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+from parity import dtypes
+from parity.engine.item import Item, Settings
+from parity.engine.search import Search
+from parity.errors import InvalidArgument
+from parity.examples.example import Example, Space
+from parity.execution.loading import Prebuilt
+from parity.execution.model import Model
+from parity.paths import Inputs
+from parity.results.model import ParityFailure, Result
+from parity.running.backend import Backend
+from parity.running.local import Local
+from parity.suite.budgets import Noise
+from parity.suite.case import Call, Case, Tolerances, WeightMapping
+
+_KEPT_REPLAYS = 20
+
+
+def check(
+    reference: Callable[..., Any],
+    candidate: Callable[..., Any],
+    args: Sequence[Any] | torch.Tensor = (),
+    kwargs: Mapping[str, Any] | None = None,
+    dtype: torch.dtype | str | None = None,
+    backend: Backend | None = None,
+    *,
+    checks: Sequence[str] | None = None,
+    weights: WeightMapping | None = None,
+    call: Call | None = None,
+    step: Callable[..., tuple[Any, Any]] | None = None,
+    tolerance: Tolerances | None = None,
+    noise: Noise | None = None,
+    train: bool = False,
+    ignore: Sequence[str] = (),
+    missing_grads: Literal["fail", "zero"] = "fail",
+    modules: Mapping[str, str] | None = None,
+    seed: int = 0,
+    timeout: float = 120.0,
+) -> Result:
+    """Compare two modules or functions, forward and backward, with the weights that they have. Neither is modified.
+
+    `dtype` casts parameters and floating inputs on both sides. This raises only for invalid arguments: look at
+    `passed`, or print the result. The keyword options are those of `Case`.
+    """
+    __tracebackhide__ = True
+    for name, side in (("reference", reference), ("candidate", candidate)):
+        if not callable(side) or isinstance(side, type):
+            raise InvalidArgument(
+                f"{name}={side!r:.80} must be a module or a function. To compare tensors, use parity.assert_close."
+            )
+    if not isinstance(args, tuple | list | torch.Tensor):
+        raise InvalidArgument(
+            f"args is a {type(args).__name__}, but must be a tuple of arguments. Write args=(x,), or use kwargs=."
+        )
+    if not (kwargs is None or isinstance(kwargs, Mapping)):
+        raise InvalidArgument(f"kwargs is a {type(kwargs).__name__}, but must be a dict of keyword arguments.")
+    if not (backend is None or isinstance(backend, Backend)):
+        raise InvalidArgument(f"backend={backend!r} must be a Backend instance, such as parity.Local('cpu').")
+    if not (isinstance(seed, int) and 0 <= seed < 2**32 and isinstance(timeout, int | float) and 0 < timeout < 1e6):
+        raise InvalidArgument(
+            f"seed={seed!r} must be a whole number from 0 to 2**32, and timeout={timeout!r} from 0 to a million "
+            "seconds."
+        )
+    if isinstance(checks, Sequence) and "round_trip" in checks:
+        raise InvalidArgument("round_trip builds a fresh reference, which takes a factory. Use a Suite.")
+    inputs = Inputs((args,) if isinstance(args, torch.Tensor) else tuple(args), dict(kwargs or {}))
+    first, second = Model(reference, given=True), Model(candidate, given=True)
+    if made := [name for side in (first, second) for name, tensor in side.state().items() if tensor.is_inference()]:
+        raise InvalidArgument(f"{made[0]} was created under torch.inference_mode. Build the module outside it.")
+    second.adopt_names(first, parameters=weights is None)
+    case = Case(
+        " vs ".join(getattr(side, "__name__", type(side).__name__) for side in (candidate, reference)),
+        Prebuilt(first),
+        Prebuilt(second),
+        inputs,
+        checks=checks,
+        weights=weights,
+        call=call,
+        step=step,
+        tolerance=tolerance,
+        noise=Noise() if noise is None else noise,
+        train=train,
+        ignore=ignore,
+        missing_grads=missing_grads,
+        modules=modules or {},
+    )
+    floating = (t.dtype for t in (*first.parameters.values(), *inputs.tensors().values()) if t.is_floating_point())
+    test = re.sub(r" \(\w+\)$", "", os.environ.get("PYTEST_CURRENT_TEST", ""))
+    item = Item(
+        id=test or case.name,
+        suite_name="check",
+        case=case,
+        backend=backend or Local(),
+        dtype=None if dtype is None else dtypes.resolve(dtype),
+        native_dtype=next(floating, torch.float32),
+    )
+    folder = Path(tempfile.gettempdir()) / f"parity-replays-{getpass.getuser()}"
+    command = f"pytest {shlex.quote(test)}" if test else None
+    settings = Settings(timeout=timeout, replay_folder=folder, command=command, can_replay=False)
+    result = Search(item, settings, Space({}, {})).run(lambda search: search.attempt(Example({}, seed)))
+    if result.failure is not None:
+        with contextlib.suppress(OSError):
+            for stale in sorted(folder.iterdir(), key=lambda path: -path.stat().st_mtime)[_KEPT_REPLAYS:]:
+                shutil.rmtree(stale)
+    return result
+
+
+def assert_parity(reference: Callable[..., Any], candidate: Callable[..., Any], *args: Any, **kwargs: Any) -> Result:
+    """`check`, raising `ParityFailure` (an AssertionError) unless the result is a pass."""
+    __tracebackhide__ = True
+    result = check(reference, candidate, *args, **kwargs)
+    if not result.passed:
+        raise ParityFailure(result)
+    return result

@@ -1,0 +1,150 @@
+"""Runs one item over its examples, down to a `Result`."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import time
+from collections.abc import Callable
+
+from parity.dtypes import name_of
+from parity.engine import replay
+from parity.engine.failure import Counterexample, report, why_no_verdict
+from parity.engine.item import Item, Settings
+from parity.engine.summary import Summary
+from parity.errors import ExpectedFailure, RunError, Skip
+from parity.examples.example import Example, Space
+from parity.examples.search import Next
+from parity.execution.loading import CPU
+from parity.limits import require_within
+from parity.results.model import Failure, Result
+from parity.running.trial import Trial
+
+_MOST_SHAPES = 100
+_MOST_FIRST_SKIPS = 5
+
+
+class Search:
+    """Judges examples of one item as they are drawn, and keeps the smallest that did not pass."""
+
+    def __init__(self, item: Item, settings: Settings, space: Space) -> None:
+        self._item, self._settings, self._space = item, settings, space
+        self._backend, self._case = item.backend, item.case
+        self._result = item.blank_result()
+        self._summary = Summary(self._case, item.checks)
+        self._smallest: Counterexample | None = None
+        self._skips: list[Skip] = []
+        self._large = False
+
+    def run(self, explore: Callable[[Search], object]) -> Result:
+        result, started = self._result, time.monotonic()
+        try:
+            self._require_runnable()
+            explore(self)
+            self._conclude()
+            result.not_checked |= self._backend.not_checked()
+        except Skip as skip:
+            result.status, result.reason = "known_fault" if isinstance(skip, ExpectedFailure) else "skipped", str(skip)
+        finally:
+            details = dict(self._backend.details())
+            result.device = details.pop("device", result.device)
+            result.details = details
+            self._finish()
+            self._smallest = None
+            self._free()
+        result.seconds = time.monotonic() - started
+        return result
+
+    def _require_runnable(self) -> None:
+        backend, dtype = self._backend, self._item.dtype
+        missing = [check for check in self._case.checks or () if check not in self._item.checks]
+        self._result.not_checked = dict.fromkeys(missing, f"the backend {backend.name} cannot do it")
+        if why := backend.unavailable():
+            raise Skip(why)
+        if dtype is not None and dtype not in backend.dtypes:
+            raise Skip(f"the backend {backend.name} has no {name_of(dtype)}")
+        if not self._item.checks:
+            raise Skip(f"the backend {backend.name} can do none of the checks {', '.join(missing)}")
+
+    def _finish(self) -> None:
+        try:
+            self._backend.finish()
+        except RunError as error:
+            if self._result.status in ("passed", "known_fault"):
+                self._result.status, self._result.reason = "error", error.reason
+                self._result.failure = Failure(traceback=error.detail)
+            else:
+                self._result.notes.append(f"Afterwards: {error.reason}")
+
+    def _free(self) -> None:
+        if self._large:
+            gc.collect()
+        self._large = False
+
+    def _judged(self, example: Example, stored: replay.Replay | None = None) -> Trial:
+        size = self._backend.sizes.get("world_size", 1)
+        require_within("ranks", size, f"The backend {self._backend.label} has {size:,} ranks", "Use fewer")
+        self._free()
+        self._settings.on_example(self._item, example)
+        job = self._item.job(example, self._settings.timeout)
+        if stored is None:
+            trial = Trial(self._backend, job, self._settings.shared)
+        else:
+            trial = Trial(self._backend, stored.applied_to(job))
+        self._large = trial.runner.is_large
+        with contextlib.closing(trial.runner):
+            trial.judge()
+        return trial
+
+    def attempt(self, example: Example, stored: replay.Replay | None = None) -> Next:
+        result, best = self._result, self._smallest
+        outcome: Trial | RunError
+        try:
+            outcome = self._judged(example, stored)
+        except RunError as error:
+            outcome = error
+        except Skip as skip:
+            # A factory may refuse some shapes and not others.
+            self._skips.append(skip)
+            if len(self._skips) == _MOST_FIRST_SKIPS and not result.examples:
+                raise
+            return Next.GO_ON
+        result.examples += 1
+        if len(result.shapes) < _MOST_SHAPES and example.dims and dict(example.dims) not in result.shapes:
+            result.shapes.append(dict(example.dims))
+        if isinstance(outcome, Trial):
+            self._summary.note(outcome)
+            if result.device == "cpu":
+                result.device = str(next((t.device for t in outcome.job.inputs.tensors().values()), CPU))
+            if not outcome.mismatches:
+                self._summary.add(outcome)
+                return Next.GO_ON
+        stop = not outcome.shrinkable if isinstance(outcome, RunError) else why_no_verdict(outcome) is not None
+        # Shrinking must not slip from wrong numbers to a crash, or the other way.
+        if best is not None and type(outcome) is not type(best.outcome):
+            return Next.STOP if stop else Next.GO_ON
+        if best is None or example.size < best.example.size:
+            self._smallest = Counterexample(example, outcome, self._backend.findings(), self._backend.logs())
+        return Next.STOP if stop else Next.SHRINK
+
+    def _conclude(self) -> None:
+        result, smallest, known_fault = self._result, self._smallest, self._case.known_fault
+        if self._skips and not result.examples:
+            raise self._skips[0]
+        self._summary.write_notes(result)
+        if self._skips and smallest is None:
+            result.notes.append(f"{len(self._skips)} example(s) were skipped: {self._skips[0]}")
+        if smallest is None and not result.examples:
+            result.status, result.reason = "inconclusive", "No example ran. Pin one, or raise --parity-examples."
+        elif smallest is None:
+            self._summary.conclude(result)
+        else:
+            roomy = self._space.roomy(smallest.example)
+            report(result, smallest, self._settings, None if roomy == smallest.example else lambda: self._judged(roomy))
+        if known_fault and result.status == "failed":
+            result.status, result.reason = "known_fault", f"{known_fault.rstrip('.')}. {result.reason}"
+        elif known_fault and result.status == "passed":
+            result.status = "failed"
+            result.reason = (
+                f"The case passed, but is marked known_fault={known_fault!r}. If it is mended, remove the mark."
+            )

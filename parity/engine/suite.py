@@ -1,0 +1,50 @@
+"""A suite as the items that it stands for."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+
+from parity.dtypes import name_of
+from parity.engine import replay
+from parity.engine.item import Item, Settings, option_text
+from parity.engine.search import Search
+from parity.examples.example import Space
+from parity.examples.search import profile_examples, search
+from parity.results.model import Result
+from parity.running.backend import Backend
+from parity.running.local import Local
+from parity.suite.declaration import Declaration
+
+
+class Suite(Declaration[Backend]):
+    """Gives one test item per case, backend, dtype and grid point when it stands at the top level of a test file.
+
+    `examples` always run, and Hypothesis draws `max_examples` more from `dims`.
+    """
+
+    _backend_class, _default_backend, _item_class = Backend, Local, Item
+
+    def items(self, prefix: str, suite_name: str, seen: Counter[str]) -> Iterator[list[Item]]:
+        """The items, in groups that differ only in their backend. `seen` counts ids, to number those that repeat."""
+        for case, dtype, point in itertools.product(self.cases, self.dtypes, self.grid_points()):
+            values = [f"{name}={option_text(value)}" for name, value in point.items()]
+            title, group = case.name.replace("[", "(").replace("]", ")"), []
+            for backend in self.backends:
+                name = f"{title}[{'-'.join([backend.label, name_of(dtype), *values])}".replace("::", ":")
+                seen[name] += 1
+                number = f"-{seen[name]}" * (seen[name] > 1)
+                group.append(self._item_class(f"{prefix}::{name}{number}]", suite_name, case, backend, dtype, point))
+            yield group
+
+    def run(self, item: Item, settings: Settings) -> Result:
+        world_sizes = sorted({backend.sizes.get("world_size", 1) for backend in (*self.backends, item.backend)})
+        space = Space(self.dims, {**item.backend.sizes, **item.point}, world_sizes)
+        count = next(n for n in (settings.examples, self.max_examples, profile_examples()) if n is not None)
+
+        def explore(run: Search) -> None:
+            if settings.replay is None:
+                search(space, self.examples, count, settings.seed, run.attempt)
+            else:
+                run.attempt(*replay.resume(settings.replay, space, item.id))
+
+        return Search(item, settings, space).run(explore)

@@ -1,0 +1,127 @@
+"""Sums up the passing examples of one item, and decides whether they showed anything."""
+
+from dataclasses import replace
+
+from parity.execution.execution import wants_gradient
+from parity.execution.observation import Opaque
+from parity.paths import grad_of, matches
+from parity.reference.expected import Expected
+from parity.results.model import Comparison, Result
+from parity.results.text import listing
+from parity.running.trial import Trial
+from parity.suite.budgets import as_tolerances
+from parity.suite.case import Case
+
+_AGAINST_THE_REFERENCE = ("forward", "backward", "decode", "generate")
+_NOTHING_SHOWN = {
+    "forward": "the reference's outputs hold no tensor that differs from zero by more than its noise",
+    "backward": "no input or parameter of the reference gets a gradient that differs from zero by more than its noise",
+    "replicas": "no tensor that several ranks hold is both other than zeros and the same from run to run",
+    "round_trip": "the reference has no weights to read back",
+    "decode": "no example had two or more tokens and an output other than zeros",
+    "generate": "no token was generated",
+}
+_MOST_NOTES = 12
+# A budget this many times a tensor's size means that the tensor is zero in theory, unless the reference resolves it.
+_ZERO_IN_THEORY = 100.0
+
+
+class Summary:
+    def __init__(self, case: Case, checks: tuple[str, ...]) -> None:
+        self._case, self._checks = case, checks
+        self._tensors: dict[tuple[str, str], Comparison] = {}
+        self._notes: dict[str, None] = {}
+        self._names: set[str] = set()
+        self._resolved: set[str] = set()
+        self._followed = 0
+
+    def note(self, trial: Trial) -> None:
+        """Keep what any example, passing or not, tells about how it was judged."""
+        job, oracle, expected = trial.job, trial.runner.oracle, trial.runner.expected
+        notes = [*trial.notes, *oracle.notes]
+        if trial.runner.noise:
+            notes.append(f"Declared noise widened the budget: {trial.runner.noise}.")
+        if oracle.random:
+            notes.append("The reference draws random numbers. Both sides started from the same seed.")
+        notes += [
+            f"{path} was not compared: it is a {e.kind}, which holds no tensor."
+            for path, e in expected.by_path.items()
+            if isinstance(e, Opaque)
+        ]
+        if ignored := [path for path in expected.by_path if self._case.ignores(path)]:
+            notes.append(f"Ignored, as the case asks: {listing(ignored)}.")
+        floating = {path: tensor for path, tensor in job.inputs.tensors().items() if tensor.is_floating_point()}
+        if "backward" in job.checks and (
+            unasked := [grad_of(p) for p, t in floating.items() if not wants_gradient(job, p, t)]
+        ):
+            notes.append(f"Not compared, as a mask's or an ignored input's: {listing(unasked)}.")
+        if padded := [path for path, e in expected.by_path.items() if getattr(e, "valid", None) is not None]:
+            notes.append(f"Padded positions were not compared in {listing(padded)}.")
+        if "backward" in job.checks and (
+            frozen := [n for n, p in trial.reference.parameters.items() if not p.requires_grad]
+        ):
+            notes.append(f"Frozen in the reference, so with no gradient to compare: {listing(frozen)}.")
+        overwritten = {path for o in trial.observations for path in o.overwritten} - {*expected.overwritten}
+        if overwritten:
+            notes.append(f"The candidate overwrites {listing(sorted(overwritten))}, which the reference leaves alone.")
+        self._notes |= dict.fromkeys(notes)
+        weights = [*job.weights, *(name for o in trial.observations for name in o.parameters or ())]
+        self._names |= {
+            *expected.by_path,
+            *(name for n in (*job.inputs.tensors(), *weights, *job.output_grads) for name in (n, grad_of(n))),
+        }
+        self._followed += expected.choices.followed
+
+    def add(self, trial: Trial) -> None:
+        """Keep each tensor's worst use of its budget, and the smallest error that some example would have caught."""
+        self._resolved |= {
+            p.path for p in trial.verdict.pairs if isinstance(p.expected, Expected) and p.expected.is_resolved()
+        }
+        for new in trial.verdict.comparisons:
+            old = self._tensors.setdefault((new.check, new.tensor), replace(new, ranks=[]))
+            if (new.usage or 0) > (old.usage or 0):
+                old.usage, old.error = new.usage, new.error
+            old.allowed = min((a for a in (old.allowed, new.allowed) if a is not None), default=None)
+            old.informative |= new.informative
+
+    def write_notes(self, result: Result) -> None:
+        case, notes = self._case, list(self._notes)
+        if self._followed:
+            notes.append(f"The reference followed the candidate's choice at {self._followed} near-tie(s).")
+        tolerances = [pattern for pattern in as_tolerances(case.tolerance) if pattern not in ("*", "grad(*)")]
+        for option, patterns in (("layout", case.layout), ("ignore", case.ignore), ("tolerance", tolerances)):
+            unused = [p for p in patterns if self._names and not any(matches(p, name) for name in self._names)]
+            notes[:0] = [f"{option}= names {pattern!r}, which matches no tensor here." for pattern in unused]
+        result.notes += notes[:_MOST_NOTES] + [f"And {len(notes) - _MOST_NOTES} more notes."] * (
+            len(notes) > _MOST_NOTES
+        )
+
+    def conclude(self, result: Result) -> None:
+        """Every example passed: that is a pass only if an all-zero candidate would not have passed too."""
+        tensors = list(self._tensors.values())
+        result.checks = [check for check in self._checks if any(t.informative for t in tensors if t.check == check)]
+        result.not_checked |= {check: _NOTHING_SHOWN[check] for check in self._checks if check not in result.checks}
+        core = [check for check in self._checks if check in _AGAINST_THE_REFERENCE] or list(self._checks)
+        empty = [check for check in core if check not in result.checks]
+        if len(empty) == len(core) or any(
+            check in (self._case.checks or ()) and check in _AGAINST_THE_REFERENCE for check in empty
+        ):
+            result.status = "inconclusive"
+            result.reason = (
+                f"Nothing was shown by {empty[0]}: {_NOTHING_SHOWN[empty[0]]}, so a candidate that gives zeros would "
+                "pass too."
+            )
+            return
+        result.status = "passed"
+        result.tensors = [tensor for tensor in tensors if tensor.check in core]
+        floors = [
+            t.allowed
+            for t in result.tensors
+            if t.allowed is not None and (t.allowed < _ZERO_IN_THEORY or t.tensor in self._resolved)
+        ]
+        result.detection_floor = min(max(floors, default=0.0), 1.0)
+        result.budget_used = max((tensor.usage or 0.0 for tensor in tensors), default=0.0)
+        if silent := [
+            t.tensor for t in result.tensors if not t.informative and t.usage is not None and t.check in result.checks
+        ]:
+            result.notes.append(f"Zero, or no larger than its noise, in every example: {listing(silent)}.")

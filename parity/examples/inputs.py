@@ -1,0 +1,123 @@
+"""Input tensors, and which positions of an output they make padding."""
+
+import copy
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from parity import dtypes
+from parity.examples.seeds import generator, seeded
+from parity.limits import require_memory, require_within
+from parity.paths import Inputs, leaves
+from parity.suite.factories import call_by_name
+from parity.suite.inputs import Spec
+
+# (std, mean in units of std), taken in turn. Small inputs show a wrong norm epsilon, large ones a missing soft-cap or
+# an unstable softmax, and an offset shows a lost mean.
+_REGIMES = ((1.0, 0.0), (0.02, 0.0), (1.0, 1.0), (4.0, 0.0), (0.25, -0.5))
+
+
+def draw_inputs(declared: Any, provided: Mapping[str, Any], seed: int, alike: bool) -> tuple[Inputs, list[str]]:
+    """The inputs of one example, and the paths of its padding masks. `alike` makes all drawn tokens nearly equal."""
+    if isinstance(declared, Inputs):
+        return declared, []
+    if callable(declared):
+        with seeded(seed):
+            declared = call_by_name(declared, {**provided, "seed": seed})
+    if isinstance(declared, Mapping):
+        inputs = Inputs((), dict(declared))
+    else:
+        inputs = Inputs(declared if isinstance(declared, tuple) else (declared,), {})
+    named = inputs.leaves()
+    _require_room([leaf for _, leaf in named if isinstance(leaf, Spec)], provided)
+    drawn = _replace_specs(inputs, named, provided, seed)
+    if alike:
+        tokens = {path for path, leaf in named if isinstance(leaf, Spec) and leaf.kind != "padding_mask"}
+        drawn = drawn.map(lambda path, tensor: _like_the_first(tensor) if path in tokens else tensor)
+    return drawn, [path for path, leaf in named if isinstance(leaf, Spec) and leaf.kind == "padding_mask"]
+
+
+def _require_room(specs: list[Spec], dims: Mapping[str, Any]) -> None:
+    shapes = [tuple(spec.resolve(dims)[: -1 if spec.kind == "token_ids" else None]) for spec in specs]
+    if elements := sum(map(math.prod, shapes)):
+        what = f"The inputs have {elements:,} elements, the largest in the shape {max(shapes, key=math.prod)}"
+        require_within("elements", elements, what, "Use smaller dims")
+        # They are drawn in 8 bytes each, and then held for the job and for the side that runs.
+        require_memory(12 * elements, what)
+
+
+def _replace_specs(inputs: Inputs, named: list[tuple[str, Any]], dims: Mapping[str, Any], seed: int) -> Inputs:
+    # One spec object may stand in several places, and each place gets values of its own.
+    paths = iter(path for path, leaf in named if isinstance(leaf, Spec))
+
+    def replace(value: Any) -> Any:
+        if isinstance(value, Spec):
+            return _draw(value, dims, seed, next(paths))
+        if not any(isinstance(leaf, Spec) for _, leaf in leaves(value, "")):
+            return value
+        if isinstance(value, Mapping):
+            return {key: replace(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return getattr(type(value), "_make", type(value))(map(replace, value))
+        clone = copy.copy(value)
+        vars(clone).update(replace(vars(value)))
+        return clone
+
+    return Inputs(replace(inputs.args), replace(inputs.kwargs))
+
+
+def _like_the_first(tokens: torch.Tensor) -> torch.Tensor:
+    if not tokens.is_floating_point():
+        return tokens.flatten()[:1].expand(tokens.numel()).reshape(tokens.shape).clone()
+    return tokens.lerp(tokens.flatten(0, -2)[0], 0.98) if tokens.ndim > 1 and tokens.numel() else tokens
+
+
+def _draw(spec: Spec, dims: Mapping[str, Any], seed: int, path: str) -> torch.Tensor:
+    shape, settings, stream = spec.resolve(dims), spec.settings, generator(seed, path)
+    if spec.kind == "normal":
+        std, mean = settings["std"], settings["mean"]
+        if std is None and mean is None:
+            std, offset = _REGIMES[seed % len(_REGIMES)]
+            mean = offset * std
+        values = torch.randn(shape, generator=stream, dtype=torch.float64)
+        return values.mul_(1.0 if std is None else std).add_(mean or 0.0)
+    if spec.kind == "uniform":
+        return torch.empty(shape, dtype=torch.float64).uniform_(settings["low"], settings["high"], generator=stream)
+    if spec.kind == "token_ids":
+        vocab = shape.pop()
+        margin = max(1, vocab // 16)
+        return torch.randint(-margin, vocab + margin, shape, generator=stream).clamp_(0, vocab - 1)
+    batch, seq = shape
+    # Every third example has no padding at all, since kernels take another path then.
+    lengths = (
+        torch.randint(1, max(seq, 1) + 1, (batch, 1), generator=stream) if seed % 3 else torch.full((batch, 1), seq)
+    )
+    mask = torch.arange(seq) < lengths
+    return (mask.flip(1) if settings["side"] == "left" else mask).to(settings["dtype"])
+
+
+def rounded(tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
+    """`tensor` in the tested dtype, if it is floating. A huge finite mask value stays finite."""
+    if dtype is None or tensor.dtype == dtype or dtypes.name_of(tensor.dtype) not in dtypes.TESTABLE:
+        return tensor
+    limit = torch.finfo(dtype).max
+    result = tensor.to(dtype)
+    if limit < torch.finfo(tensor.dtype).max and not result.isfinite().all():
+        result = torch.where(tensor.isfinite(), result.clamp(-limit, limit), result)
+    return result
+
+
+def is_mask(path: str, tensor: torch.Tensor) -> bool:
+    """Whether a floating input is an attention mask, which no kernel is expected to differentiate."""
+    if path.endswith("mask"):
+        return True
+    return not tensor.is_complex() and bool((tensor <= -1e4).any() and ((tensor == 0) | (tensor <= -1e4)).all())
+
+
+def incoming_gradient(output: torch.Tensor, path: str, seed: int, valid: torch.Tensor | None) -> torch.Tensor:
+    """A random gradient for one output: the constant one of `.sum()` would hide whatever permutes or averages."""
+    wide = torch.complex64 if output.is_complex() else torch.float32
+    values = torch.randn(output.shape, generator=generator(seed, path), dtype=wide)
+    return (values if valid is None else values * valid).to(output.dtype)

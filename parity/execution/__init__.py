@@ -1,0 +1,1 @@
+"""Build one side of an example, run it, and record what it did."""

@@ -1,0 +1,43 @@
+"""Everything that a backend needs to run one example."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from parity.paths import Inputs
+from parity.suite.case import Case, StateDict
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """One example, ready to run. It pickles, so that it can be sent to local workers."""
+
+    case: Case
+    options: Mapping[str, Any]
+    """The dims, the grid options and the backend's sizes."""
+    seed: int
+    dtype: torch.dtype | None
+    checks: tuple[str, ...]
+    timeout: float
+    """Seconds that one step of the candidate may take."""
+    inputs: Inputs
+    """Already rounded to `dtype`, like `weights` and `output_grads`."""
+    weights: StateDict = field(default_factory=dict)
+    """The reference's weights, by its own names."""
+    output_grads: StateDict = field(default_factory=dict)
+    """The gradient to feed into each output, by path. Empty when there is to be no backward pass."""
+    shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    """The full shape of each output, input and candidate weight."""
+    padding: tuple[str, ...] = ()
+    """The inputs that are padding masks."""
+    cast_buffers: bool = False
+    cached_reference: bool = False
+    """The reference factory returns the same object each time, so a private one must be copied."""
+    attempt: int = 0
+    """Another attempt has the same values but other random streams, which shows a candidate that draws from them."""
+    probe: bool = False
+    """Record the candidate's discrete choices and the dtypes that it computes in."""
+    trace: bool = False
+    """Record what goes into and out of each module."""

@@ -1,0 +1,124 @@
+"""What one run of a candidate produced, on one rank and over all ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from parity.execution.shards import Shard, join
+from parity.paths import leaves
+
+
+@dataclass(frozen=True)
+class Opaque:
+    """An output that holds no tensor and is no plain value, so that nothing in it can be compared."""
+
+    kind: str
+
+
+def output_leaves(output: object) -> dict[str, Any]:
+    """The leaves of a call's result by path: tensors, plain values and `Opaque` marks."""
+    return {path: _comparable(leaf) for path, leaf in leaves(output, "output")}
+
+
+def _comparable(leaf: object) -> object:
+    if isinstance(leaf, np.generic):
+        leaf = leaf.item()
+    if isinstance(leaf, np.ndarray):
+        return torch.from_numpy(leaf.copy())
+    if leaf is None or isinstance(leaf, torch.Tensor | int | float | str | bytes):
+        return leaf
+    return Opaque(type(leaf).__name__)
+
+
+@dataclass
+class Observation:
+    """What a candidate produced on one rank. Each table goes from a tensor's name to its value on the CPU."""
+
+    outputs: dict[str, Any] = field(default_factory=dict)
+    input_grads: dict[str, Any] = field(default_factory=dict)
+    weight_grads: dict[str, Any] = field(default_factory=dict)
+    weights: dict[str, Any] = field(default_factory=dict)
+    """Read back from the candidate, for `round_trip`."""
+    decoded: dict[str, Any] = field(default_factory=dict)
+    """The per-token output of the whole sequence, by the schedule on which it was fed."""
+    generated: dict[str, Any] = field(default_factory=dict)
+    """The new tokens, by the group of prompts."""
+    rank: int | None = None
+    detached: list[str] = field(default_factory=list)
+    """Outputs that autograd cannot see, though the reference's carry a gradient."""
+    overwritten: list[str] = field(default_factory=list)
+    """Inputs that the forward pass changed in place."""
+    parameters: list[str] | None = None
+    ties: list[list[str]] = field(default_factory=list)
+    routes: list[torch.Tensor] = field(default_factory=list)
+    """For each call of a router, the experts of each token. They must be the reference's, except at near-ties."""
+    choices: list[torch.Tensor] = field(default_factory=list)
+    """What its calls of top-k and the like returned, when it was probed."""
+    step_choices: dict[str, list[torch.Tensor]] = field(default_factory=dict)
+    """The same for each schedule and group of prompts, as (batch, seq, picks)."""
+    trace: dict[str, Any] = field(default_factory=dict)
+    dtypes: set[torch.dtype] = field(default_factory=set)
+    """The floating dtypes that the candidate was seen to compute in, when it was probed."""
+
+    @property
+    def ranks(self) -> list[int]:
+        return [] if self.rank is None else [self.rank]
+
+    @classmethod
+    def of(
+        cls,
+        output: object,
+        *,
+        input_grads: Mapping[str, Any] | None = None,
+        weight_grads: Mapping[str, Any] | None = None,
+        rank: int | None = None,
+    ) -> Observation:
+        """From a nested output, and gradients by input path ("input") and by weight name. NumPy arrays will do."""
+
+        def table(grads: Mapping[str, Any] | None) -> dict[str, Any]:
+            return {name: _comparable(grad) for name, grad in (grads or {}).items()}
+
+        return cls(output_leaves(output), table(input_grads), table(weight_grads), rank=rank)
+
+
+@dataclass
+class Replica:
+    """One whole value, and the ranks that held it. `value` is None where they have none."""
+
+    value: Any
+    ranks: tuple[int, ...] = ()
+    dtype: torch.dtype | None = None
+    shards: tuple[Shard, ...] = ()
+    absent: bool = False
+
+
+def names_in(observations: Iterable[Observation], table: str) -> list[str]:
+    """The names that any rank has in its field `table`."""
+    return list(dict.fromkeys(name for observation in observations for name in getattr(observation, table)))
+
+
+def replicas_of(observations: Iterable[Observation], table: str, name: str) -> list[Replica]:
+    """Every whole value of `name` in the field `table`: one per rank if it is replicated, and one if it is sharded."""
+    found: list[Replica] = []
+    groups: dict[tuple[int, ...], list[Shard]] = {}
+    for observation in observations:
+        held = getattr(observation, table)
+        value = held.get(name)
+        if isinstance(value, Shard):
+            groups.setdefault(value.ranks, []).append(value)
+        else:
+            found.append(
+                Replica(value, tuple(observation.ranks), getattr(value, "dtype", None), absent=name not in held)
+            )
+    for ranks, shards in groups.items():
+        if len(shards) == len(ranks) and len({shard.shape for shard in shards}) == 1:
+            odd = next((p.local.dtype for p in shards if p.local.dtype != shards[0].local.dtype), None)
+            found.append(Replica(join(shards), ranks, odd or shards[0].local.dtype, tuple(shards)))
+        elif not any(replica.value is None for replica in found):
+            found.append(Replica(None, ranks, absent=True))
+    return found

@@ -1,0 +1,80 @@
+"""One rank's side of a job, for a runtime that is not torch and so cannot use an `Execution`."""
+
+from collections.abc import Mapping
+
+import torch
+
+from parity.examples.inputs import rounded
+from parity.examples.weights import to_candidate
+from parity.execution.execution import wants_gradient
+from parity.execution.job import Job
+from parity.execution.loading import Prebuilt
+from parity.execution.observation import Observation
+from parity.execution.shards import Mesh, Shard
+from parity.paths import grad_of
+from parity.suite.case import StateDict
+from parity.suite.layouts import layout_of
+
+
+class RankShards:
+    """What the rank of `mesh` is given, by tensor name and as the case lays it out, and how its results fit in."""
+
+    def __init__(self, job: Job, mesh: Mesh) -> None:
+        self._job, self._mesh = job, mesh
+        with torch.enable_grad():
+            weights = to_candidate(_reference_weights(job), job.case.weights)
+        inputs = job.inputs.tensors()
+        self._shapes = {**job.shapes, **{name: tuple(weight.shape) for name, weight in weights.items()}}
+        self.inputs: StateDict = {path: self._part(path, tensor) for path, tensor in inputs.items()}
+        self._names: dict[int, list[str]] = {}
+        for name, weight in weights.items():
+            self._names.setdefault(id(weight), []).append(name)
+        self.weights: StateDict = {name: self._part(name, weights[name]) for name, *_ in self._names.values()}
+        """By the candidate's names. A tied weight is here once, under its first name."""
+        self.output_grads: StateDict = {
+            path: self._part(grad_of(path), grad) for path, grad in job.output_grads.items()
+        }
+        self.output_shapes = {
+            path: tuple(self._part(path, torch.empty(shape, device="meta")).shape)
+            for path, shape in job.shapes.items()
+            if path not in inputs and path not in weights
+        }
+        wanted = [path for path, tensor in inputs.items() if wants_gradient(job, path, tensor)]
+        wanted += [name for name, w in weights.items() if w.requires_grad and name in self.weights]
+        self.differentiated = [name for name in wanted if job.output_grads and not job.case.ignores(grad_of(name))]
+        """The inputs and weights whose gradients are due."""
+
+    def observation(self, outputs: StateDict, grads: StateDict, weights: StateDict) -> Observation:
+        """From this rank's outputs, its gradients by their input's or weight's name, and the weights read back."""
+
+        def placed(values: Mapping[str, torch.Tensor], gradients: bool = False) -> dict[str, torch.Tensor | Shard]:
+            return {name: self._placed(grad_of(name) if gradients else name, name, t) for name, t in values.items()}
+
+        return Observation(
+            outputs=placed(outputs),
+            input_grads=placed({name: grad for name, grad in grads.items() if name in self.inputs}, gradients=True),
+            weight_grads=placed({name: grad for name, grad in grads.items() if name in self.weights}, gradients=True),
+            weights=placed(
+                {n: weights[names[0]] for names in self._names.values() if names[0] in weights for n in names}
+            ),
+            parameters=[name for names in self._names.values() for name in names],
+            ties=[names for names in self._names.values() if len(names) > 1],
+            rank=self._mesh.rank,
+        )
+
+    def _part(self, path: str, whole: torch.Tensor) -> torch.Tensor:
+        layout = layout_of(self._job.case.layout, path)
+        return whole.detach() if layout is None else self._mesh.split(whole.detach(), layout, path)
+
+    def _placed(self, path: str, primal: str, local: torch.Tensor) -> torch.Tensor | Shard:
+        layout, shape = layout_of(self._job.case.layout, path), self._shapes.get(primal)
+        return local if layout is None or shape is None else self._mesh.shard(local, shape, layout, path)
+
+
+def _reference_weights(job: Job) -> StateDict:
+    """Under `parity.check` the job has none, since a torch candidate brings its own."""
+    if not isinstance(job.case.reference, Prebuilt):
+        return job.weights
+    weights = job.case.reference.model.weights()
+    cast = {id(weight): rounded(weight, job.dtype) for weight in weights.values()}
+    return {name: cast[id(weight)] for name, weight in weights.items()}

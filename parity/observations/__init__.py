@@ -1,1 +1,0 @@
-"""Running one side of an example and recording what it did."""

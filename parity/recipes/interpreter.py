@@ -1,0 +1,112 @@
+"""The local backend in another environment, which has its own torch and transformers and need not have parity."""
+
+import dataclasses
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from parity.dtypes import name_of
+from parity.errors import RunError
+from parity.execution.job import Job
+from parity.execution.observation import Observation
+from parity.hf.loading import PRELOAD
+from parity.hf.sides import Candidate
+from parity.paths import grad_of
+from parity.results.model import Comparison, Finding
+from parity.results.text import listing
+from parity.running.backend import Backend
+from parity.running.local import Local
+from parity.running.trial import Trial
+from parity.workers.plain import FileFunction
+from parity.workers.supervisor import Workers
+
+_GUEST = Path(__file__).with_name("guest.py")
+
+
+class OtherInterpreter(Backend):
+    """Runs a `Candidate` in the interpreter `python`."""
+
+    name, checks = Local.name, Local.checks
+
+    def __init__(self, python: str, device: str | None = None) -> None:
+        self._python, self._device = python, str(Local(device).device or "cpu")
+        self._workers: Workers | None = None
+        self._versions: dict[str, str] = {}
+        self._faults: dict[str, str] = {}
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}-python" + f"-{self._device}".replace(":", "") * (self._device != "cpu")
+
+    def unavailable(self) -> str | None:
+        try:
+            self._started()
+        except RunError as error:
+            self.finish()
+            return error.reason
+        return None
+
+    def details(self) -> dict[str, Any]:
+        return {"device": self._device, "interpreter": self._python, **self._versions}
+
+    def _started(self) -> Workers:
+        if self._workers is None or not self._workers.alive:
+            self.finish()
+            workers = self._workers = Workers({"The candidate": {}}, PRELOAD, python=self._python)
+            inspect = FileFunction(f"{_GUEST}:versions")
+            self._versions = workers.call(inspect, self._device, timeout=300, doing="importing torch")[0]
+        return self._workers
+
+    def load_candidate(self, job: Job) -> Workers:
+        workers, candidate = self._started(), job.case.candidate
+        assert isinstance(candidate, Candidate)
+        workers.clear_logs()
+        if candidate.checkpoint.tiny:
+            folder = workers.folder / "tiny"
+            shutil.rmtree(folder, ignore_errors=True)
+            candidate.checkpoint.save(job.weights, folder)
+            saved = dataclasses.replace(candidate.checkpoint, name=str(folder), tiny=False, overrides={})
+            candidate = dataclasses.replace(candidate, checkpoint=saved)
+        load, described = FileFunction(f"{_GUEST}:load"), dataclasses.asdict(candidate)
+        self._faults = workers.call(
+            load, described, name_of(job.dtype), job.seed, timeout=job.timeout, doing="loading"
+        )[0]
+        return workers
+
+    def run(self, candidate: Workers, job: Job) -> list[Observation]:
+        names = ("options", "seed", "checks", "timeout", "output_grads", "shapes", "attempt", "probe", "trace")
+        plain = {name: getattr(job, name) for name in names}
+        run = FileFunction(f"{_GUEST}:run")
+        fields: Any
+        fields = candidate.call(run, plain, job.inputs.kwargs, self._device, timeout=job.timeout, doing="its run")[0]
+        return [Observation(**fields | {"dtypes": {getattr(torch, name) for name in fields["dtypes"]}})]
+
+    def compare(self, trial: Trial) -> list[Comparison]:
+        """Releases rename and fuse parameters. The gradients that flow through those are still compared."""
+        theirs = trial.observations[0]
+        if theirs.weight_grads:
+            ties = trial.reference.ties()
+            same = {name for name in trial.reference.parameters if name in (theirs.parameters or ())}
+            same |= {name for names in ties if same & {*names} for name in names}
+            if renamed := [name for name in trial.reference.parameters if name not in same]:
+                case = dataclasses.replace(trial.job.case, ignore=[grad_of(name) for name in renamed])
+                trial.job = dataclasses.replace(trial.job, case=case)
+                trial.notes.append(
+                    f"The other environment has no parameters named {listing(renamed)}, so their own gradients were "
+                    "not compared."
+                )
+        return trial.run_checks()
+
+    def findings(self) -> list[Finding]:
+        faults = listing([f"{name} {fault}" for name, fault in self._faults.items()])
+        return [Finding("weights", f"The other environment could not load all weights: {faults}.")] if faults else []
+
+    def logs(self) -> dict[str, str]:
+        return self._workers.logs() if self._workers else {}
+
+    def finish(self) -> None:
+        workers, self._workers = self._workers, None
+        if workers is not None:
+            workers.close()

@@ -1,0 +1,73 @@
+"""Lets the backends of a suite share the reference's runs."""
+
+from collections.abc import Collection, Hashable, Sequence
+from typing import Any
+
+import torch
+
+from parity.execution.job import Job
+from parity.execution.model import Model, is_plain
+from parity.limits import limit
+from parity.reference.oracle import Oracle
+from parity.suite.budgets import Noise
+from parity.suite.factories import asks_for
+
+_SHARE_OF_MEMORY = 1 / 8
+# An example's weights and inputs are held with the gradient of each, and its truth.
+_HELD_PER_BYTE = 3
+
+
+class OracleCache:
+    """Hands out the oracles of one case, dtype and grid point, and keeps their runs while `keeping` is on.
+
+    A verdict never depends on whether an earlier run was found.
+    """
+
+    def __init__(self, keeping: bool = False) -> None:
+        self.keeping = keeping
+        self._kept: dict[Hashable, list[tuple[dict[str, Any], Oracle]]] = {}
+        self._bytes = 0
+
+    def clear(self) -> None:
+        self._kept, self._bytes = {}, 0
+
+    def oracle(
+        self,
+        reference: Model,
+        job: Job,
+        noise: Noise,
+        proposals: Sequence[torch.Tensor] | None = None,
+        backend_sizes: Collection[str] = (),
+    ) -> Oracle:
+        key = _key(job, backend_sizes), noise.output_dtype
+        given = {f"weight {name}": t for name, t in reference.state().items()} | dict(job.inputs.leaves())
+        # A run that follows one candidate, or that records every module, is of no use to the next.
+        shared = proposals is None and not job.trace
+        for values, oracle in self._kept.get(key, ()) if shared else ():
+            if values.keys() == given.keys() and all(_same(values[name], given[name]) for name in given):
+                return oracle.for_candidate(reference, job, noise)
+        oracle = Oracle(reference, job, noise, proposals)
+        tensors = [value for value in given.values() if isinstance(value, torch.Tensor)]
+        if shared and self.keeping and all(map(is_plain, tensors)):
+            size = _HELD_PER_BYTE * sum(t.nbytes for t in (*tensors, *oracle.expected.output_tensors().values()))
+            if self._bytes + size <= _SHARE_OF_MEMORY * limit("memory"):
+                self._kept.setdefault(key, []).append((given, oracle))
+                self._bytes += size
+        return oracle.for_candidate(reference, job, noise)
+
+
+def _key(job: Job, backend_sizes: Collection[str]) -> Hashable:
+    """A backend's sizes count only if the reference or its inputs depend on them."""
+    factories = [job.case.reference, *filter(callable, [job.case.inputs])]
+    options = tuple(
+        (name, value)
+        for name, value in job.options.items()
+        if type(value) is int and (name not in backend_sizes or any(asks_for(f, name) for f in factories))
+    )
+    return job.case, options, job.seed, job.attempt, job.dtype, "backward" in job.checks, job.cast_buffers
+
+
+def _same(a: object, b: object) -> bool:
+    if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
+        return is_plain(b) and (a.dtype, a.device, a.stride()) == (b.dtype, b.device, b.stride()) and torch.equal(a, b)
+    return a is b or (type(a) is type(b) and isinstance(a, int | float | str | bytes) and a == b)

@@ -1,0 +1,156 @@
+"""Repeat one op of the reference in float64: once exactly, and once for each rounding sample."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from parity.reference import ops
+from parity.reference.rounding import RoundingSample
+from parity.reference.twins import Twins, is_inexact, widest
+
+Operands = dict[int, torch.Tensor]
+"""One twin of each operand of a call, by the id of the real operand."""
+# Only the rare large error crosses a jump, such as that in a ReLU's gradient. A sample's error is multiplied by this
+# where it meets one, so that a few samples cross every jump that a correct candidate might cross.
+_REACH = 3.0
+_LARGE = 2**16
+_WIDENINGS: dict[str, Callable[[torch.dtype], torch.dtype]] = {
+    "float64": widest,
+    "float32": lambda dtype: dtype if widest(dtype) == dtype else torch.promote_types(dtype, torch.float32),
+    "its own dtype": lambda dtype: dtype,
+}
+
+
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from tensors_in(item)
+
+
+def _substitute(value: Any, change: Callable[[Any], Any]) -> Any:
+    if isinstance(value, list | tuple):
+        return [_substitute(item, change) for item in value]
+    return change(value) if isinstance(value, torch.Tensor | torch.dtype) else value
+
+
+@dataclass
+class Call:
+    """One op as the real run called it. `may_narrow` allows narrower dtypes if the op has no float64 kernel."""
+
+    func: Any
+    op: ops.Op
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    bound: dict[str, Any]
+    operands: list[torch.Tensor]
+    written: list[torch.Tensor]
+    results: list[torch.Tensor]
+    may_narrow: bool
+
+    @property
+    def jumps(self) -> bool:
+        to_integer = self.op.name == "_to_copy" and not is_inexact(self.results[0])
+        return self.op.jumps or to_integer or self.op.name == "relu"
+
+    def repeat(self, values: Operands) -> tuple[Twins, str]:
+        """The results for these `values`, and the widest dtype that the op accepted. Without one there are none."""
+        name = self.op.name
+        for label in _WIDENINGS if self.may_narrow else ["float64"]:
+            try:
+                results = self._repeat_in(_WIDENINGS[label], values)
+            except (RuntimeError, TypeError, ValueError, AssertionError):
+                continue
+            if [t.shape for t in results] == [t.shape for t in self.results] or "attention" in name or "norm" in name:
+                return [t.to(widest(t.dtype)) for t in results], label
+        return [], "its own dtype"
+
+    def _repeat_in(self, widen: Callable[[torch.dtype], torch.dtype], values: Operands) -> Twins:
+        def change(value: Any) -> Any:
+            if isinstance(value, torch.dtype):
+                return widen(value)
+            return values[id(value)].to(widen(value.dtype)) if id(value) in values else value
+
+        args = _substitute(self.args, change)
+        if self.bound.get("half_to_float"):
+            args[-1] = False
+        result = self.func(*args, **{name: _substitute(value, change) for name, value in self.kwargs.items()})
+        return list(tensors_in(result)) or [values[id(target)] for target in self.written]
+
+    def with_rounding(
+        self,
+        samples: Sequence[RoundingSample],
+        twins: dict[int, Twins],
+        truths: Operands,
+        exact: Twins,
+        kept_in: Callable[[torch.Tensor], torch.dtype],
+    ) -> Iterator[Twins]:
+        """The results in each sample. `truths` are the true operands, and `exact` are the true results."""
+        op, results = self.op, self.results
+        rounds = [self.rounds(real, truth) for real, truth in zip(results, exact, strict=True)]
+        floats = [t for t in self.operands if is_inexact(t)]
+        sums = bool(floats) and not (op.exact or op.elementwise) and any(map(is_inexact, results))
+        terms = ops.terms(op, floats, results, self.bound) if sums else 1.0
+        perturbed = [(t, kept_in(t)) for t in self._terms_to_perturb(floats)] if sums else []
+        for index, sample in enumerate(samples, start=1):
+            given = {key: held[index] for key, held in twins.items()}
+            values = dict(given)
+            # The error of a sum depends on the size of its terms and not of its result, so the terms are rounded too.
+            for t, dtype in perturbed:
+                unit = sample.unit(dtype, terms, op.product) / math.sqrt(min(len(perturbed), 2))
+                values[id(t)] = sample.round(values[id(t)], dtype, unit)
+            if self.jumps:
+                self._reach_jumps(truths, values, -1 if index % 2 else 1)
+            # An op may refuse perturbed operands, such as a probability above 1.
+            found = self.repeat(values)[0] or self.repeat(given)[0] or exact
+            if op.normalizes:
+                found = [found[0] + sample.of_normalizer(values[id(floats[0])], self.bound["dim"], results[0].dtype)]
+            found = [
+                sample.round(value, real.dtype, sample.unit(real.dtype, terms)) if rounded else value
+                for real, value, rounded in zip(results, found, rounds, strict=True)
+            ]
+            yield [_within_one(value, mirrored=bool(index % 2)) for value in found] if op.bounded else found
+
+    def _terms_to_perturb(self, floats: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Either factor of a product can carry the error of its terms, so a large weight matrix is left alone."""
+        read = [t for t in floats if not any(t is target for target in self.written)]
+        largest = max(read, key=torch.Tensor.numel, default=None)
+        if self.op.product and len(read) > 1 and largest is not None and largest.numel() > _LARGE:
+            return [t for t in read if t is not largest] or read
+        return read
+
+    def _reach_jumps(self, truths: Operands, values: Operands, sign: int) -> None:
+        """Enlarge a sample's error in the operands that decide on which side of a jump an element falls."""
+        for operand in self.operands[1:] if self.op.name.endswith("backward") else self.operands:
+            if operand.is_floating_point():
+                truth, value = truths[id(operand)], values[id(operand)]
+                far = torch.lerp(truth, value, sign * _REACH).where(value != truth, value)
+                # A ReLU's gradient reads its output, so the sign must change here, and nothing else should.
+                values[id(operand)] = value.abs() * far.sign() if self.op.name == "relu" else far
+
+    def rounds(self, real: torch.Tensor, truth: torch.Tensor) -> bool:
+        """Whether this result of the call carries a rounding error of its own."""
+        if not is_inexact(real):
+            return False
+        if self.op.exact:
+            accumulates = bool(self.bound.get("accumulate"))
+            narrows = any(
+                is_inexact(t) and torch.finfo(t.dtype).eps < torch.finfo(real.dtype).eps for t in self.operands
+            )
+            if not (accumulates or narrows):
+                return False
+        # Arithmetic on positions, masks and powers of two comes out exact. A few elements may do so by chance.
+        exact = self.op.elementwise and torch.equal(real.to(truth.dtype), truth) and real.dtype != truth.dtype
+        return not (exact and (real.numel() >= 16 or (not real.is_complex() and torch.equal(truth, truth.round()))))
+
+
+def _within_one(values: torch.Tensor, mirrored: bool) -> torch.Tensor:
+    """Errors that lead past 1 in size end there, as when a kernel saturates, or are `mirrored` and keep their size."""
+    if values.is_complex():
+        return values
+    inside = values.clamp(-1, 1)
+    return inside + (inside - values) if mirrored else inside

@@ -1,0 +1,201 @@
+"""One tensor of the reference: its true value, and the error that rounding accounts for."""
+
+import math
+
+import torch
+
+from parity.dtypes import rounding_unit
+from parity.execution.model import is_large
+from parity.reference.norms import CHUNK, Size, as_real, size_of
+
+# The budget is the largest of these multiples. docs/verdict.md gives the measurements behind them.
+_ULP_MARGIN = 2.0
+_OWN_MARGIN = 2.5
+_SAMPLE_MARGIN = 3.0
+# The worst element is a noisier statistic than the RMS.
+_PEAK_MARGIN = 1.5
+# How much rounding samples typically widen a budget, in half and in full precision.
+_UNSAMPLED_HALF, _UNSAMPLED_FULL = 2.0, 6.0
+# An additive mask's fill value is at least this large, and this many times larger than any real value beside it.
+FILL_SIZE, _FILL_GAP = 2.0**13, 2.0**6
+
+
+def _has_fill_values(values: torch.Tensor, weight: torch.Tensor | None) -> bool:
+    """Whether the huge `values` stand far apart from all others, as the fill values of an additive mask do."""
+    rest, least = 0.0, math.inf
+    for start in range(0, values.numel(), CHUNK):
+        magnitude = values.view(-1)[start : start + CHUNK].abs()
+        if weight is not None:
+            magnitude = magnitude.where(weight.reshape(-1)[start : start + CHUNK] != 0, 0.0)
+        fill = magnitude >= FILL_SIZE
+        rest = max(rest, float(magnitude.where(~fill, 0.0).max()))
+        least = min(least, float(magnitude.where(fill, math.inf).min()))
+        if rest * _FILL_GAP >= least:
+            return False
+    return rest > 0 and least < math.inf
+
+
+class Expected:
+    """A floating tensor. `real` is what the reference gave at the tested dtype, and `truth` what it gave in float64.
+
+    `valid` is False at padded positions. `dtype` is the one whose rounding is the least that must be allowed.
+    `number` says that the reference returned a Python float.
+    """
+
+    def __init__(
+        self,
+        real: torch.Tensor,
+        truth: torch.Tensor,
+        valid: torch.Tensor | None,
+        dtype: torch.dtype | None = None,
+        number: bool = False,
+    ) -> None:
+        self.number = number
+        self.real, self.dtype = real, dtype or real.dtype
+        self._terms: tuple[torch.Tensor, ...] = (as_real(truth).contiguous(),)
+        self.valid = valid if valid is None or not real.is_complex() else valid[..., None].expand_as(self.truth)
+        self._weigh(None if self.valid is None else self.valid.double())
+        if math.isinf(self.size.peak):
+            self._weigh(self.truth.isfinite().double() * (1 if self.weight is None else self.weight))
+        if self.size.peak >= FILL_SIZE and _has_fill_values(self.truth, self.weight):
+            # Fill values are scaled down to the size of the other elements, which they would otherwise drown.
+            weight = torch.ones_like(self.truth) if self.weight is None else self.weight
+            magnitude = self.truth.abs().nan_to_num(0.0, 0.0, 0.0) * weight
+            fill = magnitude >= FILL_SIZE
+            self._weigh(weight.where(~fill, size_of(magnitude[~fill]).rms / magnitude))
+        self.own = self.error_of(real)
+        self.samples: tuple[Size, ...] = ()
+        self.coarsened = False
+        """Some of the samples rounded every op to `dtype`."""
+        if is_large(real) and self.weight is None:
+            self._compact()
+
+    @property
+    def truth(self) -> torch.Tensor:
+        first, *rest = self._terms
+        return first.double() + rest[0] if rest else first
+
+    def _compact(self) -> None:
+        """Keep the truth as `real` and a correction in bfloat16. That is right to 0.4% of `real`'s own error."""
+        real, truth = self.real, self.truth
+        plain = real.dtype in (torch.float16, torch.bfloat16, torch.float32) and real.is_contiguous()
+        if plain and self.size.rms > 1e-20 and self.own.peak < 1e30 and math.isfinite(size_of(real).peak):
+            correction = torch.empty(real.shape, dtype=torch.bfloat16)
+            for part, *ends in zip(*(t.view(-1).split(CHUNK) for t in (correction, truth, real)), strict=True):
+                part.copy_(ends[0] - ends[1])
+            self._terms = real, correction
+
+    def _weigh(self, weight: torch.Tensor | None) -> None:
+        self.weight, self.size = weight, size_of(self.truth, weight=weight)
+
+    def error_of(self, actual: torch.Tensor, truth: torch.Tensor | None = None) -> Size:
+        """How far `actual` is from the truth where both are finite. `misplaced` judges the other elements."""
+        actual, terms = as_real(actual), self._terms if truth is None else (as_real(truth),)
+        error = size_of(actual, terms, self.weight)
+        if math.isinf(error.peak):
+            finite = (actual.isfinite() & terms[0].isfinite()).double()
+            error = size_of(actual, terms, finite if self.weight is None else finite * self.weight)
+        return error
+
+    def gaps(self, actual: torch.Tensor) -> torch.Tensor:
+        """The error of each element, and 0 where it is not judged by size."""
+        gaps = (as_real(actual).double() - self.truth).nan_to_num(0.0, 0.0, 0.0)
+        return gaps if self.weight is None else gaps * self.weight
+
+    def mostly_finite(self, actual: torch.Tensor) -> bool:
+        """False when both sides overflow nearly everywhere, which agrees but shows nothing."""
+        if math.isfinite(float(as_real(actual).sum())):
+            return True
+        due = self.truth.isfinite() if self.weight is None else self.weight != 0
+        return 2 * int((as_real(actual).isfinite() & due).sum()) >= int(due.sum())
+
+    def misplaced(self, actual: torch.Tensor) -> torch.Tensor | None:
+        """Where `actual` has a NaN or infinity that the reference lacks, or lacks one that it has. None if nowhere."""
+        actual = as_real(actual)
+        if self.weight is None and math.isfinite(
+            float(actual.sum(dtype=torch.promote_types(actual.dtype, torch.float32)))
+        ):
+            return None
+        real = as_real(self.real)
+
+        def like(other: torch.Tensor) -> torch.Tensor:
+            return (actual == other) | (actual.isnan() & other.isnan())
+
+        # Where the reference itself overflows at this dtype, the candidate may too.
+        wrong = torch.where(
+            self.truth.isfinite(), ~actual.isfinite() & real.isfinite(), ~(like(self.truth) | like(real))
+        )
+        wrong = wrong if self.valid is None else wrong & self.valid
+        return wrong if wrong.any() else None
+
+    def budgets(self) -> dict[str, Size]:
+        """Each account of how large an honest error can be, by the words that a message uses for it."""
+        info = torch.finfo(self.dtype)
+        ulp = (self.size | Size(info.tiny, info.tiny)) * rounding_unit(self.dtype)
+        budgets = {
+            f"{_ULP_MARGIN:g} rounding units": ulp * _ULP_MARGIN,
+            f"{_OWN_MARGIN:g}x the reference's own error against float64": self.own * _OWN_MARGIN,
+        }
+        if self.samples:
+            worst = Size(max(sample.rms for sample in self.samples), max(sample.peak for sample in self.samples))
+            budgets[f"{_SAMPLE_MARGIN:g}x the worst of {len(self.samples)} runs with simulated rounding"] = (
+                worst * _SAMPLE_MARGIN
+            )
+        return budgets
+
+    def allowed(self) -> Size:
+        budgets = self.budgets().values()
+        return Size(max(budget.rms for budget in budgets), _PEAK_MARGIN * max(budget.peak for budget in budgets))
+
+    def floor(self) -> float:
+        """The RMS error that would have gone unnoticed.
+
+        A larger error would have led to rounding samples. If none were taken, their effect on the budget is estimated.
+        """
+        return self.allowed().rms * (
+            1 if self.samples else _UNSAMPLED_HALF if self.dtype.itemsize <= 2 else _UNSAMPLED_FULL
+        )
+
+    def why(self) -> str:
+        return max(self.budgets().items(), key=lambda item: item[1].rms)[0]
+
+    def add_sample(self, error: Size) -> None:
+        self.samples += (error,)
+
+    def exceeds(self, error: Size) -> bool:
+        return error / self.allowed() > 1
+
+    def is_zero_in_theory(self) -> bool:
+        """Whether the tensor is of half precision and zero in theory: its truth is lost in its noise."""
+        return self.dtype.itemsize == 2 and self.size.rms * 100 < self.allowed().rms
+
+    def is_resolved(self) -> bool:
+        """Whether the reference's own run shows that the tensor is not zero, however wide its budget."""
+        return self.dtype.to_real() != torch.float64 and self.own.rms * 10 < self.size.rms
+
+    def may_yet_allow(self, excess: float) -> bool:
+        """Whether more samples could plausibly cover an error that is `excess` times the budget."""
+        sizes = [sample.rms for sample in self.samples]
+        steady = max(sizes, default=0.0) < 1.25 * min(sizes, default=0.0)
+        return excess < (1.5 if steady else 20)
+
+
+class ExpectedExactly:
+    """An integer or boolean tensor. An element that rounding can tip to another value has a range of values."""
+
+    def __init__(self, real: torch.Tensor, valid: torch.Tensor | None) -> None:
+        self.real, self.valid = real, valid
+        self.low = self.high = real.long()
+
+    def add_sample(self, twin: torch.Tensor) -> None:
+        self.low, self.high = torch.minimum(self.low, twin.long()), torch.maximum(self.high, twin.long())
+
+    def exceeds(self, actual: torch.Tensor) -> bool:
+        return bool(self.wrong(actual).any())
+
+    def wrong(self, actual: torch.Tensor) -> torch.Tensor:
+        outside = (actual.long() < self.low) | (actual.long() > self.high)
+        return outside if self.valid is None else outside & self.valid
+
+    def may_yet_allow(self, excess: float) -> bool:
+        return not torch.equal(self.low, self.high)

@@ -1,0 +1,272 @@
+"""Runs the reference to find out what is expected of a candidate on one example."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from parity import dtypes
+from parity.errors import RunError, TooLarge, as_run_error
+from parity.examples.inputs import rounded
+from parity.execution.job import Job
+from parity.execution.model import Model
+from parity.execution.observation import Observation
+from parity.paths import grad_of, is_grad
+from parity.reference.choices import Choices
+from parity.reference.expected import Expected, ExpectedExactly
+from parity.reference.padding import padding_masks, token_positions, with_other_padding
+from parity.reference.products import QuickProducts
+from parity.reference.record import Expectations
+from parity.reference.rounding import RoundingSample
+from parity.reference.run import Reduce, ReferenceRun, Twinned
+from parity.reference.shadow import Shadow
+from parity.reference.thresholds import Thresholds
+from parity.reference.twins import is_inexact
+from parity.suite.budgets import Noise
+
+MOST_SAMPLES = 32
+# Each sample holds the model's activations and gradients in float64, so a large model gets one sample per run.
+_SAMPLED_ELEMENTS = 2**24
+
+
+@dataclass
+class _Sampled:
+    """What one run showed of a tensor: each sample's error or integers, and how far the real result moved.
+
+    `moved` is None if the result did not even keep its shape.
+    """
+
+    samples: list[Any]
+    moved: Any
+
+
+def _by_path(observation: Observation) -> dict[str, Any]:
+    grads = {grad_of(name): grad for name, grad in (observation.input_grads | observation.weight_grads).items()}
+    return observation.outputs | grads | observation.trace
+
+
+class Oracle:
+    """Runs the reference once for the truth and its own error, and again for rounding samples when those are needed.
+
+    `proposals` are the candidate's discrete choices, which the reference follows at near-ties. Get an oracle from an
+    `OracleCache`.
+    """
+
+    def __init__(self, reference: Model, job: Job, noise: Noise, proposals: Sequence[torch.Tensor] | None) -> None:
+        self._reference, self._noise = reference, noise
+        self.job = dataclasses.replace(job, checks=tuple(check for check in job.checks if check != "round_trip"))
+        self._choices, self._thresholds = Choices(proposals or ()), Thresholds(proposals)
+        self.samples = 0
+        self.notes: list[str] = []
+        self.unrepeatable: str | None = None
+        """A tensor that differed between two runs of the reference by more than rounding."""
+        self.random: set[str] = set()
+        """The ops with which the reference draws random numbers."""
+        self._masks = padding_masks(job.inputs, job.padding)
+        self._narrow: set[str] = set()
+        self._shadowed = self._reduces_early = True
+        self._runs: dict[Hashable, tuple[dict[str, _Sampled], set[str], bool]] = {}
+        self._met_jumps = False
+        self._other_padding = self._run_with_other_padding()
+        # Judging a near-tie takes the noise of the scores, and so some rounding samples.
+        self.expected = self._record(self._first_run(samples=0 if proposals is None else 8))
+        elements = sum(e.real.numel() for e in self.expected.by_path.values() if isinstance(e, Expected))
+        self._samples_per_run = max(1, min(8, _SAMPLED_ELEMENTS // max(elements, 1)))
+
+    def for_candidate(self, reference: Model, job: Job, noise: Noise) -> Oracle:
+        """A copy with budgets of its own, so that one candidate cannot widen another's. Only the runs are shared."""
+        other = copy.copy(self)
+        other._reference, other._noise, other.random = reference, noise, set(self.random)
+        other.job = dataclasses.replace(job, checks=self.job.checks, output_grads=self.job.output_grads)
+        other.expected = self.expected.with_own_budgets(parameters=reference.parameters, weights=reference.weights())
+        if noise:
+            other.sample_rounding()
+        return other
+
+    def _record(self, run: Observation) -> Expectations:
+        return Expectations(
+            outputs={path: self._expect(path, value) for path, value in run.outputs.items()},
+            input_grads={name: self._expect(grad_of(name), value) for name, value in run.input_grads.items()},
+            weight_grads={name: self._expect(grad_of(name), value) for name, value in run.weight_grads.items()},
+            trace={key: self._expect(key, value) for key, value in run.trace.items()},
+            overwritten=run.overwritten,
+            ties=run.ties,
+            choices=self._choices,
+            padding_masks=self._masks,
+        )
+
+    def _run_with_other_padding(self) -> dict[str, Any]:
+        if not self._masks:
+            return {}
+        inputs = with_other_padding(self.job.inputs, self._masks)
+        job = dataclasses.replace(self.job, inputs=inputs, checks=("forward",), output_grads={})
+        with contextlib.suppress(RunError), QuickProducts():  # type: ignore[no-untyped-call]
+            return _by_path(self._observe(job, None, Noise()))
+        return {}
+
+    def _tokens(self, path: str, value: Twinned) -> torch.Tensor | None:
+        other = self._other_padding.get(path)
+        return token_positions(value.real, other.real, self._masks) if isinstance(other, Twinned) else None
+
+    def _expect(self, path: str, value: Any) -> Any:
+        if not isinstance(value, Twinned):
+            return value
+        if isinstance(value.real, float):
+            real = torch.tensor(value.real, dtype=torch.float64)
+            return Expected(real, value.twins[0], None, self.job.dtype or torch.float32, number=True)
+        valid = self._tokens(path, value)
+        if not is_inexact(value.real):
+            return ExpectedExactly(value.real, valid)
+        declared = None if is_grad(path) else self._noise.output_dtype
+        coarsest = max(filter(None, (value.real.dtype, declared)), key=dtypes.rounding_unit)
+        return Expected(value.real, value.twins[0], valid, coarsest)
+
+    @property
+    def settled(self) -> bool:
+        """Whether there are enough rounding samples to call a large excess a failure."""
+        return not self._shadowed or self.samples >= (16 if self._met_jumps else max(2 * self._samples_per_run, 4))
+
+    @property
+    def exhausted(self) -> bool:
+        return not self._shadowed or self.samples >= MOST_SAMPLES
+
+    def measure_jumps(self) -> None:
+        """Crossing a jump can widen a budget a hundredfold, so then the detection floor is not left to an estimate."""
+        if self._met_jumps and not self.samples:
+            self.sample_rounding()
+
+    def sample_rounding(self, only: Sequence[Expected] = ()) -> None:
+        """Add some rounding samples to the budget of every tensor.
+
+        With `only`, just those tensors get them, and every op rounds to their dtype, also one that ran in a wider one.
+        """
+        if not self._shadowed:
+            return
+        noise = self._noise | Noise(arithmetic=only[0].dtype) if only else self._noise
+        paths = frozenset(
+            path
+            for path, expected in self.expected.by_path.items()
+            if isinstance(expected, Expected | ExpectedExactly) and (not only or any(expected is e for e in only))
+        )
+        if (key := (self.samples, noise, paths)) not in self._runs:
+            self._runs[key] = self._sample(noise, paths), set(self.random), self._met_jumps
+        found, random, met_jumps = self._runs[key]
+        self.random |= random
+        self._met_jumps |= met_jumps
+        for path, sampled in found.items():
+            expected = self.expected.by_path[path]
+            for sample in sampled.samples:
+                expected.add_sample(sample)
+            if sampled.moved is None or (not self._noise.autocast and expected.exceeds(sampled.moved)):
+                self.unrepeatable = self.unrepeatable or path
+        self.samples += 0 if only else self._samples_per_run
+
+    def _sample(self, noise: Noise, paths: frozenset[str]) -> dict[str, _Sampled]:
+        def reduce(path: str, value: Any) -> _Sampled | None:
+            if path not in paths or not isinstance(value, Twinned):
+                return value if isinstance(value, _Sampled) else None
+            expected, (truth, *samples) = self.expected.by_path[path], value.twins
+            if truth.shape != expected.real.shape:
+                return _Sampled([], None)
+            again = torch.as_tensor(value.real, dtype=expected.real.dtype)
+            if isinstance(expected, ExpectedExactly):
+                return _Sampled(samples, again)
+            return _Sampled([expected.error_of(sample, truth) for sample in samples], expected.error_of(again))
+
+        found = _by_path(self._run(self._samples_per_run, noise, reduce))
+        return {path: sampled for path, value in found.items() if (sampled := reduce(path, value))}
+
+    def _first_run(self, samples: int) -> Observation:
+        try:
+            noise = dataclasses.replace(self._noise, autocast=None) if samples else Noise()
+            observation = self._run(samples, noise, self._expect)
+            if samples and self._noise.autocast:
+                # The near-ties are those of the run under autocast, whose outputs may have other dtypes.
+                self._choices, self._thresholds = Choices(self._choices.proposals), Thresholds(self._choices.proposals)
+                self._run(samples, self._noise, lambda *_: None)
+                observation = self._run(0, Noise(), self._expect)
+            return observation
+        except TooLarge:
+            raise
+        except RunError as error:
+            return self._run_unshadowed(error.reason)
+
+    def _run(self, count: int, noise: Noise, reduce: Reduce) -> Observation:
+        samples = [RoundingSample(self.job.seed * MOST_SAMPLES + self.samples + n, noise) for n in range(count)]
+        shadow = Shadow(samples, self._choices, self._thresholds, may_narrow=bool(self._narrow))
+        self._choices.rewind()
+        self._thresholds.rewind()
+        early = self._reduces_early
+        with _kernels_without(self._narrow):
+            observation = self._observe(self.job, shadow, noise, reduce if early else None)
+        if (shadow.narrow and not self._narrow) or early != self._reduces_early:
+            self._narrow = self._narrow or set(shadow.narrow)
+            del observation, shadow
+            return self._run(count, noise, reduce)
+        if not self.samples:
+            self.notes = [
+                f"The reference's {op} has no float64 kernel, so its truth was computed in {dtype}."
+                for op, dtype in shadow.narrow.items()
+            ]
+        self.random |= shadow.random
+        self._met_jumps |= shadow.met_jumps
+        return observation
+
+    def _observe(self, job: Job, shadow: Shadow | None, noise: Noise, reduce: Reduce | None = None) -> Observation:
+        run = ReferenceRun(self._reference, job, shadow, noise)
+        try:
+            observation = run.observe(self._tokens, reduce)
+        except BaseException as error:
+            blamed = as_run_error(error, "The reference")
+            if isinstance(blamed, RunError) and "not differentiable with respect to" in blamed.reason:
+                blamed.reason += (
+                    " Every floating input gets a gradient unless it is listed, as in ignore=['grad(input[1])']."
+                )
+            raise blamed from None
+        self._reduces_early &= not run.reduced_too_early
+        self.job = dataclasses.replace(self.job, output_grads=self.job.output_grads or run.job.output_grads)
+        return observation
+
+    def _run_unshadowed(self, reason: str) -> Observation:
+        """For a reference that cannot be followed op by op. If it cannot run at all, this raises its own error."""
+        observation = self._observe(self.job, None, Noise())
+        self._shadowed, widest = False, "its own dtype"
+        for dtype in (torch.float64, torch.float32):
+            inputs = self.job.inputs.map(lambda _, tensor, dtype=dtype: rounded(tensor, dtype))  # type: ignore[misc]
+            with contextlib.suppress(RunError):
+                wide = _by_path(
+                    self._observe(
+                        dataclasses.replace(self.job, dtype=dtype, inputs=inputs, cast_buffers=True), None, Noise()
+                    )
+                )
+                for path, seen in _by_path(observation).items():
+                    if isinstance(seen, Twinned) and isinstance(wide.get(path), Twinned):
+                        seen.twins = wide[path].twins
+                widest = dtypes.name_of(dtype)
+                break
+        self.notes = [
+            f"The reference cannot be followed op by op, so its truth is a plain run in {widest} and no rounding is "
+            f"simulated. ({reason})"
+        ]
+        return observation
+
+
+@contextlib.contextmanager
+def _kernels_without(narrow: set[str]) -> Iterator[None]:
+    """Steer torch away from the fused kernels that have no float64 form, where it has plainer ones."""
+    with contextlib.ExitStack() as stack:
+        if any("attention" in op for op in narrow):
+            stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+        for name in ("mkldnn", "cudnn"):
+            library = getattr(torch.backends, name)
+            if any(name in op for op in narrow):
+                stack.callback(setattr, library, "enabled", library.enabled)
+                library.enabled = False
+        yield

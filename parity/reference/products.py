@@ -1,0 +1,37 @@
+"""Half-precision products of the reference on a CPU that has no instructions for them."""
+
+from typing import Any
+
+import torch
+
+from parity.reference import ops
+from parity.torch_internals import DispatchMode, cpu_has_products_in
+
+# For fewer elements than this, torch's own loop is quick enough.
+_FEWEST = 2**13
+
+
+def run_op(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call an ATen op. A product that torch would do in a slow loop goes through float32 instead.
+
+    That is the same arithmetic, since half-precision kernels also add up in float32 and round once at the end.
+    """
+    op = ops.describe(func)
+    tensors = [arg for arg in args if isinstance(arg, torch.Tensor)] if op.product and not op.written else []
+    dtype = tensors[0].dtype if tensors else None
+    if (
+        dtype not in (torch.float16, torch.bfloat16)
+        or cpu_has_products_in(dtype)
+        or not all(type(t) in (torch.Tensor, torch.nn.Parameter) and t.is_cpu and t.dtype == dtype for t in tensors)
+        or max(t.numel() for t in tensors) < _FEWEST
+    ):
+        return func(*args, **kwargs)
+    result = func(*(arg.float() if isinstance(arg, torch.Tensor) else arg for arg in args), **kwargs)
+    return result.to(dtype) if torch.is_tensor(result) else tuple(t if t is None else t.to(dtype) for t in result)
+
+
+class QuickProducts(DispatchMode):
+    """Does the same for a run of the reference that needs no float64 twins."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return run_op(func, args, kwargs or {})

@@ -1,0 +1,92 @@
+"""Rounding errors as another correct implementation might have made them."""
+
+import math
+import random
+
+import torch
+
+from parity.dtypes import rounding_unit
+from parity.reference.expected import FILL_SIZE
+from parity.suite.budgets import INTEGER_LEVELS, Noise
+
+_TF32_UNIT = 2.0**-11
+# Adding n terms one by one errs like n/2 roundings, and in a tree like log n. With the verdict's margin on top, this
+# many terms per rounding admits the worst order.
+_TERMS_PER_ROUNDING = 8
+# A kernel for float32 or float64 is good to a few units only, since it rounds several times in that dtype and its exp
+# and tanh are approximations. A half-precision kernel works in float32, and rounds only once.
+_KERNEL_UNITS = 6
+_CHUNK = 2**15
+
+
+class RoundingSample:
+    """One random set of rounding errors, which is applied to float64 values."""
+
+    def __init__(self, seed: int, noise: Noise) -> None:
+        self._random = random.Random(seed)
+        self._noise = noise
+
+    def unit(self, dtype: torch.dtype, terms: float = 1.0, product: bool = False) -> float:
+        """The relative error of an op that returns `dtype` and sums so many `terms`."""
+        noise = self._noise
+        unit = rounding_unit(dtype)
+        running = min(unit, rounding_unit(torch.float32))
+        if unit == running:
+            unit *= _KERNEL_UNITS
+        if noise.arithmetic is not None:
+            unit = max(unit, rounding_unit(noise.arithmetic))
+        if noise.tf32 and product and dtype == torch.float32:
+            unit = max(unit, _TF32_UNIT)
+        if noise.accumulate is not None:
+            running = max(running, rounding_unit(noise.accumulate))
+        return math.sqrt(unit**2 + (terms - 1) / _TERMS_PER_ROUNDING * running**2)
+
+    def round(self, values: torch.Tensor, dtype: torch.dtype, unit: float) -> torch.Tensor:
+        """`values` with relative errors of size `unit`.
+
+        They are really rounded, to a grid of random scale. So equal values get equal errors, zeros stay zeros, and
+        float16 loses its subnormals, all as in a real run.
+        """
+        if values.is_complex():
+            return torch.complex(self.round(values.real, dtype, unit), self.round(values.imag, dtype, unit))
+        grid = torch.float16 if torch.float16 in (dtype, self._noise.arithmetic) else torch.float32
+        scale = 2 ** self._random.uniform(-0.5, 0.5)
+
+        def error(part: torch.Tensor) -> torch.Tensor:
+            scaled = part * scale
+            return scaled.to(grid).double().sub_(scaled).nan_to_num_(0.0, 0.0, 0.0)
+
+        size = unit / rounding_unit(grid) / scale
+        if values.numel() <= _CHUNK:
+            return torch.add(values, error(values), alpha=size)
+        # Full-size temporaries would cost more in page faults than in arithmetic.
+        result = values.clone()
+        for part in result.as_strided((result.numel(),), (1,)).split(_CHUNK):
+            part.add_(error(part), alpha=size)
+        return result
+
+    def of_normalizer(self, scores: torch.Tensor, dim: int, dtype: torch.dtype) -> torch.Tensor:
+        """The error in each row's logsumexp.
+
+        A log-softmax may be written as the scores less that, and then errs by their size even where it is near zero.
+        """
+        normalizer = scores.logsumexp(dim, keepdim=True)
+        return (self.round(normalizer, dtype, self.unit(dtype)) - normalizer).where(normalizer.abs() < FILL_SIZE, 0.0)
+
+    def quantize(self, weight: torch.Tensor) -> torch.Tensor:
+        """`weight` as the declared format would store it, with one scale for the whole tensor."""
+        stored = str(self._noise.weights)
+        if stored not in INTEGER_LEVELS:
+            return self.round(weight, torch.float32, rounding_unit(getattr(torch, stored)))
+        step = weight.abs().max() / INTEGER_LEVELS[stored]
+        return weight + step * (torch.rand(weight.shape, generator=self._stream()).to(weight) - 0.5)
+
+    def transmit(self, values: torch.Tensor) -> torch.Tensor:
+        """`values` after the declared wire codec."""
+        # A float codec errs in proportion to each element, and a quantiser in proportion to them all.
+        squares = values.nan_to_num(0.0, 0.0, 0.0).abs().square()
+        size = self._noise.wire * ((squares + squares.mean()) / 2).sqrt()
+        return values + size * torch.randn(values.shape, generator=self._stream()).to(values)
+
+    def _stream(self) -> torch.Generator:
+        return torch.Generator().manual_seed(self._random.getrandbits(32))

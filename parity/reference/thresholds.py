@@ -1,0 +1,96 @@
+"""Top-k by a threshold: `scores < scores.topk(k).values[:, -1:]`.
+
+Such a comparison repeats a choice that was made already. If each twin decided it afresh, a near-tie would swap an
+expert there, and the budget would grow to hide any fault. So all twins and all runs share one mask.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+COMPARISONS = frozenset({"lt", "le", "gt", "ge"})
+# How many times the twins' largest error a score may be from the threshold, and still be on either side of it.
+_MARGIN = 2.5
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """What a top-k, sort or max returned for `scores`, with `dim` moved last in each tensor."""
+
+    scores: torch.Tensor
+    values: torch.Tensor
+    indices: torch.Tensor
+    dim: int
+    descending: bool
+
+    def count_above(self, scores: torch.Tensor, threshold: torch.Tensor) -> int | None:
+        """How many picks `threshold` cuts off, if these are the ranked scores and it is one of their values."""
+        if scores.ndim != self.scores.ndim or threshold.ndim > scores.ndim:
+            return None
+        threshold = threshold[(None,) * (scores.ndim - threshold.ndim)].movedim(self.dim, -1)
+        scores = scores.movedim(self.dim, -1)
+        fits = threshold.shape == (*scores.shape[:-1], 1) and scores.shape == self.scores.shape
+        if not (fits and torch.equal(scores.to(self.scores), self.scores)):
+            return None
+        worst = (self.values.cummin if self.descending else self.values.cummax)(-1).values
+        same = (self.values == threshold) | (worst == threshold)
+        places = same.reshape(-1, same.shape[-1]).all(0).nonzero()
+        return int(places[-1]) + 1 if len(places) else None
+
+
+class Thresholds:
+    """The masks of the reference's thresholds, in order. Every later run of the reference repeats them."""
+
+    def __init__(self, proposals: Sequence[torch.Tensor] | None) -> None:
+        """Among the `proposals` are the candidate's masks, as +1 and -1. With None, the real run's own masks stand."""
+        self._masks = None if proposals is None else [p > 0 for p in proposals if p.dtype == torch.int8]
+        self._made: list[torch.Tensor] = []
+        self._position = 0
+
+    def rewind(self) -> None:
+        self._position = 0
+
+    def settle(self, threshold: Threshold) -> torch.Tensor:
+        """The mask that the comparison is to return."""
+        position, self._position = self._position, self._position + 1
+        own = threshold.compare(threshold.ranking.scores.movedim(-1, threshold.ranking.dim))
+        if self._masks is None:
+            return own
+        if position == len(self._made):
+            self._made.append(threshold.following(self._masks))
+        return self._made[position].clone() if self._made[position].shape == own.shape else own
+
+
+@dataclass(frozen=True)
+class Threshold:
+    """`compare(scores)` holds them against `threshold`, the last of `count` picks. `twins` are those of the scores."""
+
+    compare: Callable[[torch.Tensor], torch.Tensor]
+    ranking: Ranking
+    count: int
+    threshold: torch.Tensor
+    twins: list[torch.Tensor]
+
+    def following(self, masks: Sequence[torch.Tensor]) -> torch.Tensor:
+        """The mask of exactly the picks, or one of the candidate's `masks` that differs from it only at near-ties."""
+        ranking, count, threshold, twins = self.ranking, self.count, self.threshold, self.twins
+        dim, scores = ranking.dim, ranking.scores.movedim(-1, ranking.dim)
+        inside, last = (
+            torch.zeros_like(ranking.scores, dtype=torch.bool).scatter_(-1, picks, True).movedim(-1, dim)
+            for picks in (ranking.indices[..., :count], ranking.indices[..., count - 1 : count])
+        )
+        best = torch.inf if ranking.descending else -torch.inf
+        exactly = self.compare(torch.where(last, threshold, torch.where(inside, best, -best).to(threshold)))
+        # A candidate with a threshold of its own keeps whatever ties with its last pick, and may tie elsewhere.
+        errors = torch.stack([(twin - twins[0]).abs() for twin in (scores, *twins[1:])]).nan_to_num(0, 0, 0).amax(0)
+        noise = errors + (errors * last).sum(dim, keepdim=True)
+        close = (scores == threshold) | ((scores.double() - threshold).abs() <= _MARGIN * noise)
+        certain = last | ~close
+        for mask in masks:
+            for reading in (mask, ~mask) if mask.numel() == exactly.numel() else ():
+                if torch.equal((theirs := reading.to(exactly).view(exactly.shape))[certain], exactly[certain]):
+                    return theirs
+        return exactly

@@ -1,0 +1,101 @@
+"""The float64 twins of the reference's tensors. Twin 0 is the truth, and each other belongs to one rounding sample."""
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from parity.execution.model import is_plain
+from parity.torch_internals import negated_view
+
+Twins = list[torch.Tensor]
+
+
+def is_inexact(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def widest(dtype: torch.dtype) -> torch.dtype:
+    return torch.complex128 if dtype.is_complex else torch.float64 if dtype.is_floating_point else dtype
+
+
+@dataclass
+class _Stored:
+    """The twins of one storage. Each is flat and laid out like the storage, so that views of it need no work."""
+
+    dtype: torch.dtype
+    nbytes: int
+    twins: Twins
+    narrowed: torch.dtype | None = None
+
+
+class TwinStore:
+    """Keeps `count` twins for each storage that an op has rounded, for as long as that storage lives."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self._stored: weakref.WeakKeyDictionary[torch.UntypedStorage, _Stored] = weakref.WeakKeyDictionary()
+
+    def read(self, tensor: torch.Tensor) -> Twins:
+        """The twins of `tensor`. One that no op has rounded, such as a weight, is its own truth."""
+        return self.find(tensor) or [tensor.detach().to(widest(tensor.dtype), copy=True)] * self.count
+
+    def note_narrowing(self, tensor: torch.Tensor, dtype: torch.dtype) -> None:
+        """`tensor` was cast down to `dtype`, and a kernel may keep only that copy for its backward pass."""
+        if self.find(tensor):
+            self._stored[tensor.untyped_storage()].narrowed = dtype
+
+    def narrowest_dtype(self, tensor: torch.Tensor) -> torch.dtype:
+        stored = self._stored.get(tensor.untyped_storage())
+        return (stored.narrowed if stored else None) or tensor.dtype
+
+    def find(self, tensor: torch.Tensor) -> Twins | None:
+        stored = self._stored.get(tensor.untyped_storage()) if is_plain(tensor) else None
+        if stored is None or stored.nbytes != tensor.untyped_storage().nbytes():
+            return None
+        flats = stored.twins
+        if stored.dtype != tensor.dtype:
+            if stored.dtype.to_real() != tensor.dtype.to_real():  # The bits are being read as another dtype.
+                return None
+            flats = [
+                flat[: len(flat) // 2 * 2 if tensor.is_complex() else None].view(widest(tensor.dtype)) for flat in flats
+            ]
+        views = [flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()) for flat in flats]
+        return [view.conj() if tensor.is_conj() else negated_view(view) if tensor.is_neg() else view for view in views]
+
+    def writable(self, tensor: torch.Tensor) -> Twins:
+        """The twins of `tensor`, as views that an in-place op can write through."""
+        if self.find(tensor) is None:
+            storage = tensor.untyped_storage()
+            whole = tensor.detach().as_strided((storage.nbytes() // tensor.element_size(),), (1,), 0)
+            flats = [whole.to(widest(tensor.dtype), copy=True) for _ in range(self.count)]
+            self._stored[storage] = _Stored(tensor.dtype, storage.nbytes(), flats)
+        return self.read(tensor)
+
+    def store(self, tensor: torch.Tensor, twins: Twins) -> None:
+        if tensor.numel() == 0 or any(twin.shape != tensor.shape for twin in twins):
+            return
+        storage = tensor.untyped_storage()
+        length, layout = (
+            storage.nbytes() // tensor.element_size(),
+            (tensor.shape, tensor.stride(), tensor.storage_offset()),
+        )
+        flats: Twins = []
+        for twin in twins:
+            fits = (twin.stride(), twin.storage_offset(), twin.numel()) == (*layout[1:], length)
+            if fits and twin is not tensor and not any(twin.data_ptr() == flat.data_ptr() for flat in flats):
+                flats.append(twin.as_strided((length,), (1,), 0))
+            else:
+                flats.append(twin.new_zeros(length))
+                flats[-1].as_strided(*layout).copy_(twin)
+        self._stored[storage] = _Stored(tensor.dtype, storage.nbytes(), flats)
+
+    def resync(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Take the real values for all twins, in tensors that were written where the twins could not follow."""
+        for tensor in tensors:
+            views = self.find(tensor)
+            for view in views or ():
+                view.copy_(tensor)
+            if views is None and is_plain(tensor):
+                self._stored.pop(tensor.untyped_storage(), None)

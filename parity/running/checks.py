@@ -1,0 +1,97 @@
+"""Runs a job's checks: each gets what it needs from the two sides, and hands that to `compare`."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from parity.compare import passes, sharding
+from parity.compare.pair import Found, Pair
+from parity.compare.routes import Routing, match_routes, over_ranks, proposed, sift
+from parity.errors import RunError
+from parity.execution.observation import Observation
+from parity.execution.shards import Shard
+from parity.results.model import Comparison
+from parity.running.decoding import decode, generate
+from parity.running.round_trip import round_trip
+from parity.running.runner import Runner, widen_budgets
+
+
+def _forward(runner: Runner, observed: Sequence[Observation]) -> Found:
+    return passes.outputs(runner.expected, observed, runner.rules)
+
+
+def _backward(runner: Runner, observed: Sequence[Observation]) -> Found:
+    expected, rules = runner.expected, runner.rules
+    yield from (detached := passes.detached_outputs(observed))
+    if detached or not runner.job.output_grads:
+        return
+    if not any(own.input_grads or own.weight_grads for own in observed):
+        # Outputs of the wrong shape kept the backward pass from running, so they are the fault to report.
+        outputs = passes.outputs(expected, observed, rules, "backward")
+        if broken := [item for item in outputs if isinstance(item, Pair) and item.structure]:
+            yield from () if "forward" in runner.job.checks else broken
+            return
+    yield from passes.gradients(expected, observed, rules)
+
+
+def _replicas(runner: Runner, observed: Sequence[Observation]) -> Found:
+    results = list(sharding.replicas(runner.expected, observed, runner.rules))
+    agree = all(result.passed for result in results)
+    yield from results if agree else sharding.repeatable_only(results, observed, runner.observe(), runner.rules)
+
+
+CHECKS: dict[str, Callable[[Runner, Sequence[Observation]], Found]] = {
+    "forward": _forward,
+    "backward": _backward,
+    "replicas": _replicas,
+    "round_trip": round_trip,
+    "decode": decode,
+    "generate": generate,
+}
+
+
+@dataclass
+class Verdict:
+    """How one run of the candidate compares. The `pairs` hold the tensors behind the `comparisons`."""
+
+    pairs: list[Pair] = field(default_factory=list)
+    comparisons: list[Comparison] = field(default_factory=list)
+    routings: list[Routing] = field(default_factory=list)
+
+
+def run_checks(runner: Runner, observed: Sequence[Observation]) -> Verdict:
+    def collect() -> tuple[list[Pair | Comparison | str], list[Pair], list[list[Routing]]]:
+        found = [item for name in runner.job.checks for item in CHECKS[name](runner, observed)]
+        pairs = [item for item in found if isinstance(item, Pair)]
+        return found, pairs, match_routes(observed, runner.expected, runner.job.inputs)
+
+    found, pairs, pairings = collect()
+    differs = any(routing.wrong for routing in pairings[0]) or any(pair.excess() > 1 for pair in pairs)
+    if differs and runner.expected.choices.made:
+        runner.oracle = runner.consult(_proposals(runner, observed, pairings))
+        found, pairs, pairings = collect()
+    widen_budgets(pairs, runner.oracle)
+    if any(pair.tolerance is None for pair in pairs):
+        runner.oracle.measure_jumps()
+    comparisons = [item.comparison() if isinstance(item, Pair) else item for item in found if not isinstance(item, str)]
+    routings, notes = sift(pairings[0], failing=not all(comparison.passed for comparison in comparisons))
+    runner.notes += [*(item for item in found if isinstance(item, str)), *notes]
+    return Verdict(pairs, [*(routing.comparison(runner.job.checks[0]) for routing in routings), *comparisons], routings)
+
+
+def _proposals(
+    runner: Runner, observed: Sequence[Observation], pairings: Sequence[Sequence[Routing]]
+) -> list[torch.Tensor]:
+    """Whatever shows what the candidate chose: its routes, its integer outputs, and its calls of top-k."""
+    calls: list[torch.Tensor] = []
+    with contextlib.suppress(RunError):
+        calls = over_ranks([run.choices for run in runner.observe(probe=True, output_grads={})])
+    outputs = [[o.local if isinstance(o, Shard) else o for o in run.outputs.values()] for run in observed]
+    integers = [[o for o in run if getattr(o, "dtype", None) in (torch.int32, torch.int64)] for run in outputs]
+    # The calls are in the order of the reference's own, so they are kept where they show the same.
+    direct = proposed(pairings[0]) + over_ranks(integers)
+    direct = [one for one in direct if not any(torch.equal(one.flatten(), call.flatten()) for call in calls)]
+    # Where many tokens flip at once, the right pairing looks best only after the reference has followed it.
+    return [*direct, *calls, *(routes for pairing in pairings[1:] for routes in proposed(pairing))]

@@ -1,0 +1,113 @@
+"""The `decode` and `generate` checks, of a candidate that steps through a sequence with a cache."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from parity.compare.pair import Found
+from parity.errors import RunError
+from parity.execution.observation import Observation, names_in, replicas_of
+from parity.execution.stepping import Prompts, per_token, prompts_of, schedules_of, sequence_of
+from parity.results.model import Comparison
+from parity.running.runner import Runner, widen_budgets
+
+
+def _step_choices(runner: Runner) -> dict[str, list[torch.Tensor]]:
+    """What the candidate's top-k calls returned while it stepped. This runs the candidate again."""
+    if runner.expected.choices.made:
+        with contextlib.suppress(RunError):
+            return runner.observe(probe=True, output_grads={})[0].step_choices
+    return {}
+
+
+def decode(runner: Runner, observed: Sequence[Observation]) -> Found:
+    outputs, step_choices = runner.expected.output_tensors(), cache(partial(_step_choices, runner))
+    full = per_token(list(outputs.values()), tuple(sequence_of(runner.job.inputs)[1].shape[:2]))[1]
+    path = next(path for path, real in outputs.items() if real is full)
+    for schedule in schedules_of(runner.job.inputs):
+        for replica in replicas_of(observed, "decoded", schedule):
+            pair = runner.rules.output_pair("decode", path, replica, runner.expected.outputs[path])
+            pair.path = f"{path} decoded {schedule}"
+            # A cached step rounds differently from a full pass, so at a near-tie it may also choose differently. That
+            # is looked into only once the reference has followed the candidate's full pass.
+            if pair.excess() > 1 and any(choice.ranked for choice in runner.expected.choices.made):
+                widen_budgets([pair], runner.oracle)
+                if pair.excess() > 1 and schedule in step_choices():
+                    oracle = runner.consult(step_choices()[schedule], checks=("forward",), output_grads={})
+                    followed = replace(pair, expected=oracle.expected.outputs[path])
+                    widen_budgets([followed], oracle)
+                    if (comparison := followed.comparison()).passed:
+                        yield "A cached step chose otherwise than the full pass at a near-tie, and was followed there."
+                        yield comparison
+                        continue
+            yield pair
+
+
+def generate(runner: Runner, observed: Sequence[Observation]) -> Found:
+    groups, names = prompts_of(runner.job.inputs, batched=True), names_in(observed, "generated")
+    step_choices = cache(partial(_step_choices, runner))
+    if "in a batch" not in names:
+        yield "No padded batch was generated: the case or the backend takes no attention_mask."
+
+    def choices_in(name: str, row: int, length: int) -> list[torch.Tensor]:
+        return [choice[row, None, -length:] for choice in step_choices().get(name, ())]
+
+    verdicts: dict[object, str | None] = {}
+    for name in names or ["alone"]:
+        prompts = groups[name]
+        for replica in replicas_of(observed, "generated", name):
+            result = Comparison(check="generate", tensor=f"tokens generated {name}", ranks=list(replica.ranks))
+            tokens = replica.value
+            if not (
+                torch.is_tensor(tokens) and tokens.ndim == 2 and len(tokens) == len(prompts.rows) and tokens.numel()
+            ):
+                yield replace(result, problem="structure", detail=f"{tokens!r:.60} is not a row of tokens per prompt")
+                continue
+            for row, (prompt, new) in enumerate(zip(prompts.rows, tokens, strict=True)):
+                key = tuple(prompt.tolist()), tuple(new.tolist())
+                if key not in verdicts:
+                    verdicts[key] = _first_wrong_token(runner, prompts, prompt, new, partial(choices_in, name, row))
+                if verdicts[key] and result.passed:
+                    result.problem = "token"
+                    result.detail = f"after prompt {row} ({len(prompt)} tokens), {verdicts[key]}"
+            yield replace(result, informative=True)
+
+
+def _first_wrong_token(
+    runner: Runner,
+    prompts: Prompts,
+    prompt: torch.Tensor,
+    tokens: torch.Tensor,
+    choices: Callable[[int], list[torch.Tensor]],
+) -> str | None:
+    """One full forward pass of the reference, on this prompt alone and the candidate's own tokens, judges them all.
+
+    So the comparison goes on from the candidate's token after a near-tie, and the reference needs no cache or padding.
+    """
+    ids, call = torch.cat([prompt, tokens[:-1].to(prompt)])[None], runner.job.case.caller("reference")
+
+    def greedy(module: Any, *args: Any, **kwargs: Any) -> Any:
+        output = module(*args, **kwargs) if call is None else call(module, *args, **kwargs)
+        return per_token(output, tuple(ids.shape))[1][0, len(prompt) - 1 :].argmax(-1)
+
+    case = replace(runner.job.case, call={"reference": greedy})
+    consult = partial(
+        runner.consult, case=case, inputs=prompts.inputs(ids), checks=("forward",), output_grads={}, padding=()
+    )
+    if torch.equal(consult().expected.outputs["output"].real, tokens):
+        return None
+    choice = consult([*choices(ids.shape[1]), tokens]).expected.choices.made[-1]
+    wrong = (choice.rows[:, 0].cpu() != tokens).nonzero()[:, 0].tolist()
+    if not wrong:
+        runner.notes.append("A generated token differed from the reference's at a near-tie, and was excused.")
+        return None
+    assert choice.ranked is not None
+    first = choice.ranked.difference(tokens[:, None], wrong[0])
+    return (
+        f"new token {first.row} is {first.candidate[0]} for {first.reference[0]}, against a margin of "
+        f"{first.margin:.3g} where noise explains {first.allowed:.3g}"
+    )

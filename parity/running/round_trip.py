@@ -1,0 +1,105 @@
+"""The `round_trip` check: the weights that the candidate gives back must rebuild a model that gives its outputs."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from parity.compare import passes
+from parity.compare.pair import Found, Pair
+from parity.compare.sharding import same_values, weights_read_back
+from parity.errors import RunError, as_run_error
+from parity.examples.weights import to_candidate, to_reference
+from parity.execution.observation import Observation
+from parity.reference.expected import Expected
+from parity.results.model import Comparison
+from parity.results.text import listing
+from parity.running.runner import Runner, widen_budgets
+from parity.suite.case import StateDict
+
+
+def round_trip(runner: Runner, observed: Sequence[Observation]) -> Found:
+    job = runner.job
+    if runner.noise.weights:
+        return
+    loaded = {name: value.detach().cpu() for name, value in to_candidate(job.weights, job.case.weights).items()}
+    comparisons, gathered = weights_read_back(loaded, runner.expected, observed, runner.rules)
+    yield from comparisons
+    if not gathered:
+        return
+    try:
+        exported = runner.backend.export(gathered, job)
+    except Exception as error:
+        raise as_run_error(error, "The export") from None
+    yield from _exported(runner, observed, *exported) if exported else _rebuilt(runner, observed, loaded | gathered)
+
+
+def _exported(
+    runner: Runner, observed: Sequence[Observation], model: torch.nn.Module | None, state: StateDict
+) -> Found:
+    """The candidate's own conversion must load strictly, and the model must then give the candidate's outputs."""
+    job, result = runner.job, Comparison(check="round_trip", tensor="exported state dict")
+    with contextlib.ExitStack() as cleanup:
+        if model is None:
+            blank = runner.backend.load_reference(replace(job, weights={}, seed=job.seed + 1))
+            cleanup.enter_context(blank.cleanup)
+            if not isinstance(blank.target, torch.nn.Module):
+                raise RunError("The reference is no nn.Module, so the export must return (model, state_dict).")
+            model = blank.target
+        try:
+            model.load_state_dict(state, strict=True)
+        except RuntimeError as error:
+            yield replace(result, problem="structure", detail=" ".join(str(error).split()))
+            return
+        yield result
+        case = replace(job.case, reference=lambda: model, redraw=False, weights=None, layout={})
+        try:
+            found = list(_agreement(runner, observed, case=case, weights={}))
+        except RunError as error:
+            reason = error.reason.replace("The reference", "The exported model", 1)
+            raise RunError(reason, error.detail, error.shrinkable) from None
+    other = [
+        name for name, value in state.items() if name not in job.weights or not same_values(value, job.weights[name])
+    ]
+    hint = f"differs from the reference in {listing(other)}" if other else "has the right weights, so check its config"
+    for item in found:
+        if isinstance(item, Comparison) and not item.passed:
+            item.detail = f"the exported model does not give this. It {hint}. {item.detail}".strip()
+        yield item
+
+
+def _rebuilt(runner: Runner, observed: Sequence[Observation], gathered: StateDict) -> Found:
+    """A fresh reference with the gathered weights must give the candidate's outputs."""
+    job, mapping = runner.job, runner.job.case.weights
+    weights = to_reference(gathered, job.weights, mapping)
+    if callable(mapping):
+        # Differentiating a mapping that only rearranges inverts it, up to how often it uses each element.
+        uses = to_reference({name: torch.ones_like(value) for name, value in gathered.items()}, job.weights, mapping)
+        weights = {name: value / uses[name] for name, value in weights.items()}
+        again = to_candidate(job.weights | weights, mapping)
+        if not all(same_values(again[name].detach().cpu(), value) for name, value in gathered.items()):
+            yield "round_trip built no fresh reference, because the weight mapping cannot be inverted."
+            return
+    yield from _agreement(runner, observed, weights=job.weights | weights)
+
+
+def _agreement(runner: Runner, observed: Sequence[Observation], **changes: Any) -> Found:
+    """Compare the candidate's outputs with those of the reference of a job with these `changes`."""
+    job = runner.changed_job(**changes, checks=("forward",), output_grads={})
+    fresh = Runner(runner.backend, job, runner.cache if job.case is runner.job.case else None)
+    fresh.close()
+    unchanged = all(
+        isinstance(again := fresh.expected.outputs.get(path), Expected) and same_values(again.real, expected.real)
+        for path, expected in runner.expected.outputs.items()
+        if isinstance(expected, Expected)
+    )
+    if unchanged or runner.expected.choices.followed:
+        # The example's own record then stands for the fresh one, and `forward` may already have covered it.
+        if "forward" not in runner.job.checks:
+            yield from passes.outputs(runner.expected, observed, runner.rules, "round_trip")
+        return
+    found = list(passes.outputs(fresh.expected, observed, runner.rules, "round_trip"))
+    widen_budgets([item for item in found if isinstance(item, Pair)], fresh.oracle)
+    yield from (item.comparison() if isinstance(item, Pair) else item for item in found)

@@ -1,0 +1,147 @@
+"""Runs the two sides of one example, as often as judging and diagnosing it take."""
+
+import gc
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from parity.compare.pair import Pair
+from parity.compare.rules import Rules
+from parity.errors import RunError, as_run_error
+from parity.examples.inputs import rounded
+from parity.examples.weights import to_candidate
+from parity.execution.job import Job
+from parity.execution.loading import Prebuilt, require_room_for, survey
+from parity.execution.observation import Observation
+from parity.execution.patches import code_unchanged
+from parity.reference.cache import OracleCache
+from parity.reference.expected import Expected
+from parity.reference.oracle import Oracle
+from parity.reference.record import Expectations
+from parity.running.backend import Backend
+
+_LARGE_BYTES = 2**27
+
+
+class Runner:
+    """Making one builds and runs the reference. `observe` runs the candidate."""
+
+    def __init__(self, backend: Backend, job: Job, cache: OracleCache | None = None) -> None:
+        self.backend = backend
+        # A backend that loads the reference in its own way may get other results from it.
+        self.cache = cache if cache and type(backend).load_reference is Backend.load_reference else OracleCache()
+        self.notes: list[str] = []
+        try:
+            self._run_reference(job)
+        except RunError as error:
+            if job.cast_buffers or job.dtype in (None, torch.float32) or not error.shrinkable:
+                raise
+            try:
+                self._run_reference(replace(job, cast_buffers=True))
+            except RunError:
+                raise error from None
+            self.notes.append("All buffers were cast to the tested dtype, because the reference cannot run otherwise.")
+
+    def _run_reference(self, job: Job) -> None:
+        try:
+            self.reference = self.backend.load_reference(job)
+            if not isinstance(job.case.reference, Prebuilt):
+                redrawn, cached = survey(job, self.reference)
+                job = replace(job, weights=self.reference.weights(), cached_reference=cached)
+                if self.reference.parameters and not redrawn:
+                    self.notes[:] = ["The reference's own weights were used, not redrawn."]
+        except BaseException as error:
+            raise as_run_error(error, "The reference's factory") from None
+        require_room_for(self.reference.parameters.values(), "backward" in job.checks)
+        self.noise = self.backend.noise_for(job, self.reference.modules) | job.case.noise
+        self.oracle = self.cache.oracle(self.reference, job, self.noise, None, self.backend.sizes)
+        tensors = job.inputs.tensors() | self.expected.output_tensors()
+        if job.case.layout:
+            tensors |= to_candidate(job.weights, job.case.weights)
+        shapes = {path: tuple(t.shape) for path, t in tensors.items()}
+        self.job = replace(job, output_grads=self.oracle.job.output_grads, shapes=shapes)
+
+    @property
+    def expected(self) -> Expectations:
+        return self.oracle.expected
+
+    @property
+    def rules(self) -> Rules:
+        return Rules.of(self.job.case, self.noise, self.job.dtype)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype under test, also where the models were left in their own."""
+        tensors = (*self.reference.parameters.values(), *self.job.inputs.tensors().values())
+        return self.job.dtype or next((t.dtype for t in tensors if t.is_floating_point()), torch.float32)
+
+    @property
+    def is_large(self) -> bool:
+        """Whether to free its garbage at once. Python's collector counts objects, and is blind to tensors' sizes."""
+        tensors = (*self.reference.parameters.values(), *self.expected.output_tensors().values())
+        return sum(tensor.numel() * tensor.element_size() for tensor in tensors) > _LARGE_BYTES
+
+    def close(self) -> None:
+        self.reference.cleanup.close()
+
+    def changed_job(self, **changes: Any) -> Job:
+        """The job with these changes. A new `dtype` keeps the values of the inputs."""
+        job = replace(self.job, **changes)
+        if job.dtype == self.job.dtype:
+            return job
+        return replace(job, inputs=job.inputs.map(lambda _, tensor: rounded(tensor, job.dtype)), output_grads={})
+
+    def consult(self, proposals: Sequence[torch.Tensor] | None = None, **changes: Any) -> Oracle:
+        """Run the reference again, on a changed job or following the candidate's `proposals` at near-ties."""
+        return OracleCache().oracle(self.reference, replace(self.job, **changes), self.noise, proposals)
+
+    def observe(self, **changes: Any) -> list[Observation]:
+        """Load and run a fresh candidate."""
+        job, backend = replace(self.job, **changes), self.backend
+        with code_unchanged(self.reference):
+            try:
+                candidate = backend.load_candidate(job)
+            except BaseException as error:
+                raise as_run_error(error, f"Loading the candidate on the backend {backend.name!r}") from None
+            try:
+                observations = backend.run(candidate, job)
+            except BaseException as error:
+                raise as_run_error(error, "The candidate") from None
+        del candidate
+        if self.is_large:
+            gc.collect()
+        if not (
+            isinstance(observations, Sequence)
+            and observations
+            and all(isinstance(o, Observation) for o in observations)
+        ):
+            raise RunError(
+                f"{type(backend).__name__}.run of the backend {backend.name!r} returned {observations!r:.80}. "
+                "It must return a list with one Observation per rank."
+            )
+        return list(observations)
+
+
+def widen_budgets(pairs: Sequence[Pair], oracle: Oracle) -> None:
+    """Take rounding samples until every pair fits its budget, or it is plain that one never will."""
+    while not oracle.exhausted and not oracle.unrepeatable:
+        over = [(pair.expected, excess) for pair in pairs if (excess := pair.excess()) > 1]
+        # A tensor that is zero in theory is all cancellation. What is left of it depends on which intermediate was
+        # rounded to its dtype first, and no fault can hide there, so the reference's wider parts set it no standard.
+        zeros = [
+            e
+            for e, _ in over
+            if oracle.samples and isinstance(e, Expected) and e.is_zero_in_theory() and not e.coarsened
+        ]
+        if not over:
+            return
+        if zeros:
+            oracle.sample_rounding(only=zeros)
+            for expected in zeros:
+                expected.coarsened = True
+        elif oracle.settled and not all(expected.may_yet_allow(excess) for expected, excess in over):
+            return
+        else:
+            oracle.sample_rounding()

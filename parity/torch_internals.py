@@ -1,0 +1,66 @@
+"""Every private part of torch that parity uses. tests/test_torch_internals.py states what each must do."""
+
+import contextlib
+import functools
+import re
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils import _python_dispatch
+
+DispatchMode = _python_dispatch.TorchDispatchMode
+# torch.compile, activation checkpointing and FSDP put these into the names of the modules that they wrap.
+WRAPPER_NAMES = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\b\.?")
+_HOOKS = {"register_hook": "_backward_hooks", "register_post_accumulate_grad_hook": "_post_accumulate_grad_hooks"}
+
+
+def without_dispatch_modes() -> contextlib.AbstractContextManager[None]:
+    manager: contextlib.AbstractContextManager[None] = _python_dispatch._disable_current_modes()
+    return manager
+
+
+def schema_of(operator: Any) -> Any:
+    return operator._schema
+
+
+def write_count(tensor: torch.Tensor) -> int:
+    """How often an op has changed `tensor`, or another view of its memory, in place."""
+    return tensor._version
+
+
+def negated_view(tensor: torch.Tensor) -> torch.Tensor:
+    return torch._neg_view(tensor)
+
+
+def gradient_hooks(tensor: torch.Tensor) -> dict[str, list[Callable[..., Any]]]:
+    """The hooks on `tensor`, by the name of the method that registers them."""
+    return {method: [*held.values()] for method, table in _HOOKS.items() if (held := getattr(tensor, table))}
+
+
+def is_persistent(module: torch.nn.Module, buffer: str) -> bool:
+    return buffer not in module._non_persistent_buffers_set
+
+
+def uncompiled(target: Any) -> Any:
+    """The module inside a `torch.compile` wrapper, or else `target` itself."""
+    return getattr(target, "_orig_mod", target)
+
+
+@contextlib.contextmanager
+def without_recompile_limit() -> Iterator[None]:
+    """Past its limit, torch.compile silently runs the eager code, and drawn shapes soon reach that limit."""
+    with contextlib.ExitStack() as undo:
+        # The config's own `patch` would leave a context variable behind on every run.
+        for name in ("recompile_limit", "accumulated_recompile_limit") if "torch._dynamo" in sys.modules else ():
+            undo.callback(setattr, torch._dynamo.config, name, getattr(torch._dynamo.config, name))
+            setattr(torch._dynamo.config, name, 10**6)
+        yield
+
+
+@functools.cache
+def cpu_has_products_in(dtype: torch.dtype) -> bool:
+    """Whether oneDNN multiplies matrices of this half-precision dtype here. Otherwise torch uses a slow loop."""
+    name = "_is_mkldnn_bf16_supported" if dtype == torch.bfloat16 else "_is_mkldnn_fp16_supported"
+    return bool(torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, name)())

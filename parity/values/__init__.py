@@ -1,1 +1,0 @@
-"""The weights, inputs and incoming gradients of an example, all drawn from its seed."""
