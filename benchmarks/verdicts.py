@@ -20,8 +20,10 @@ from benchmarks.catalog import Entry, caches, experts, faults, ranks, rewrites, 
 from benchmarks.catalog.rules import RIVALS, verdicts
 from parity.dtypes import name_of
 from parity.engine.item import Item, Settings
+from parity.engine.trials import Trials
 from parity.examples.example import Example, Space
 from parity.examples.search import Next, search
+from parity.examples.variations import Variation, of_drawn_example
 from parity.reference.expected import Expected
 from parity.running.trial import Trial
 
@@ -42,6 +44,7 @@ class Run:
     entry: str
     dtype: str
     example: Example
+    variation: Variation
     passes: dict[str, bool]
     error: float
     """The candidate's largest relative RMS error against the truth, over the tensors that are not zero in theory."""
@@ -60,26 +63,21 @@ def run_examples(name: str, dtype: torch.dtype, count: int, seed: int) -> list[R
     entry, runs = ENTRIES[name], list[Run]()
     item = item_for(entry, dtype)
 
+    space = Space(entry.suite(dtype).dims, entry.backend.sizes, [entry.backend.sizes.get("world_size", 1)])
+    trials = Trials(item, Settings(timeout=600), space)
+
     def judge(example: Example) -> Next:
-        trial = Trial(entry.backend, item.job(example, timeout=600))
-        trial.judge()
+        """An example may have two runs. The first that fails stands for it, and otherwise the first of all."""
+        judged = list(trials.of(example, of_drawn_example(example.seed, len(runs))))
+        trial = next((trial for trial in judged if trial.mismatches), judged[0])
         passes = {OURS: not trial.mismatches} | verdicts(trial)
         usage = max((comparison.usage or 0 for comparison in trial.verdict.comparisons), default=0)
-        runs.append(
-            Run(
-                name,
-                name_of(dtype),
-                example,
-                passes,
-                _error(trial),
-                usage,
-                _floor_holds(trial) if entry in rewrites.REWRITES and len(runs) % 8 == 7 else None,
-                sum(len(routing.excused()) for routing in trial.routings),
-            )
-        )
+        flips = sum(len(routing.excused()) for routing in trial.routings)
+        error = _error(trial)
+        holds = _floor_holds(trial) if entry in REWRITES and len(runs) % 4 == 3 else None
+        runs.append(Run(name, name_of(dtype), example, trial.job.variation, passes, error, usage, holds, flips))
         return Next.GO_ON
 
-    space = Space(entry.suite(dtype).dims, entry.backend.sizes, [entry.backend.sizes.get("world_size", 1)])
     stream = zlib.crc32(f"{seed} {name.partition(',')[0]} {dtype}".encode())
     # Hypothesis counts a repeated draw, which is not run again.
     while len(runs) < count:
@@ -100,7 +98,7 @@ def _floor_holds(trial: Trial) -> bool | None:
     floors = {
         c.tensor: c.allowed for c in trial.verdict.comparisons if c.check == "forward" and c.informative and c.allowed
     }
-    if trial.mismatches or not floors:
+    if trial.mismatches or not floors or len(trial.observations) > 1:
         return None
     observed = trial.observations[0]
     outputs = {
@@ -144,9 +142,11 @@ def report(correct: list[Run], faulty: list[Run], suites: list[tuple[str, str, s
     uncaught = [f"{name}: {status}" for name, status, _ in suites if status != "failed"]
     floors = [run for run in correct if run.floor_holds is not None]
     for heading, lines in {
-        "False alarm": [f"{r.entry}, {r.dtype}, {r.example.as_dict()}: {r.usage:.2f}x the budget" for r in alarms],
+        "False alarm": [
+            f"{r.entry}, {r.dtype}, {r.example.as_dict()}, {r.variation}: {r.usage:.2f}x the budget" for r in alarms
+        ],
         "Missed": [
-            f"{r.entry}, {r.dtype}, {r.example.as_dict()}: error {r.error:.1%}, {r.usage:.2f}x the budget"
+            f"{r.entry}, {r.dtype}, {r.example.as_dict()}, {r.variation}: error {r.error:.1%}, {r.usage:.2f}x the budget"
             for r in misses
         ],
         "Not caught by its suite": uncaught,
@@ -167,14 +167,14 @@ def report(correct: list[Run], faulty: list[Run], suites: list[tuple[str, str, s
             "outputs off by twice their detection floor caught",
             sum(bool(r.floor_holds) for r in floors),
             len(floors),
-            0,
+            0.995,
             1,
         ),
     ]
     met = True
     for what, count, total, low, high in targets:
         if total:
-            target = f" (target: at most {high:.1%})" if high < 1 else f" (target: at least {low:.0%})" if low else ""
+            target = f" (target: at most {high:.1%})" if high < 1 else f" (target: at least {low:.1%})" if low else ""
             print(f"{what}: {count} of {total}, {count / total:.2%}{target}")
             met &= low <= count / total <= high
     return met

@@ -15,6 +15,8 @@ from parity.errors import TooLarge
 from parity.limits import how_to_raise, limit
 
 T = TypeVar("T")
+AFTER_CALL = " after the call"
+"""Ends the name of an input or a weight as the forward and the backward pass leave it."""
 
 
 def leaves(tree: object, path: str, _within: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
@@ -92,8 +94,9 @@ def matches(pattern: str, path: str) -> bool:
 
 
 def covers(patterns: Iterable[str], path: str) -> bool:
-    """Whether one of the `patterns` names `path`, or names the tensor whose gradient it is."""
-    return any(matches(pattern, path) or matches(grad_of(pattern), path) for pattern in patterns)
+    """Whether one of the `patterns` names `path`, or the tensor whose gradient or later value it is."""
+    names = {path, path.removesuffix(AFTER_CALL)}
+    return any(matches(p, name) or matches(grad_of(p), name) for p in patterns for name in names)
 
 
 def lookup(table: Mapping[str, T], path: str) -> T | None:

@@ -46,6 +46,15 @@ def seconds(value: object) -> float:
     raise InvalidArgument("Give a number of seconds, above 0 and below a million.")
 
 
+def share(value: object) -> float:
+    """A share of a whole, as 5% or as 0.05."""
+    written = str(value).strip()
+    with contextlib.suppress(ValueError):
+        if 0 < (number := float(written.removesuffix("%")) / (100 if written.endswith("%") else 1)) <= 1:
+            return number
+    raise InvalidArgument("Give a share above 0 and up to 100%, as in 5% or 0.05.")
+
+
 def example(value: str) -> dict[str, int] | Path:
     """Sizes as in batch=1,seed=7, or else the path of a replay bundle."""
     if re.fullmatch(r"\w+=\d+([ ,]+\w+=\d+)*", value):

@@ -115,7 +115,8 @@ def load(job: Job, execution: Callable[..., Execution]) -> int:
 
 
 def forward() -> bool:
-    _me.running.enter_context(_me.execution).forward()
+    _me.running.enter_context(_me.execution).earlier_calls()
+    _me.execution.forward()
     return _me.execution.can_backward()
 
 

@@ -10,6 +10,7 @@ import torch
 
 from parity.dtypes import name_of
 from parity.execution.observation import Opaque, Replica
+from parity.paths import is_grad
 from parity.reference.expected import Expected, ExpectedExactly
 from parity.reference.norms import Size, as_real, size_of
 from parity.results.model import Comparison
@@ -88,7 +89,7 @@ class Pair:
         if self.structure is not None or self.tolerance is not None:
             return 0.0
         if isinstance(self.expected, Expected):
-            return self.error / self.expected.allowed()
+            return self.expected.excess(self.error)
         return (
             math.inf if isinstance(self.expected, ExpectedExactly) and self.expected.wrong(self.actual).any() else 0.0
         )
@@ -119,16 +120,28 @@ class Pair:
 
     def _judge_by_budget(self, expected: Expected, result: Comparison) -> None:
         error, allowed, size = self.error, expected.allowed(), expected.size
-        result.usage = error / allowed
+        result.usage = expected.excess(error)
         result.informative = size / allowed > 1 and expected.mostly_finite(self.actual)
         if size.rms:
             result.error, result.allowed = error.rms / size.rms, expected.floor() / size.rms
         if result.usage <= 1:
+            if not result.informative and (rounding := expected.rounding_of_real(self.actual)) is not None:
+                result.informative = True
+                # A gradient that is further off would still pass, so it keeps its floor.
+                result.allowed = result.allowed if is_grad(self.path) else 2 * rounding
+            return
+        result.problem = "values"
+        if error / allowed <= 1 and expected.lines is not None and error.lines is not None:
+            name, own_size, own_error, noise = expected.lines.worst(error.lines)
+            result.detail = (
+                f"The tensor as a whole is within its budget, but its small rows or channels are not. The worst is "
+                f"{name}, whose RMS is {own_size:.3g} beside the tensor's {size.rms:.3g}. It is off by "
+                f"{percent(own_error / own_size)}, where rounding accounts for {percent(noise / own_size)}."
+            )
             return
         actual, gap = as_real(self.actual), expected.gaps(self.actual).abs()
         at = index_of(int(gap.argmax()), gap.shape)
         relative = f" ({percent(result.error)} of the tensor's RMS)" if size.rms else ""
-        result.problem = "values"
         result.detail = (
             f"RMS error {error.rms:.3g}{relative}, allowed {allowed.rms:.3g}: {expected.why()}.\n"
             f"Worst element at {at} of {tuple(gap.shape)}: {actual[at].item():.7g} for "

@@ -9,7 +9,7 @@ from parity.compare.pair import Found, Pair
 from parity.compare.rules import Rules
 from parity.examples.weights import renamed, to_reference
 from parity.execution.observation import Observation, Replica, names_in, replicas_of
-from parity.paths import grad_of
+from parity.paths import AFTER_CALL, grad_of
 from parity.reference.record import Expectations
 from parity.results.model import Comparison
 from parity.results.text import listing
@@ -18,7 +18,9 @@ from parity.results.text import listing
 def outputs(expected: Expectations, observed: Sequence[Observation], rules: Rules, check: str = "forward") -> Found:
     for path in dict.fromkeys([*expected.outputs, *names_in(observed, "outputs")]):
         for replica in [] if rules.ignores(path) else replicas_of(observed, "outputs", path):
-            if path in expected.outputs:
+            if replica.absent and path.endswith(AFTER_CALL) and not path.startswith("input"):
+                yield f"{path} was not compared: the reference changes it, and the candidate's could not be seen."
+            elif path in expected.outputs:
                 yield rules.output_pair(check, path, replica, expected.outputs[path])
             elif not replica.absent:
                 detail = "in the candidate's result, but not in the reference's"

@@ -12,6 +12,7 @@ from parity.diagnosis.patterns import Mismatch
 from parity.diagnosis.reruns import lower_precision, unrepeatable_candidate, wrong_values
 from parity.dtypes import name_of
 from parity.errors import RunError, Skip
+from parity.examples.variations import FEATURES, conditions
 from parity.examples.weights import renamed
 from parity.paths import grad_of
 from parity.reference.norms import as_real
@@ -21,6 +22,14 @@ from parity.running.trial import Trial
 
 _HALF = (torch.float16, torch.bfloat16)
 _MOST_TENSORS = 12
+_NARROWING = {
+    "values": "If it never meets such values, narrow the domain: give normal() a std or a mean, or say vary={}.",
+    "strides": "Look for a kernel that ignores strides or offsets. If it gets only contiguous tensors, say vary={}.",
+    "calls": (
+        "Look for a table or a workspace that outlives a call, a gradient that is replaced, or a path that only "
+        "inference takes. If it is only ever called once, say vary={}."
+    ),
+}
 
 
 def explain(failure: Failure, trial: Trial, roomy: Callable[[], Trial] | None) -> None:
@@ -28,7 +37,7 @@ def explain(failure: Failure, trial: Trial, roomy: Callable[[], Trial] | None) -
 
     `roomy` runs a somewhat larger example, in which patterns are easier to see than in the shrunk one.
     """
-    failure.findings += _plain_facts(trial)
+    failure.findings += [*_circumstances(trial), *_plain_facts(trial)]
     failure.held = pictures.closest_calls(trial)
     larger = None
     # A rerun may crash where the first run did not, and the failure must be reported all the same.
@@ -46,6 +55,19 @@ def explain(failure: Failure, trial: Trial, roomy: Callable[[], Trial] | None) -
 
 def _names(trial: Trial, *problems: str) -> list[str]:
     return list(dict.fromkeys(c.tensor for c in trial.mismatches if c.problem in problems))
+
+
+def _circumstances(trial: Trial) -> Iterator[Finding]:
+    """What the failure needs, since the same example passes without it."""
+    for kind, advice in _NARROWING.items():
+        if needed := tuple(feature for feature in trial.job.variation if FEATURES[feature][0] == kind):
+            rest = [other for other in trial.job.case.vary if other != kind]
+            yield Finding(f"needs_{kind}", f"The candidate fails only {conditions(needed)}. {advice.format(rest)}")
+    for comparison in [c for c in trial.mismatches if c.problem in ("overwritten", "aliased")][:1]:
+        yield Finding(
+            str(comparison.problem),
+            f"{comparison.tensor} {'is ' * (comparison.problem != 'aliased')}{comparison.detail}",
+        )
 
 
 def _plain_facts(trial: Trial) -> Iterator[Finding]:

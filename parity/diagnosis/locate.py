@@ -15,7 +15,7 @@ from parity.reference.expected import Expected
 from parity.reference.norms import as_real, size_of
 from parity.results.model import Finding
 from parity.results.text import percent
-from parity.running.runner import widen_budgets
+from parity.running.budgets import widen_budgets
 from parity.running.trial import Trial
 
 

@@ -71,13 +71,27 @@ def lower_precision(trial: Trial) -> Finding | None:
     for dtype in seen or coarser:
         case = replace(trial.job.case, noise=trial.job.case.noise | Noise(arithmetic=dtype))
         if all(comparison.passed for comparison in trial.variant(case=case).judge(trial.observations)):
-            name = "float16 or TF32" if dtype == torch.float16 and not seen else name_of(dtype)
+            could_be_tf32 = dtype == torch.float16 and not seen and _may_use_tf32(trial)
+            name = name_of(dtype) + " or TF32" * could_be_tf32
+            cause = "autocast or TF32" if could_be_tf32 else "autocast" if seen else "a cast, or a less exact formula"
+            declared = (
+                "tf32=True"
+                if could_be_tf32
+                else f"{'autocast' if seen and dtype.itemsize == 2 else 'arithmetic'}={dtype}"
+            )
             return Finding(
                 "lower_precision",
-                f"The candidate is right to {name} accuracy, where {name_of(trial.runner.dtype)} was asked. If that is "
-                "intended (autocast, TF32), declare it with noise=parity.Noise(...).",
+                f"The candidate is right to {name} accuracy, where {name_of(trial.runner.dtype)} was asked, as from "
+                f"{cause}. If that is intended, declare it with noise=parity.Noise({declared}).",
             )
     return None
+
+
+def _may_use_tf32(trial: Trial) -> bool:
+    """Only matrix products and convolutions of float32 tensors on a GPU can."""
+    devices = [trial.runner.backend.details().get("device"), *(t.device for t in trial.job.inputs.tensors().values())]
+    on_gpu = any(str(device).startswith(("cuda", "xpu")) for device in devices)
+    return on_gpu and trial.runner.dtype == torch.float32 and trial.runner.oracle.has_products
 
 
 def _is_rounding(trial: Trial, pairs: list[Pair]) -> bool:

@@ -21,11 +21,12 @@ from parity.examples.example import Example, Space
 from parity.execution.loading import Prebuilt
 from parity.execution.model import Model
 from parity.paths import Inputs
+from parity.reference.cache import OracleCache
 from parity.results.model import ParityFailure, Result
 from parity.running.backend import Backend
 from parity.running.local import Local
 from parity.suite.budgets import Noise
-from parity.suite.case import Call, Case, Tolerances, WeightMapping
+from parity.suite.case import VARIED, Call, Case, Tolerances, WeightMapping
 
 _KEPT_REPLAYS = 20
 
@@ -50,6 +51,9 @@ def check(
     modules: Mapping[str, str] | None = None,
     seed: int = 0,
     timeout: float = 120.0,
+    overwrites: Sequence[str] = (),
+    vary: Sequence[str] = VARIED,
+    max_floor: float | None = None,
 ) -> Result:
     """Compare two modules or functions, forward and backward, with the weights that they have. Neither is modified.
 
@@ -97,6 +101,9 @@ def check(
         ignore=ignore,
         missing_grads=missing_grads,
         modules=modules or {},
+        overwrites=overwrites,
+        vary=vary,
+        max_floor=max_floor,
     )
     floating = (t.dtype for t in (*first.parameters.values(), *inputs.tensors().values()) if t.is_floating_point())
     test = re.sub(r" \(\w+\)$", "", os.environ.get("PYTEST_CURRENT_TEST", ""))
@@ -110,7 +117,9 @@ def check(
     )
     folder = Path(tempfile.gettempdir()) / f"parity-replays-{getpass.getuser()}"
     command = f"pytest {shlex.quote(test)}" if test else None
-    settings = Settings(timeout=timeout, replay_folder=folder, command=command, can_replay=False)
+    settings = Settings(
+        timeout=timeout, replay_folder=folder, command=command, can_replay=False, shared=OracleCache(keeping=True)
+    )
     result = Search(item, settings, Space({}, {})).run(lambda search: search.attempt(Example({}, seed)))
     if result.failure is not None:
         with contextlib.suppress(OSError):

@@ -11,15 +11,35 @@ import torch
 
 from parity.dtypes import name_of
 from parity.errors import as_run_error
-from parity.examples.example import Example
-from parity.examples.inputs import draw_inputs, rounded
+from parity.examples.example import Example, Space
+from parity.examples.inputs import draw_inputs, rounded_inputs
+from parity.examples.other_values import other_values
+from parity.examples.variations import (
+    AFTER_LONGER,
+    EARLIER_CALLS,
+    FEATURES,
+    HARD_VALUES,
+    NO_GRADIENTS,
+    OTHER_VALUES,
+    REPEATED_CALLS,
+    SECOND_CALL,
+    TWO_PASSES,
+    Variation,
+    without,
+)
 from parity.execution.job import Job
 from parity.execution.loading import CPU, Prebuilt
+from parity.paths import Inputs
 from parity.reference.cache import OracleCache
 from parity.reports.files import write_bundle
 from parity.results.model import Result
 from parity.running.backend import Backend
 from parity.suite.case import CHECK_NAMES, PASSES, STEPPING, Case
+from parity.suite.factories import asks_for
+from parity.suite.inputs import Spec
+
+# Added to an example's seed, this gives the seed of the call before it.
+_EARLIER_SEED = 1_000_003
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +47,7 @@ class Settings:
     timeout: float
     seed: int = 0
     examples: int | None = None
+    max_floor: float | None = None
     replay: Mapping[str, int] | Path | None = None
     """Run only this example, or the one in this bundle."""
     replay_folder: Path | None = None
@@ -73,25 +94,63 @@ class Item:
             details=details,
         )
 
-    def job(self, example: Example, timeout: float) -> Job:
-        options = {**self.backend.sizes, **self.point, **example.dims}
-        alike = self.backend.crowds_tokens and example.seed % 4 == 3
-        try:
-            inputs, padding = draw_inputs(
-                self.case.inputs, {**options, "dtype": self.dtype, "device": CPU}, example.seed, alike
+    def job(self, example: Example, timeout: float, variation: Variation = (), space: Space | None = None) -> Job:
+        """The job has those features of `variation` that the case allows and that apply to its inputs and checks."""
+        case, checks = self.case, self.checks
+        variation = tuple(feature for feature in variation if FEATURES[feature][0] in case.vary)
+        if NO_GRADIENTS in variation and {*PASSES} <= {*checks}:
+            checks = ("forward",)
+        else:
+            variation = without(variation, [NO_GRADIENTS])
+        if "backward" not in checks:
+            variation = tuple(
+                f for f in variation if f == NO_GRADIENTS or not (f == TWO_PASSES or f.endswith(" gradients"))
             )
-        except BaseException as error:
-            raise as_run_error(error, "Drawing the inputs") from None
+        inputs, specs = self._inputs(example, variation)
+        unbounded = tuple(path for path, spec in specs.items() if spec.is_unbounded)
+        variation = without(variation, [] if unbounded else HARD_VALUES)
+        variation = tuple(feature for feature in variation if specs or not feature.endswith(" inputs"))
+        earlier = None
+        if not {*PASSES} & {*checks}:
+            variation = without(variation, REPEATED_CALLS | {OTHER_VALUES})
+        elif isinstance(case.inputs, Inputs) and (SECOND_CALL in variation or OTHER_VALUES in variation):
+            earlier = other_values(inputs)
+            inputs, earlier = (earlier, inputs) if OTHER_VALUES in variation else (inputs, earlier)
+            earlier = earlier if SECOND_CALL in variation else None
+        elif EARLIER_CALLS & {*variation}:
+            dims = dict(example.dims)
+            if space is not None and SECOND_CALL not in variation:
+                # A dim that a factory asks for is built into the model.
+                free = [n for n in dims if not (asks_for(case.reference, n) or asks_for(case.candidate, n))]
+                dims = space.resized(example, free, larger=AFTER_LONGER in variation)
+            if dims == example.dims:
+                variation = tuple(SECOND_CALL if feature in EARLIER_CALLS else feature for feature in variation)
+            earlier = self._inputs(Example(dims, example.seed + _EARLIER_SEED), ())[0]
         return Job(
-            case=self.case,
-            options=options,
+            case=case,
+            options=self._options(example),
             seed=example.seed,
             dtype=self.dtype,
-            checks=self.checks,
+            checks=checks,
             timeout=timeout,
-            inputs=inputs.map(lambda _, tensor: rounded(tensor.detach(), self.dtype)),
-            padding=tuple(padding),
+            inputs=inputs,
+            padding=tuple(path for path, spec in specs.items() if spec.kind == "padding_mask"),
+            variation=variation,
+            earlier=earlier,
+            unbounded=unbounded,
         )
+
+    def _options(self, example: Example) -> dict[str, Any]:
+        return {**self.backend.sizes, **self.point, **example.dims}
+
+    def _inputs(self, example: Example, variation: Variation) -> tuple[Inputs, dict[str, Spec]]:
+        alike = self.backend.crowds_tokens and example.seed % 4 == 3
+        provided = {**self._options(example), "dtype": self.dtype, "device": CPU}
+        try:
+            inputs, specs = draw_inputs(self.case.inputs, provided, example.seed, alike, variation)
+        except BaseException as error:
+            raise as_run_error(error, "Drawing the inputs") from None
+        return rounded_inputs(inputs, self.dtype), specs
 
 
 def option_text(value: object) -> str:

@@ -16,6 +16,8 @@ import torch
 from parity.codec import Tagged, decode_tree, encode_tree
 from parity.errors import ReplayError, suggest
 from parity.examples.example import Example, Space
+from parity.examples.strides import is_packed, strided
+from parity.examples.variations import FEATURES, Variation
 from parity.execution.job import Job
 from parity.reference.expected import Expected, ExpectedExactly
 from parity.results.model import Result
@@ -48,6 +50,7 @@ class Replay:
     truth: dict[str, torch.Tensor]
     weights: dict[str, torch.Tensor]
     omitted: list[str]
+    variation: Variation = ()
 
     def __repr__(self) -> str:
         return f"<Replay of {self.id} at {self.example}, with {', '.join(self.candidate) or 'no mismatching tensor'}>"
@@ -82,6 +85,12 @@ def bundle(result: Result, trial: Trial) -> tuple[str, dict[str, bytes]]:
         "kwargs": encode_tree(trial.job.inputs.kwargs, lambda value: _stored_form(value, paths)),
         "complex": [key for key, tensor in tensors.items() if tensor.is_complex()],
         "omitted": omitted,
+        "variation": trial.job.variation,
+        "strides": {
+            path: [tensor.stride(), tensor.storage_offset()]
+            for path, tensor in trial.job.inputs.tensors().items()
+            if not is_packed(tensor)
+        },
         "sha256": hashlib.sha256(data).hexdigest(),
     }
     stem = re.sub(r"[^A-Za-z0-9_=.]+", "-", result.id.rpartition("::")[2]).strip("-.")[:60]
@@ -141,12 +150,33 @@ def load_replay(path: str | os.PathLike[str]) -> Replay:
         for key, tensor in safetensors.torch.load(data).items():
             group, _, name = key.partition("/")
             groups[group][name] = torch.view_as_complex(tensor) if key in index["complex"] else tensor
+        for name, layout in index.get("strides", {}).items():
+            if name in groups["inputs"]:
+                groups["inputs"][name] = strided(groups["inputs"][name], *layout)
+        variation = tuple(feature for feature in index.get("variation", ()) if FEATURES[feature])
         example = {name: int(value) for name, value in index["example"].items()}
         args, kwargs = (decode_tree(index[name], {"tensor": groups["inputs"].get}) for name in ("args", "kwargs"))
         return Replay(
-            index["id"], index["dtype"], example, index["message"], args, kwargs, omitted=index["omitted"], **groups
+            index["id"],
+            index["dtype"],
+            example,
+            index["message"],
+            args,
+            kwargs,
+            omitted=index["omitted"],
+            variation=variation,
+            **groups,
         )
-    except (OSError, ValueError, KeyError, TypeError, AttributeError, safetensors.SafetensorError) as error:
+    except (
+        OSError,
+        ValueError,
+        OverflowError,
+        RuntimeError,
+        KeyError,
+        TypeError,
+        AttributeError,
+        safetensors.SafetensorError,
+    ) as error:
         raise ReplayError(f"{folder} is damaged ({type(error).__name__}: {error}). {again}") from None
 
 

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
+import functools
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from parity.dtypes import name_of
 from parity.engine import replay
 from parity.engine.failure import Counterexample, report, why_no_verdict
 from parity.engine.item import Item, Settings
 from parity.engine.summary import Summary
+from parity.engine.trials import Trials
 from parity.errors import ExpectedFailure, RunError, Skip
 from parity.examples.example import Example, Space
 from parity.examples.search import Next
-from parity.execution.loading import CPU
-from parity.limits import require_within
+from parity.examples.variations import OF_GIVEN_INPUTS, Variation, of_drawn_example, of_replayed_example
+from parity.execution.loading import CPU, Prebuilt
 from parity.results.model import Failure, Result
 from parity.running.trial import Trial
 
@@ -31,10 +32,13 @@ class Search:
         self._item, self._settings, self._space = item, settings, space
         self._backend, self._case = item.backend, item.case
         self._result = item.blank_result()
-        self._summary = Summary(self._case, item.checks)
+        self._summary = Summary(self._case, item.checks, settings.max_floor)
         self._smallest: Counterexample | None = None
         self._skips: list[Skip] = []
-        self._large = False
+        self._trials = Trials(item, settings, space)
+        self._variations: list[Variation] = []
+        self._failing: list[Variation] | None = None
+        """While a failure is shrunk, the variations that showed it."""
 
     def run(self, explore: Callable[[Search], object]) -> Result:
         result, started = self._result, time.monotonic()
@@ -51,7 +55,7 @@ class Search:
             result.details = details
             self._finish()
             self._smallest = None
-            self._free()
+            self._trials.free()
         result.seconds = time.monotonic() - started
         return result
 
@@ -76,31 +80,12 @@ class Search:
             else:
                 self._result.notes.append(f"Afterwards: {error.reason}")
 
-    def _free(self) -> None:
-        if self._large:
-            gc.collect()
-        self._large = False
-
-    def _judged(self, example: Example, stored: replay.Replay | None = None) -> Trial:
-        size = self._backend.sizes.get("world_size", 1)
-        require_within("ranks", size, f"The backend {self._backend.label} has {size:,} ranks", "Use fewer")
-        self._free()
-        self._settings.on_example(self._item, example)
-        job = self._item.job(example, self._settings.timeout)
-        if stored is None:
-            trial = Trial(self._backend, job, self._settings.shared)
-        else:
-            trial = Trial(self._backend, stored.applied_to(job))
-        self._large = trial.runner.is_large
-        with contextlib.closing(trial.runner):
-            trial.judge()
-        return trial
-
     def attempt(self, example: Example, stored: replay.Replay | None = None) -> Next:
         result, best = self._result, self._smallest
-        outcome: Trial | RunError
+        self._settings.on_example(self._item, example)
+        outcome: Trial | RunError | None
         try:
-            outcome = self._judged(example, stored)
+            outcome = self._first_mismatch(example, stored)
         except RunError as error:
             outcome = error
         except Skip as skip:
@@ -112,26 +97,42 @@ class Search:
         result.examples += 1
         if len(result.shapes) < _MOST_SHAPES and example.dims and dict(example.dims) not in result.shapes:
             result.shapes.append(dict(example.dims))
-        if isinstance(outcome, Trial):
-            self._summary.note(outcome)
-            if result.device == "cpu":
-                result.device = str(next((t.device for t in outcome.job.inputs.tensors().values()), CPU))
-            if not outcome.mismatches:
-                self._summary.add(outcome)
-                return Next.GO_ON
+        if outcome is None:
+            return Next.GO_ON
         stop = not outcome.shrinkable if isinstance(outcome, RunError) else why_no_verdict(outcome) is not None
         # Shrinking must not slip from wrong numbers to a crash, or the other way.
         if best is not None and type(outcome) is not type(best.outcome):
             return Next.STOP if stop else Next.GO_ON
         if best is None or example.size < best.example.size:
             self._smallest = Counterexample(example, outcome, self._backend.findings(), self._backend.logs())
+            self._failing = [outcome.job.variation] if isinstance(outcome, Trial) else self._variations
         return Next.STOP if stop else Next.SHRINK
+
+    def _first_mismatch(self, example: Example, stored: replay.Replay | None) -> Trial | None:
+        if self._failing is not None or stored is not None:
+            self._variations = [stored.variation] if stored else self._failing or []
+        elif isinstance(self._case.reference, Prebuilt):
+            self._variations = list(OF_GIVEN_INPUTS if "backward" in self._item.checks else OF_GIVEN_INPUTS[:2])
+        elif self._settings.replay is not None:
+            self._variations = of_replayed_example(example.seed)
+        else:
+            self._variations = of_drawn_example(example.seed, self._result.examples)
+        for trial in self._trials.of(example, self._variations, stored):
+            self._summary.note(trial)
+            if self._result.device == "cpu":
+                self._result.device = str(next((t.device for t in trial.job.inputs.tensors().values()), CPU))
+            if trial.mismatches:
+                return trial
+            self._summary.add(trial)
+            del trial
+        return None
 
     def _conclude(self) -> None:
         result, smallest, known_fault = self._result, self._smallest, self._case.known_fault
         if self._skips and not result.examples:
             raise self._skips[0]
         self._summary.write_notes(result)
+        result.notes += self._trials.notes.values()
         if self._skips and smallest is None:
             result.notes.append(f"{len(self._skips)} example(s) were skipped: {self._skips[0]}")
         if smallest is None and not result.examples:
@@ -140,7 +141,11 @@ class Search:
             self._summary.conclude(result)
         else:
             roomy = self._space.roomy(smallest.example)
-            report(result, smallest, self._settings, None if roomy == smallest.example else lambda: self._judged(roomy))
+            if isinstance(smallest.outcome, Trial) and not isinstance(self._settings.replay, Path):
+                smallest.outcome = self._trials.simplest(smallest.example, smallest.outcome)
+            variation = smallest.outcome.job.variation if isinstance(smallest.outcome, Trial) else ()
+            larger = functools.partial(self._trials.judged, roomy, variation)
+            report(result, smallest, self._settings, None if roomy == smallest.example else larger)
         if known_fault and result.status == "failed":
             result.status, result.reason = "known_fault", f"{known_fault.rstrip('.')}. {result.reason}"
         elif known_fault and result.status == "passed":

@@ -3,6 +3,8 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
 
 from parity.dtypes import name_of
 from parity.engine import replay
@@ -40,6 +42,10 @@ class Suite(Declaration[Backend]):
         world_sizes = sorted({backend.sizes.get("world_size", 1) for backend in (*self.backends, item.backend)})
         space = Space(self.dims, {**item.backend.sizes, **item.point}, world_sizes)
         count = next(n for n in (settings.examples, self.max_examples, profile_examples()) if n is not None)
+
+        if isinstance(settings.replay, Path):
+            # The bundle's own incoming gradients must not be taken for those that another backend drew.
+            settings = replace(settings, shared=None)
 
         def explore(run: Search) -> None:
             if settings.replay is None:

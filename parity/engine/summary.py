@@ -2,12 +2,14 @@
 
 from dataclasses import replace
 
+from parity.compare.pair import Pair
+from parity.examples.variations import FEATURES
 from parity.execution.execution import wants_gradient
 from parity.execution.observation import Opaque
-from parity.paths import grad_of, matches
+from parity.paths import AFTER_CALL, grad_of, matches
 from parity.reference.expected import Expected
 from parity.results.model import Comparison, Result
-from parity.results.text import listing
+from parity.results.text import listing, percent
 from parity.running.trial import Trial
 from parity.suite.budgets import as_tolerances
 from parity.suite.case import Case
@@ -27,12 +29,15 @@ _ZERO_IN_THEORY = 100.0
 
 
 class Summary:
-    def __init__(self, case: Case, checks: tuple[str, ...]) -> None:
+    def __init__(self, case: Case, checks: tuple[str, ...], max_floor: float | None) -> None:
+        self._max_floor = min(filter(None, (case.max_floor, max_floor)), default=None)
         self._case, self._checks = case, checks
         self._tensors: dict[tuple[str, str], Comparison] = {}
         self._notes: dict[str, None] = {}
         self._names: set[str] = set()
         self._resolved: set[str] = set()
+        self._computed: set[str] = set()
+        self._features: set[str] = set()
         self._followed = 0
 
     def note(self, trial: Trial) -> None:
@@ -50,7 +55,11 @@ class Summary:
         ]
         if ignored := [path for path in expected.by_path if self._case.ignores(path)]:
             notes.append(f"Ignored, as the case asks: {listing(ignored)}.")
-        floating = {path: tensor for path, tensor in job.inputs.tensors().items() if tensor.is_floating_point()}
+        floating = {
+            path: tensor
+            for path, tensor in job.inputs.tensors().items()
+            if tensor.is_floating_point() and path not in job.constants
+        }
         if "backward" in job.checks and (
             unasked := [grad_of(p) for p, t in floating.items() if not wants_gradient(job, p, t)]
         ):
@@ -61,14 +70,15 @@ class Summary:
             frozen := [n for n, p in trial.reference.parameters.items() if not p.requires_grad]
         ):
             notes.append(f"Frozen in the reference, so with no gradient to compare: {listing(frozen)}.")
-        overwritten = {path for o in trial.observations for path in o.overwritten} - {*expected.overwritten}
-        if overwritten:
-            notes.append(f"The candidate overwrites {listing(sorted(overwritten))}, which the reference leaves alone.")
+        if job.constants:
+            notes.append(
+                f"torch cannot differentiate the reference by {listing(job.constants)}, so no gradient is due there."
+            )
         self._notes |= dict.fromkeys(notes)
         weights = [*job.weights, *(name for o in trial.observations for name in o.parameters or ())]
         self._names |= {
             *expected.by_path,
-            *(name for n in (*job.inputs.tensors(), *weights, *job.output_grads) for name in (n, grad_of(n))),
+            *(name for n in (*expected.lasting, *weights, *job.output_grads) for name in (n, grad_of(n))),
         }
         self._followed += expected.choices.followed
 
@@ -77,6 +87,8 @@ class Summary:
         self._resolved |= {
             p.path for p in trial.verdict.pairs if isinstance(p.expected, Expected) and p.expected.is_resolved()
         }
+        self._computed |= {pair.path for pair in trial.verdict.pairs if _must_be_seen(pair)}
+        self._features |= {*trial.job.variation}
         for new in trial.verdict.comparisons:
             old = self._tensors.setdefault((new.check, new.tensor), replace(new, ranks=[]))
             if (new.usage or 0) > (old.usage or 0):
@@ -89,7 +101,12 @@ class Summary:
         if self._followed:
             notes.append(f"The reference followed the candidate's choice at {self._followed} near-tie(s).")
         tolerances = [pattern for pattern in as_tolerances(case.tolerance) if pattern not in ("*", "grad(*)")]
-        for option, patterns in (("layout", case.layout), ("ignore", case.ignore), ("tolerance", tolerances)):
+        for option, patterns in (
+            ("layout", case.layout),
+            ("ignore", case.ignore),
+            ("overwrites", case.overwrites),
+            ("tolerance", tolerances),
+        ):
             unused = [p for p in patterns if self._names and not any(matches(p, name) for name in self._names)]
             notes[:0] = [f"{option}= names {pattern!r}, which matches no tensor here." for pattern in unused]
         result.notes += notes[:_MOST_NOTES] + [f"And {len(notes) - _MOST_NOTES} more notes."] * (
@@ -112,16 +129,47 @@ class Summary:
                 "pass too."
             )
             return
+        if unseen := [t.tensor for t in tensors if t.tensor in self._computed and not t.informative]:
+            result.status = "inconclusive"
+            result.reason = (
+                f"Nothing was shown of {listing(unseen)}: in every example it was zero or no larger than its noise, so "
+                "a candidate that gives zeros there would pass too. Test a wider dtype or other inputs, or leave it "
+                "out with ignore=."
+            )
+            return
         result.status = "passed"
+        result.variations = [feature for feature in FEATURES if feature in self._features]
         result.tensors = [tensor for tensor in tensors if tensor.check in core]
         floors = [
-            t.allowed
+            (t.allowed, t.tensor)
             for t in result.tensors
             if t.allowed is not None and (t.allowed < _ZERO_IN_THEORY or t.tensor in self._resolved)
         ]
-        result.detection_floor = min(max(floors, default=0.0), 1.0)
+        floor, tensor = max(floors, default=(0.0, ""))
+        result.detection_floor, result.floor_at = min(floor, 1.0), tensor if floor else ""
         result.budget_used = max((tensor.usage or 0.0 for tensor in tensors), default=0.0)
         if silent := [
             t.tensor for t in result.tensors if not t.informative and t.usage is not None and t.check in result.checks
         ]:
             result.notes.append(f"Zero, or no larger than its noise, in every example: {listing(silent)}.")
+        # A gradient that is zero in theory, such as that of a key's bias, has been shown to be as small as it should.
+        result.unseen = [t.tensor for t in result.tensors if t.tensor in silent and (t.allowed, t.tensor) in floors]
+        if self._max_floor is not None and result.detection_floor > self._max_floor:
+            result.status = "inconclusive"
+            result.reason = (
+                f"No mismatch was found, but an error of {percent(result.detection_floor)} in {tensor} could have gone "
+                f"unnoticed, and the most that was asked for is {percent(self._max_floor)}. Test a wider dtype, or "
+                "raise the maximum floor."
+            )
+
+
+def _must_be_seen(pair: Pair) -> bool:
+    """Whether it is an output that the reference computes. A constant, and a mask of zeros and infinities, are not."""
+    expected = pair.expected
+    if pair.check != "forward" or pair.path.endswith(AFTER_CALL) or not isinstance(expected, Expected):
+        return False
+    return (
+        bool(expected.real.numel())
+        and not expected.constant
+        and not (expected.weight is not None and not expected.size.peak and expected.truth.isinf().any())
+    )

@@ -1,7 +1,9 @@
 """One point in a suite's space of shapes."""
 
+import bisect
+import contextlib
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,6 +61,24 @@ class Space:
             if value > dims[name] and self._allows({**dims, name: value}):
                 dims[name] = value
         return Example(dims, example.seed)
+
+    def resized(self, example: Example, names: Collection[str], larger: bool) -> dict[str, int]:
+        """The dims of `example`, with those in `names` about halved or doubled, as far as their ranges allow."""
+        dims = dict(example.dims)
+        for name in names:
+            with contextlib.suppress(InvalidArgument):
+                allowed, size = allowed_values(name, self.dims[name], {**self.known, **dims}), dims[name]
+                at = (
+                    bisect.bisect_left(allowed, 2 * size + 1) if larger else bisect.bisect_right(allowed, size // 2) - 1
+                )
+                other = allowed[min(max(at, 0), len(allowed) - 1)]
+                if (
+                    other != size
+                    and (other > size) == larger
+                    and (self._allows({**dims, name: other}) or not self._allows(dims))
+                ):
+                    dims[name] = other
+        return dims
 
     def _allows(self, dims: Mapping[str, int]) -> bool:
         try:

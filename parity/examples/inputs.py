@@ -2,13 +2,16 @@
 
 import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from parity import dtypes
+from parity.examples.hard_values import hardened
 from parity.examples.seeds import generator, seeded
+from parity.examples.strides import laid_out, strided_like
+from parity.examples.variations import HARD_VALUES, Variation, strides_of
 from parity.limits import require_memory, require_within
 from parity.paths import Inputs, leaves
 from parity.suite.factories import call_by_name
@@ -19,10 +22,12 @@ from parity.suite.inputs import Spec
 _REGIMES = ((1.0, 0.0), (0.02, 0.0), (1.0, 1.0), (4.0, 0.0), (0.25, -0.5))
 
 
-def draw_inputs(declared: Any, provided: Mapping[str, Any], seed: int, alike: bool) -> tuple[Inputs, list[str]]:
-    """The inputs of one example, and the paths of its padding masks. `alike` makes all drawn tokens nearly equal."""
+def draw_inputs(
+    declared: Any, provided: Mapping[str, Any], seed: int, alike: bool, variation: Variation = ()
+) -> tuple[Inputs, dict[str, Spec]]:
+    """The inputs of one example, and the spec of each that was drawn. `alike` makes all drawn tokens nearly equal."""
     if isinstance(declared, Inputs):
-        return declared, []
+        return declared, {}
     if callable(declared):
         with seeded(seed):
             declared = call_by_name(declared, {**provided, "seed": seed})
@@ -31,16 +36,23 @@ def draw_inputs(declared: Any, provided: Mapping[str, Any], seed: int, alike: bo
     else:
         inputs = Inputs(declared if isinstance(declared, tuple) else (declared,), {})
     named = inputs.leaves()
-    _require_room([leaf for _, leaf in named if isinstance(leaf, Spec)], provided)
-    drawn = _replace_specs(inputs, named, provided, seed)
-    if alike:
-        tokens = {path for path, leaf in named if isinstance(leaf, Spec) and leaf.kind != "padding_mask"}
-        drawn = drawn.map(lambda path, tensor: _like_the_first(tensor) if path in tokens else tensor)
-    return drawn, [path for path, leaf in named if isinstance(leaf, Spec) and leaf.kind == "padding_mask"]
+    specs = {path: leaf for path, leaf in named if isinstance(leaf, Spec)}
+    require_room_for_inputs(
+        [tuple(spec.resolve(provided)[: -1 if spec.kind == "token_ids" else None]) for spec in specs.values()]
+    )
+
+    def varied(path: str, tensor: torch.Tensor) -> torch.Tensor:
+        if path not in specs or specs[path].kind == "padding_mask":
+            return tensor
+        tensor = _like_the_first(tensor) if alike else tensor
+        if specs[path].is_unbounded and HARD_VALUES & {*variation}:
+            tensor = hardened(tensor, variation, generator(seed, f"hard {path}"))
+        return laid_out(tensor, strides_of(variation, "inputs"))
+
+    return _replace_specs(inputs, named, provided, seed).map(varied), specs
 
 
-def _require_room(specs: list[Spec], dims: Mapping[str, Any]) -> None:
-    shapes = [tuple(spec.resolve(dims)[: -1 if spec.kind == "token_ids" else None]) for spec in specs]
+def require_room_for_inputs(shapes: Sequence[tuple[int, ...]]) -> None:
     if elements := sum(map(math.prod, shapes)):
         what = f"The inputs have {elements:,} elements, the largest in the shape {max(shapes, key=math.prod)}"
         require_within("elements", elements, what, "Use smaller dims")
@@ -109,6 +121,16 @@ def rounded(tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
     return result
 
 
+def rounded_inputs(inputs: Inputs, dtype: torch.dtype | None) -> Inputs:
+    """The inputs in the tested dtype, with the strides and offsets that they had."""
+
+    def cast(_: str, tensor: torch.Tensor) -> torch.Tensor:
+        values = rounded(given := tensor.detach(), dtype)
+        return given if values is given else strided_like(values, given)
+
+    return inputs.map(cast)
+
+
 def is_mask(path: str, tensor: torch.Tensor) -> bool:
     """Whether a floating input is an attention mask, which no kernel is expected to differentiate."""
     if path.endswith("mask"):
@@ -116,8 +138,12 @@ def is_mask(path: str, tensor: torch.Tensor) -> bool:
     return not tensor.is_complex() and bool((tensor <= -1e4).any() and ((tensor == 0) | (tensor <= -1e4)).all())
 
 
-def incoming_gradient(output: torch.Tensor, path: str, seed: int, valid: torch.Tensor | None) -> torch.Tensor:
+def incoming_gradient(
+    output: torch.Tensor, path: str, seed: int, valid: torch.Tensor | None = None, how: str | None = None
+) -> torch.Tensor:
     """A random gradient for one output: the constant one of `.sum()` would hide whatever permutes or averages."""
     wide = torch.complex64 if output.is_complex() else torch.float32
     values = torch.randn(output.shape, generator=generator(seed, path), dtype=wide)
-    return (values if valid is None else values * valid).to(output.dtype)
+    if valid is not None:
+        return (values * valid).to(output.dtype)
+    return laid_out(values.to(output.dtype), how)

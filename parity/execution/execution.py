@@ -1,29 +1,32 @@
 """One forward and backward pass of a torch module or function."""
 
 import contextlib
-import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from types import TracebackType
 from typing import Any, Self
 
 import torch
 
-from parity.examples.inputs import is_mask
+from parity.examples.inputs import incoming_gradient, is_mask
 from parity.examples.seeds import seeded
+from parity.examples.strides import is_packed, laid_out, strided_like
+from parity.examples.variations import TWO_PASSES, strides_of
+from parity.examples.weights import renamed
 from parity.execution import stepping
+from parity.execution.effects import Watched, shared_memory
 from parity.execution.job import Job
 from parity.execution.model import Model, is_plain
 from parity.execution.observation import Observation, output_leaves
 from parity.execution.probes import Probe, StepProbe, tracing
 from parity.execution.shards import Mesh, distributed_like, dtensor_shard, is_dtensor
+from parity.execution.strays import stray_parameters
 from parity.execution.transformers_cache import is_model
-from parity.paths import Inputs, grad_of
+from parity.paths import AFTER_CALL, Inputs, grad_of
 from parity.suite.case import STEPPING, Side, StateDict
 from parity.suite.layouts import layout_of
-from parity.torch_internals import without_recompile_limit, write_count
+from parity.torch_internals import without_dispatch_modes, without_recompile_limit
 
-AFTER_CALL = " after the call"
-CAPTURED = "captured parameter "
+_Roots = dict[str, tuple[torch.Tensor, torch.Tensor]]
 
 
 def wants_gradient(job: Job, path: str, tensor: torch.Tensor) -> bool:
@@ -33,12 +36,13 @@ def wants_gradient(job: Job, path: str, tensor: torch.Tensor) -> bool:
         "backward" in job.checks
         and differentiable
         and not job.case.ignores(grad_of(path))
+        and path not in job.constants
         and not is_mask(path, tensor)
     )
 
 
 class Execution:
-    """Runs the model `subject` on the job's inputs. Enter it, and then call `forward`, `backward` and `step`.
+    """Runs the model `subject` on the job's inputs. Enter it, then call the methods that `run` calls.
 
     With a `mesh`, inputs and incoming gradients are sharded as the case declares, and results come back as shards.
     """
@@ -46,6 +50,8 @@ class Execution:
     side: Side = "candidate"
     spared: Sequence[torch.Tensor] = ()
     """Weights that this run leaves as they are, so that it needs no copy of them."""
+    remote: Sequence[torch.Tensor] = ()
+    """Weights and buffers that are used in another process, where changes to them cannot be seen."""
 
     def __init__(
         self, subject: Model, job: Job, *, device: torch.device | None = None, mesh: Mesh | None = None
@@ -58,6 +64,10 @@ class Execution:
         self._differentiated = {path for path, t in job.inputs.tensors().items() if wants_gradient(job, path, t)}
         self._sources: StateDict = {}
         self._outputs: dict[str, Any] = {}
+        self._fed: StateDict = {}
+        self._strays: StateDict = {}
+        self._arguments, self._weights = Watched(), Watched()
+        self._passes = 1
 
     def __enter__(self) -> Self:
         subject, job = self.subject, self.job
@@ -74,31 +84,65 @@ class Execution:
                 # cuDNN alone uses TF32 without being asked.
                 stack.callback(setattr, torch.backends.cudnn, "allow_tf32", True)
                 torch.backends.cudnn.allow_tf32 = False
-            if job.trace:
-                stack.enter_context(tracing(subject, self._trace))
+            self._weights.add(self._observable_state())
             self._stack = stack.pop_all()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
         # A hook in the graph may lead back here, and the collector cannot see a cycle that goes through autograd.
-        self._outputs, self._sources = {}, {}
+        self._outputs, self._sources, self._fed, self._arguments = {}, {}, {}, Watched()
         self._stack.close()
 
     def run(self) -> Observation:
         """All passes, for a caller that has nothing to do between them."""
         with self:
+            self.earlier_calls()
             self.forward()
             self.backward()
             return self.step()
 
+    def earlier_calls(self) -> None:
+        """Make the calls that the job asks for before the one that is judged. They leave caches and gradients."""
+        job = self.job
+        self._read_weights_back()
+        if job.earlier is not None:
+            self._unjudged_call(job.earlier, None)
+            for parameter in (self.subject.parameters | self._strays).values():
+                if parameter.is_leaf or parameter.retains_grad:
+                    parameter.grad = None
+        if TWO_PASSES in job.variation and job.output_grads:
+            self._unjudged_call(job.inputs, job.output_grads)
+            self._passes = 2
+
+    def _read_weights_back(self) -> None:
+        if "round_trip" in self.job.checks and not self.observation.weights:
+            self.observation.weights = {name: self._export(name, name, t) for name, t in self.subject.weights().items()}
+
+    def _unjudged_call(self, inputs: Inputs, output_grads: StateDict | None) -> None:
+        with seeded(self.job.seed + self.job.attempt):
+            inputs = inputs.map(self._feed)
+            outputs = output_leaves(self._call(inputs.args, inputs.kwargs))
+            if output_grads is None:
+                roots = {p: o for p, o in outputs.items() if p in self.job.output_grads and torch.is_tensor(o)}
+                with without_dispatch_modes():
+                    grads = {path: incoming_gradient(output, path, self.job.seed) for path, output in roots.items()}
+                self._differentiate(self._roots(outputs, grads, whole=False))
+            else:
+                self._differentiate(self._roots(outputs, output_grads))
+        # A result that the caller still holds must not change when the candidate is called again.
+        aliases = shared_memory(outputs, self.subject.lasting_state())
+        self._arguments.add({path: output for path, output in outputs.items() if path not in aliases})
+        self.observation.calls += 1
+
     def forward(self) -> Observation:
         job, observation = self.job, self.observation
         observation.parameters, observation.ties = list(self.subject.parameters), self.subject.ties()
-        if "round_trip" in job.checks:
-            observation.weights = {name: self._export(name, name, t) for name, t in self.subject.weights().items()}
+        self._read_weights_back()
+        if job.trace:
+            self._stack.enter_context(tracing(self.subject, self._trace))
         inputs = job.inputs.map(self._feed)
-        fed = inputs.tensors()
-        versions = {path: write_count(tensor) for path, tensor in fed.items()}
+        self._fed = inputs.tensors()
+        self._arguments.add(self._fed)
         probe = Probe()
         with probe if job.probe else contextlib.nullcontext():
             self._outputs = output_leaves(self._call(inputs.args, inputs.kwargs))
@@ -106,38 +150,65 @@ class Execution:
         choices = sorted(probe.choices, key=lambda indices: id(indices) not in probe.of_scores)
         observation.choices, observation.dtypes = [indices.cpu() for indices in choices], probe.dtypes
         observation.outputs = {path: self._export(path, path, value) for path, value in self._outputs.items()}
-        for path, tensor in fed.items():
-            # What the reference writes into its arguments is a result too.
-            if path + AFTER_CALL in job.shapes or (self.side == "reference" and write_count(tensor) != versions[path]):
-                observation.outputs[path + AFTER_CALL] = self._export(path, path, tensor)
-        observation.overwritten = [path for path, tensor in fed.items() if write_count(tensor) != versions[path]]
+        observation.aliases = shared_memory(self._outputs, self._fed | self._observable_state())
         observation.detached = [
             path for path in job.output_grads if not getattr(self._outputs.get(path), "requires_grad", True)
         ]
+        self._observe_effects(last="backward" not in job.checks)
         return observation
 
     def can_backward(self) -> bool:
         """Whether every output that should take a gradient can. Ranks must all agree before any of them starts."""
-        return len(self._roots()) == len(self.job.output_grads)
+        return len(self._roots(self._outputs, self.job.output_grads)) == len(self.job.output_grads)
 
     def backward(self) -> Observation:
-        roots = self._roots()
-        if not roots or not self.can_backward():
-            return self.observation
-        parameters = self.subject.parameters | self._stray_parameters([output for output, _ in roots])
-        trained = [tensor for tensor in (*self._sources.values(), *parameters.values()) if tensor.requires_grad]
+        roots = self._roots(self._outputs, self.job.output_grads)
+        if roots and len(roots) == len(self.job.output_grads):
+            self._arguments.add({grad_of(path): grad for path, (_, grad) in roots.items()})
+            self._differentiate(roots)
+            self.observation.input_grads = self._gradients(self._sources, 1)
+            self.observation.weight_grads = self._gradients(self.subject.parameters | self._strays, self._passes)
+        if "backward" in self.job.checks:
+            self._observe_effects(last=True)
+        return self.observation
+
+    def _differentiate(self, roots: _Roots) -> None:
+        if not roots:
+            return
+        outputs, grads = zip(*roots.values(), strict=True)
+        if self.subject.given:
+            self._strays |= stray_parameters(outputs, self.subject.state() | self._strays, self._stack)
+        sources = (*self._sources.values(), *self.subject.parameters.values(), *self._strays.values())
+        trained = [tensor for tensor in sources if tensor.requires_grad]
         # A captured tensor that was itself computed, as by `.to(dtype)`, takes a gradient only when asked for by name.
         ends = None if all(tensor.is_leaf for tensor in trained) else trained
-        torch.autograd.backward(
-            [output for output, _ in roots], [grad for _, grad in roots], retain_graph=bool(ends), inputs=ends
-        )
-        for table, sources in (("input_grads", self._sources), ("weight_grads", parameters)):
-            # A tied parameter is reported under its first name only.
-            first = {id(t): name for name, t in reversed(sources.items())}
-            named = {name: t for name, t in sources.items() if first[id(t)] == name}
-            grads = {name: self._export(grad_of(name), name, t.grad, copy=False) for name, t in named.items()}
-            setattr(self.observation, table, grads)
-        return self.observation
+        torch.autograd.backward(outputs, grads, retain_graph=bool(ends), inputs=ends)
+
+    def _gradients(self, sources: StateDict, passes: int) -> dict[str, Any]:
+        """Each gradient per backward pass. A tied parameter is reported under its first name only."""
+        first = {id(tensor): name for name, tensor in reversed(sources.items())}
+        grads = {name: tensor.grad for name, tensor in sources.items() if first[id(tensor)] == name}
+        return {
+            name: self._export(grad_of(name), name, grad if grad is None or passes == 1 else grad / passes, copy=False)
+            for name, grad in grads.items()
+        }
+
+    def _observable_state(self) -> StateDict:
+        state = self.subject.lasting_state()
+        return {name: tensor for name, tensor in state.items() if not any(tensor is other for other in self.remote)}
+
+    def _observe_effects(self, last: bool) -> None:
+        """Note what has been overwritten. What the reference overwrites is a result too, so its values are kept."""
+        observation, state, mapping = self.observation, self._observable_state(), self.job.case.weights
+        self._weights.tensors = {name: state[name] for name in self._weights.tensors if name in state}
+        changed = [*observation.overwritten, *self._arguments.changed(), *(self._weights.changed() if last else ())]
+        observation.overwritten = list(dict.fromkeys(changed))
+        renames = mapping if self.side == "candidate" and isinstance(mapping, Mapping) else {}
+        due = [name.removesuffix(AFTER_CALL) for name in self.job.shapes if name.endswith(AFTER_CALL)]
+        for name in dict.fromkeys([*due, *(observation.overwritten if self.side == "reference" else ())]):
+            own = name if name in self._fed else renamed(name, renames)
+            if (tensor := (state | self._fed).get(own)) is not None:
+                observation.outputs[name + AFTER_CALL] = self._export(own, name + AFTER_CALL, tensor)
 
     def step(self) -> Observation:
         """Decode and generate, if the job has those checks."""
@@ -174,48 +245,31 @@ class Execution:
         return self.subject.target(*args, **kwargs) if call is None else call(self.subject.target, *args, **kwargs)
 
     def _feed(self, path: str, tensor: torch.Tensor) -> torch.Tensor:
-        source = _copy(self._own_part(path, tensor.detach()), self.device)
+        part = self._own_part(path, tensor.detach(), "inputs")
         if path not in self._differentiated:
-            return source
-        self._sources[path] = source.requires_grad_()
-        # Autograd refuses in-place changes to a leaf, and the subject may make them.
-        return _copy(source, None)
+            return _copy(part, self.device)
+        source = self._sources[path] = part.to(self.device or part.device, copy=True).requires_grad_()
+        # Autograd refuses in-place changes to a leaf, and the model may make them.
+        return source.clone() if is_packed(part) else _Restrided.apply(source, part)  # type: ignore[no-untyped-call]
 
-    def _own_part(self, path: str, whole: torch.Tensor) -> torch.Tensor:
+    def _own_part(self, path: str, whole: torch.Tensor, tensors: str = "") -> torch.Tensor:
         layout = layout_of(self.job.case.layout, path)
-        return whole if self.mesh is None or layout is None else self.mesh.split(whole, layout, path)
+        if self.mesh is None or layout is None:
+            return whole
+        how = strides_of(self.job.variation, tensors)
+        return laid_out(self.mesh.split(whole, layout, path), None if how == "expanded" else how)
 
-    def _roots(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        roots = []
-        for path, whole in self.job.output_grads.items():
-            output = self._outputs.get(path)
+    def _roots(self, outputs: Mapping[str, Any], grads: StateDict, whole: bool = True) -> _Roots:
+        """Each output that can take its gradient, with that. `whole` gradients are still to be sharded."""
+        roots = {}
+        for path, given in grads.items():
+            output = outputs.get(path)
             if isinstance(output, torch.Tensor) and output.requires_grad:
-                grad = whole if is_dtensor(output) else self._own_part(grad_of(path), whole)
+                grad = given if is_dtensor(output) or not whole else self._own_part(grad_of(path), given, "gradients")
                 if grad.shape == output.shape:
-                    grad = grad.to(output.device, output.dtype, copy=True)
-                    roots.append((output, distributed_like(grad, output) if is_dtensor(output) else grad))
+                    grad = _copy(grad, output.device, output.dtype)
+                    roots[path] = output, distributed_like(grad, output) if is_dtensor(output) else grad
         return roots
-
-    def _stray_parameters(self, outputs: Iterable[torch.Tensor]) -> StateDict:
-        """Parameters that a function reaches by a way that inspection missed. Their values are their names."""
-        if not self.subject.given:
-            return {}
-        known = {id(parameter) for parameter in self.subject.state().values()}
-        strays: StateDict = {}
-        pending, seen = [output.grad_fn for output in outputs], set()
-        while pending:
-            node = pending.pop()
-            if node is not None and node not in seen:
-                seen.add(node)
-                pending += [parent for parent, _ in node.next_functions]
-                leaf = getattr(node, "variable", None)
-                if type(leaf) is torch.nn.Parameter and id(leaf) not in known:
-                    digest = zlib.crc32(leaf.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-                    name = f"{CAPTURED}{tuple(leaf.shape)} {digest:08x}"
-                    strays[name + "'" * sum(other.startswith(name) for other in strays)] = leaf
-                    self._stack.callback(setattr, leaf, "grad", leaf.grad)
-                    leaf.grad = None
-        return strays
 
     def _trace(self, key: str, tensor: torch.Tensor) -> None:
         self.observation.trace[key] = self._snapshot(tensor)
@@ -237,9 +291,19 @@ class Execution:
         return (value.clone() if copy or not is_plain(value) else value).cpu()
 
 
-def _copy(tensor: torch.Tensor, device: torch.device | None) -> torch.Tensor:
-    """A copy with the same strides, since a kernel may get only non-contiguous inputs wrong."""
-    if tensor.layout is not torch.strided or tensor.is_contiguous() or 0 in tensor.stride():
-        return tensor.to(device or tensor.device, copy=True)
-    fresh = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device or tensor.device)
-    return fresh.copy_(tensor)
+def _copy(tensor: torch.Tensor, device: torch.device | None, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """A copy with the same strides and offset, since a kernel may get only non-contiguous tensors wrong."""
+    with without_dispatch_modes():
+        return strided_like(tensor.to(device or tensor.device, dtype, copy=is_packed(tensor)), tensor)
+
+
+class _Restrided(torch.autograd.Function):
+    """A copy of `source` with the strides of `template`. Where those repeat an element, each use has its gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, source: torch.Tensor, template: torch.Tensor) -> torch.Tensor:
+        return _copy(template, source.device)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return grad, None

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from parity.examples.variations import Variation
 from parity.paths import Inputs
 from parity.suite.case import Case, StateDict
 
@@ -21,7 +22,7 @@ class Job:
     dtype: torch.dtype | None
     checks: tuple[str, ...]
     timeout: float
-    """Seconds that one step of the candidate may take."""
+    """Seconds that one phase of the candidate may take."""
     inputs: Inputs
     """Already rounded to `dtype`, like `weights` and `output_grads`."""
     weights: StateDict = field(default_factory=dict)
@@ -32,6 +33,16 @@ class Job:
     """The full shape of each output, input and candidate weight."""
     padding: tuple[str, ...] = ()
     """The inputs that are padding masks."""
+    variation: Variation = ()
+    """How this run departs from one plain call."""
+    earlier: Inputs | None = None
+    """The inputs of a call that the same candidate gets first, and whose results are not judged."""
+    unbounded: tuple[str, ...] = ()
+    """The inputs that were drawn with no given scale."""
+    constants: tuple[str, ...] = ()
+    """The floating inputs by which torch cannot differentiate the reference."""
+    conventions: Mapping[str, str] | None = None
+    """Which of the valid gradients the reference takes at kinks and tied maxima, if not torch's own."""
     cast_buffers: bool = False
     cached_reference: bool = False
     """The reference factory returns the same object each time, so a private one must be copied."""

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from parity.examples.inputs import rounded
+from parity.examples.weights import renamed
 from parity.execution.capture import captured
 from parity.torch_internals import WRAPPER_NAMES, gradient_hooks, is_persistent
 
@@ -42,6 +43,9 @@ class Model:
         self.stored: set[str] = set()
         """The buffers that a checkpoint would hold."""
         self._follow_dtype: set[str] = set()
+        self._holders: dict[str, tuple[nn.Module, str]] = {}
+        self.renames: dict[str, str] = {}
+        """The reference's names for the modules that hold its paired parameters."""
         roots, self._bindings = captured(target)
         self._roots = [root for root in roots.values() if isinstance(root, nn.Module)]
         for name, root in roots.items():
@@ -78,6 +82,7 @@ class Model:
                 (self.parameters if buffer.is_leaf and buffer.requires_grad else self.buffers)[name] = buffer
                 if key not in attributes and is_persistent(module, key):
                     self.stored.add(name)
+                    self._holders[name] = module, key
                     if parameters:
                         self._follow_dtype.add(name)
 
@@ -87,6 +92,16 @@ class Model:
     def weights(self) -> dict[str, torch.Tensor]:
         """What a checkpoint would hold."""
         return {**self.parameters, **{name: self.buffers[name] for name in sorted(self.stored)}}
+
+    def lasting_state(self) -> dict[str, torch.Tensor]:
+        """The weights and the captured tensors as they are now, each once. Other buffers are private caches."""
+        state = dict(self.parameters)
+        for name in sorted((self.stored | self._follow_dtype) & self.buffers.keys()):
+            # A module may update a buffer by assigning a new tensor.
+            now = getattr(*self._holders[name], None) if name in self._holders else self.buffers[name]
+            if isinstance(now, torch.Tensor):
+                state.setdefault(renamed(name, self.renames), now)
+        return dict(reversed({id(t): (name, t) for name, t in reversed(state.items())}.values()))
 
     def ties(self) -> list[list[str]]:
         """The groups of names that stand for one parameter."""
@@ -164,7 +179,13 @@ class Model:
         mine = {id(module) for module in self.modules.values()}
         self.modules |= {name: module for name, module in references[0].modules.items() if id(module) in mine}
         if parameters:
+            own = {id(tensor): name for name, tensor in reversed(self.parameters.items())}
             self.parameters = self._paired_parameters([reference.parameters for reference in references])
+            self.renames = {
+                own[id(tensor)].rpartition(".")[0]: name.rpartition(".")[0]
+                for name, tensor in reversed(self.parameters.items())
+                if id(tensor) in own and name in references[0].parameters
+            }
 
     def _paired_parameters(self, tables: list[dict[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
         state = self.state()

@@ -52,7 +52,7 @@ class Observation:
     detached: list[str] = field(default_factory=list)
     """Outputs that autograd cannot see, though the reference's carry a gradient."""
     overwritten: list[str] = field(default_factory=list)
-    """Inputs that the forward pass changed in place."""
+    """The inputs, weights, incoming gradients and earlier outputs that the two passes changed in place."""
     parameters: list[str] | None = None
     ties: list[list[str]] = field(default_factory=list)
     routes: list[torch.Tensor] = field(default_factory=list)
@@ -64,6 +64,10 @@ class Observation:
     trace: dict[str, Any] = field(default_factory=dict)
     dtypes: set[torch.dtype] = field(default_factory=set)
     """The floating dtypes that the candidate was seen to compute in, when it was probed."""
+    aliases: dict[str, str] = field(default_factory=dict)
+    """For each output that shares memory with an input or a weight, the name of that."""
+    calls: int = 1
+    """How often the same candidate was called, counting the job's earlier calls."""
 
     @property
     def ranks(self) -> list[int]:

@@ -11,7 +11,7 @@ from parity.execution.job import Job
 from parity.execution.loading import Prebuilt
 from parity.execution.observation import Observation
 from parity.execution.shards import Mesh, Shard
-from parity.paths import grad_of
+from parity.paths import AFTER_CALL, grad_of
 from parity.suite.case import StateDict
 from parity.suite.layouts import layout_of
 
@@ -37,7 +37,7 @@ class RankShards:
         self.output_shapes = {
             path: tuple(self._part(path, torch.empty(shape, device="meta")).shape)
             for path, shape in job.shapes.items()
-            if path not in inputs and path not in weights
+            if path not in inputs and path not in weights and (path.removesuffix(AFTER_CALL) in (path, *inputs))
         }
         wanted = [path for path, tensor in inputs.items() if wants_gradient(job, path, tensor)]
         wanted += [name for name, w in weights.items() if w.requires_grad and name in self.weights]

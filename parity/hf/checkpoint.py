@@ -141,6 +141,11 @@ class Checkpoint:
             raise InvalidArgument(f"The folder {path} has no config.json, so it holds no transformers model. {fix}")
         if not path.exists() and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", self.name):
             raise InvalidArgument(f"There is no folder {path}, and that is no name on the hub. Check the path.")
+        if self.tiny and not path.exists() and "/" not in self.name and not self._is_type:
+            # Few names on the hub have no owner, so this is more likely a misspelled model type.
+            types = {name.replace("-", "_"): name for name in transformers.CONFIG_MAPPING}
+            if meant := types.get(self.name.lower().replace("-", "_")):
+                raise InvalidArgument(f"There is no model type {self.name!r}. Did you mean {meant!r}?")
         with self._explained("its config"):
             if self._is_type:
                 return transformers.AutoConfig.for_model(self.name, **_updated({}, self.overrides))

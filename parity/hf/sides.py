@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from parity.errors import InvalidArgument
+from parity.examples.inputs import require_room_for_inputs
 from parity.examples.seeds import generator
 from parity.hf.checkpoint import EAGER, Checkpoint, reloaded
 from parity.results.text import listing
@@ -91,6 +92,7 @@ class Prompts:
 
     def __call__(self, batch: int, seq: int, padding: int, seed: int) -> dict[str, torch.Tensor]:
         """The last row has so much `padding`, on the left: a causal model never looks at padding on the right."""
+        require_room_for_inputs([(batch, seq)] * 2)
         stream = generator(seed, "input.input_ids")
         if self.text is None:
             ids = torch.randint(self.checkpoint.vocab, (batch, seq), generator=stream)

@@ -99,6 +99,7 @@ class SuiteItem(pytest.Item):
             timeout=options.timeout,
             seed=options.seed,
             examples=options.examples,
+            max_floor=options.max_floor,
             replay=options.replay,
             command=shlex.join(["pytest", f"{file}::{names}", *kept]),
             shared=self.shared,

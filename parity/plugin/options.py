@@ -28,6 +28,7 @@ class Options:
     seed: int = 0
     timeout: float = 120.0
     replay: dict[str, int] | Path | None = None
+    max_floor: float | None = None
     torchrun: bool = False
 
 
@@ -43,14 +44,19 @@ _HELP = {
     "seed": ("SEED", "a whole number, or 'random' (default: 0)"),
     "timeout": ("SECONDS", "the limit for each phase of a candidate (default: 120)"),
     "replay": ("EXAMPLE", "run only this example: a replay bundle's path, or sizes as in batch=1,seq=3,seed=7"),
+    "max_floor": ("SHARE", "make a pass inconclusive if its detection floor is higher than this, as in 0.05"),
     "limit": ("NAME=N", "change the limit on elements, depth, ranks or memory, as in ranks=128 or memory=200GiB"),
 }
+
+
+def _flag(name: str) -> str:
+    return f"--parity-{name.replace('_', '-')}"
 
 
 def add_options(parser: pytest.Parser) -> None:
     group = parser.getgroup("parity", "parity suites")
     for name, (metavar, text) in _HELP.items():
-        group.addoption(f"--parity-{name}", metavar=metavar, help=text, action="append" if name in _LISTS else "store")
+        group.addoption(_flag(name), metavar=metavar, help=text, action="append" if name in _LISTS else "store")
         parser.addini(f"parity_{name}", help=text, default="")
     text = "spread ranks over the hosts on which torchrun started pytest; they listen on that network, so trust it"
     group.addoption("--parity-torchrun", action="store_true", help=text)
@@ -105,6 +111,7 @@ def read_options(config: pytest.Config) -> Options:
             "examples": readers.count,
             "seed": readers.seed,
             "timeout": readers.seconds,
+            "max_floor": readers.share,
             "limit": functools.partial(_set_limits, config),
             "replay": functools.partial(_replay, base),
         }
@@ -112,7 +119,7 @@ def read_options(config: pytest.Config) -> Options:
             if text.strip(", "):
                 values[name] = read.get(name, readers.several(str))(text.strip())
         except ValueError as error:
-            source = f"parity_{name} in the ini file" if given is None else f"--parity-{name}"
+            source = f"parity_{name} in the ini file" if given is None else _flag(name)
             raise pytest.UsageError(f"{source} is {text!r}. {error}") from None
     values.pop("limit", None)
     if told:

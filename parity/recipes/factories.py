@@ -16,7 +16,7 @@ from parity.readers import count, one_of, several, switch, text
 from parity.recipes.backends import backends_of
 from parity.recipes.options import READERS, Placement
 from parity.suite import inputs
-from parity.suite.case import CHECK_NAMES, Case
+from parity.suite.case import CHECK_NAMES, VARIED, Case
 from parity.suite.dims import Dim
 
 _SPECS: dict[str, Callable[..., inputs.Spec]] = {
@@ -41,6 +41,9 @@ def readers(folder: Path) -> dict[str, Callable[[Any], Any]]:
         "train": switch,
         "ignore": several(text, split=False),
         "known_fault": text,
+        "overwrites": several(text, split=False),
+        "vary": lambda value: several(one_of("kind of variation", lambda: VARIED))(value) if value != [] else (),
+        "max_floor": READERS["max_floor"],
         "dims": lambda value: {name: _dim(sizes) for name, sizes in _table(value).items()},
         "grid": _table,
         "examples": lambda value: [_table(one) for one in (value if isinstance(value, list) else [value])],

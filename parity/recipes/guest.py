@@ -57,6 +57,7 @@ def run(fields: dict[str, Any], inputs: dict[str, Any], device: str) -> dict[str
     from parity.suite.case import Case
 
     case = Case("guest", _loaded["candidate"], _loaded["candidate"], inputs, call=logits)
+    fields["earlier"] = fields["earlier"] and Inputs((), fields["earlier"])
     job = Job(case=case, dtype=_loaded["dtype"], inputs=Inputs((), inputs), **fields)
     observation = Execution(Model(_loaded.pop("model")), job, device=torch.device(device)).run()
     return vars(observation) | {"dtypes": [name_of(dtype) for dtype in observation.dtypes]}

@@ -76,8 +76,19 @@ class OtherInterpreter(Backend):
         return workers
 
     def run(self, candidate: Workers, job: Job) -> list[Observation]:
-        names = ("options", "seed", "checks", "timeout", "output_grads", "shapes", "attempt", "probe", "trace")
-        plain = {name: getattr(job, name) for name in names}
+        names = (
+            "options",
+            "seed",
+            "checks",
+            "timeout",
+            "output_grads",
+            "shapes",
+            "attempt",
+            "probe",
+            "trace",
+            "variation",
+        )
+        plain = {name: getattr(job, name) for name in names} | {"earlier": job.earlier and job.earlier.kwargs}
         run = FileFunction(f"{_GUEST}:run")
         fields: Any
         fields = candidate.call(run, plain, job.inputs.kwargs, self._device, timeout=job.timeout, doing="its run")[0]

@@ -91,6 +91,7 @@ def _case(recipe: Recipe, model: str, parts: int) -> Case:
         call=logits,
         redraw=None if recipe.tiny else False,
         known_fault=recipe.known_fault,
+        max_floor=recipe.max_floor,
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from parity.dtypes import canonical_name
 from parity.errors import InvalidArgument
-from parity.readers import count, one_of, several, switch, text
+from parity.readers import count, one_of, several, share, switch, text
 
 MODEL_CHECKS = ("forward", "backward", "decode", "generate")
 
@@ -40,6 +40,7 @@ class Recipe(Placement):
     seq: int = 24
     max_examples: int = 2
     known_fault: str | None = None
+    max_floor: float | None = None
 
 
 def backend_names() -> list[str]:
@@ -88,4 +89,5 @@ READERS: dict[str, Callable[[Any], Any]] = {
     "seq": lambda value: count(value, least=2),
     "max_examples": count,
     "known_fault": text,
+    "max_floor": share,
 }

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from parity.examples.variations import HARD_VALUES, TWO_PASSES
 from parity.execution.job import Job
 from parity.execution.model import Model, is_plain
 from parity.limits import limit
@@ -41,8 +42,9 @@ class OracleCache:
     ) -> Oracle:
         key = _key(job, backend_sizes), noise.output_dtype
         given = {f"weight {name}": t for name, t in reference.state().items()} | dict(job.inputs.leaves())
+        given |= {f"earlier {path}": leaf for path, leaf in (job.earlier.leaves() if job.earlier else ())}
         # A run that follows one candidate, or that records every module, is of no use to the next.
-        shared = proposals is None and not job.trace
+        shared = proposals is None and job.conventions is None and not job.trace
         for values, oracle in self._kept.get(key, ()) if shared else ():
             if values.keys() == given.keys() and all(_same(values[name], given[name]) for name in given):
                 return oracle.for_candidate(reference, job, noise)
@@ -64,10 +66,12 @@ def _key(job: Job, backend_sizes: Collection[str]) -> Hashable:
         for name, value in job.options.items()
         if type(value) is int and (name not in backend_sizes or any(asks_for(f, name) for f in factories))
     )
-    return job.case, options, job.seed, job.attempt, job.dtype, "backward" in job.checks, job.cast_buffers
+    variation = frozenset(job.variation) & (HARD_VALUES | {TWO_PASSES, "expanded gradients"})
+    return variation, job.case, options, job.seed, job.attempt, job.dtype, "backward" in job.checks, job.cast_buffers
 
 
 def _same(a: object, b: object) -> bool:
     if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
-        return is_plain(b) and (a.dtype, a.device, a.stride()) == (b.dtype, b.device, b.stride()) and torch.equal(a, b)
+        alike = is_plain(b) and (a.dtype, a.device, a.stride()) == (b.dtype, b.device, b.stride())
+        return a is b or (alike and torch.equal(a, b))
     return a is b or (type(a) is type(b) and isinstance(a, int | float | str | bytes) and a == b)

@@ -1,12 +1,15 @@
 """Repeat one op of the reference in float64: once exactly, and once for each rounding sample."""
 
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from parity.errors import TooLarge
+from parity.execution.model import is_plain
 from parity.reference import ops
 from parity.reference.rounding import RoundingSample
 from parity.reference.twins import Twins, is_inexact, widest
@@ -30,6 +33,10 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
     elif isinstance(value, list | tuple):
         for item in value:
             yield from tensors_in(item)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory", str(error)) is not None
 
 
 def _substitute(value: Any, change: Callable[[Any], Any]) -> Any:
@@ -57,19 +64,28 @@ class Call:
         to_integer = self.op.name == "_to_copy" and not is_inexact(self.results[0])
         return self.op.jumps or to_integer or self.op.name == "relu"
 
-    def repeat(self, values: Operands) -> tuple[Twins, str]:
+    def repeat(self, values: Operands, is_truth: bool = False) -> tuple[Twins, str]:
         """The results for these `values`, and the widest dtype that the op accepted. Without one there are none."""
         name = self.op.name
         for label in _WIDENINGS if self.may_narrow else ["float64"]:
+            args, kwargs = self._arguments(_WIDENINGS[label], values)
             try:
-                results = self._repeat_in(_WIDENINGS[label], values)
-            except (RuntimeError, TypeError, ValueError, AssertionError):
+                results = list(tensors_in(self.func(*args, **kwargs))) or [values[id(t)] for t in self.written]
+            except (RuntimeError, TypeError, ValueError, AssertionError) as error:
+                if is_out_of_memory(error):
+                    raise TooLarge(
+                        f"There is no memory for the reference's {name} in float64. Use smaller dims."
+                    ) from None
+                # An op that fails in its own dtype too does not lack a kernel. A matrix may be singular by rounding.
+                if is_truth and label == "its own dtype" and "LinAlgError" not in type(error).__name__:
+                    raise
                 continue
             if [t.shape for t in results] == [t.shape for t in self.results] or "attention" in name or "norm" in name:
-                return [t.to(widest(t.dtype)) for t in results], label
+                results = [t.to(widest(t.dtype)) for t in results]
+                return self._within_domain(results) if self.op.partial else results, label
         return [], "its own dtype"
 
-    def _repeat_in(self, widen: Callable[[torch.dtype], torch.dtype], values: Operands) -> Twins:
+    def _arguments(self, widen: Callable[[torch.dtype], torch.dtype], values: Operands) -> tuple[Any, dict[str, Any]]:
         def change(value: Any) -> Any:
             if isinstance(value, torch.dtype):
                 return widen(value)
@@ -78,8 +94,14 @@ class Call:
         args = _substitute(self.args, change)
         if self.bound.get("half_to_float"):
             args[-1] = False
-        result = self.func(*args, **{name: _substitute(value, change) for name, value in self.kwargs.items()})
-        return list(tensors_in(result)) or [values[id(target)] for target in self.written]
+        return args, {name: _substitute(value, change) for name, value in self.kwargs.items()}
+
+    def _within_domain(self, twins: Twins) -> Twins:
+        """Where only the twin has left the op's domain, as with the root of -1e-17, it takes the real value."""
+        (twin,), (real,) = twins, self.results
+        if not is_plain(real) or twin.sum().isfinite():
+            return twins
+        return [twin.where(twin.isfinite() | ~real.isfinite(), real.to(twin.dtype))]
 
     def with_rounding(
         self,
@@ -113,6 +135,13 @@ class Call:
                 sample.round(value, real.dtype, sample.unit(real.dtype, terms)) if rounded else value
                 for real, value, rounded in zip(results, found, rounds, strict=True)
             ]
+            if sample.coarse and (op.saturates or op.gated) and found[0].is_floating_point():
+                scale = given[id(floats[0])].abs() if op.gated else 1.0
+                found[0] = found[0] + sample.of_saturation(found[0], results[0].dtype) * scale
+            for statistic in self.written:
+                if is_inexact(statistic) and not any(statistic is result for result in results):
+                    twin = given[id(statistic)]
+                    twin.copy_(sample.round(twin, statistic.dtype, sample.unit(statistic.dtype)))
             yield [_within_one(value, mirrored=bool(index % 2)) for value in found] if op.bounded else found
 
     def _terms_to_perturb(self, floats: list[torch.Tensor]) -> list[torch.Tensor]:

@@ -99,8 +99,11 @@ class Choices:
 
         truth = as_rows(twins[0])
         errors = torch.stack([(as_rows(twin) - truth).abs() for twin in (scores, *twins[1:])]).amax(0)
-        noise = torch.maximum(errors, rounding_unit(scores.dtype) * truth.abs()).nan_to_num(0.0, 0.0, 0.0)
-        choice.ranked = Scores(truth if descending else -truth, noise, mine, bound.get("sorted", True))
+        stable = bool(bound.get("stable"))
+        # Scores that no op has rounded leave a stable sort only one right answer.
+        unit = 0.0 if stable and not errors.nan_to_num().any() else rounding_unit(scores.dtype)
+        noise = torch.maximum(errors, unit * truth.abs()).nan_to_num(0.0, 0.0, 0.0)
+        choice.ranked = Scores(truth if descending else -truth, noise, mine, bound.get("sorted", True), stable)
         proposals = [p.movedim(dim, -1) if moved and p.shape == own.shape else p for p in self.proposals]
         rows = choice.rows = self._follow(choice, choice.ranked, [proposal.to(own.device) for proposal in proposals])
         choice.indices = (
@@ -173,10 +176,12 @@ class Scores:
     noise: torch.Tensor
     mine: torch.Tensor
     ordered: bool
+    stable: bool = False
+    """Equal scores must keep the order of their indices."""
 
     def reversed(self) -> Scores:
         """The same scores as seen from the last places of a sort."""
-        return replace(self, scores=-self.scores, mine=self.mine.flip(1))
+        return replace(self, scores=-self.scores, mine=self.mine.flip(1), stable=False)
 
     def completed(self, first: torch.Tensor) -> torch.Tensor:
         """Rows as long as `mine` that start with `first`, and go on in the reference's order."""
@@ -210,6 +215,11 @@ class Scores:
         ordered = theirs if in_order else self._by_score(theirs)
         as_given, as_set = (torch.le(*self._gaps(indices)).all(1) for indices in (theirs, ordered))
         rows = torch.where(as_given[:, None], theirs, ordered) if self.ordered else theirs
+        if self.stable:
+            best = self.scores.sort(dim=1, descending=True, stable=True)
+            width = theirs.shape[1]
+            tied = (self.scores.gather(1, rows) == best.values[:, :width]) & (rows != best.indices[:, :width])
+            valid &= ~tied.any(1)
         return rows, (as_given | as_set) & valid
 
     def near_ties(self) -> int:

@@ -6,7 +6,8 @@ import torch
 
 from parity.dtypes import rounding_unit
 from parity.execution.model import is_large
-from parity.reference.norms import CHUNK, Size, as_real, size_of
+from parity.reference.lines import SmallLines
+from parity.reference.norms import CHUNK, Size, as_real, line_sizes, size_of
 
 # The budget is the largest of these multiples. docs/verdict.md gives the measurements behind them.
 _ULP_MARGIN = 2.0
@@ -16,6 +17,7 @@ _SAMPLE_MARGIN = 3.0
 _PEAK_MARGIN = 1.5
 # How much rounding samples typically widen a budget, in half and in full precision.
 _UNSAMPLED_HALF, _UNSAMPLED_FULL = 2.0, 6.0
+_FEW_ROUNDINGS_HALF, _FEW_ROUNDINGS_FULL = 4, 256
 # An additive mask's fill value is at least this large, and this many times larger than any real value beside it.
 FILL_SIZE, _FILL_GAP = 2.0**13, 2.0**6
 
@@ -39,7 +41,8 @@ class Expected:
     """A floating tensor. `real` is what the reference gave at the tested dtype, and `truth` what it gave in float64.
 
     `valid` is False at padded positions. `dtype` is the one whose rounding is the least that must be allowed.
-    `number` says that the reference returned a Python float.
+    `number` says that the reference returned a Python float. `by_lines` judges small rows and channels at their own
+    scale. `finite_only` leaves out every element at which the reference has NaN or infinity.
     """
 
     def __init__(
@@ -49,21 +52,29 @@ class Expected:
         valid: torch.Tensor | None,
         dtype: torch.dtype | None = None,
         number: bool = False,
+        by_lines: bool = True,
+        finite_only: bool = False,
     ) -> None:
-        self.number = number
+        self.number, self._finite_only = number, finite_only
+        self.constant = False
+        """No op of the reference computed it."""
         self.real, self.dtype = real, dtype or real.dtype
         self._terms: tuple[torch.Tensor, ...] = (as_real(truth).contiguous(),)
         self.valid = valid if valid is None or not real.is_complex() else valid[..., None].expand_as(self.truth)
         self._weigh(None if self.valid is None else self.valid.double())
         if math.isinf(self.size.peak):
             self._weigh(self.truth.isfinite().double() * (1 if self.weight is None else self.weight))
+        if finite_only and math.isinf(size_of(as_real(real)).peak):
+            self._weigh(as_real(real).isfinite().double() * (1 if self.weight is None else self.weight))
         if self.size.peak >= FILL_SIZE and _has_fill_values(self.truth, self.weight):
             # Fill values are scaled down to the size of the other elements, which they would otherwise drown.
             weight = torch.ones_like(self.truth) if self.weight is None else self.weight
             magnitude = self.truth.abs().nan_to_num(0.0, 0.0, 0.0) * weight
             fill = magnitude >= FILL_SIZE
             self._weigh(weight.where(~fill, size_of(magnitude[~fill]).rms / magnitude))
+        self.lines = SmallLines.of(self.truth, self.weight, self.size.rms, self.dtype) if by_lines else None
         self.own = self.error_of(real)
+        self._allow_in_lines(self.own, _OWN_MARGIN)
         self.samples: tuple[Size, ...] = ()
         self.coarsened = False
         """Some of the samples rounded every op to `dtype`."""
@@ -95,7 +106,9 @@ class Expected:
         if math.isinf(error.peak):
             finite = (actual.isfinite() & terms[0].isfinite()).double()
             error = size_of(actual, terms, finite if self.weight is None else finite * self.weight)
-        return error
+        if self.lines is None:
+            return error
+        return Size(error.rms, error.peak, line_sizes(actual, terms, self.weight)[self.lines.indices])
 
     def gaps(self, actual: torch.Tensor) -> torch.Tensor:
         """The error of each element, and 0 where it is not judged by size."""
@@ -121,10 +134,11 @@ class Expected:
         def like(other: torch.Tensor) -> torch.Tensor:
             return (actual == other) | (actual.isnan() & other.isnan())
 
-        # Where the reference itself overflows at this dtype, the candidate may too.
-        wrong = torch.where(
-            self.truth.isfinite(), ~actual.isfinite() & real.isfinite(), ~(like(self.truth) | like(real))
-        )
+        # Where the reference itself overflows at this dtype the candidate may too, and a NaN that only the truth has
+        # was made by the float64 twin.
+        wrong = ~actual.isfinite() & real.isfinite() & ~like(self.truth)
+        if not self._finite_only:
+            wrong |= ~self.truth.isfinite() & ~real.isfinite() & ~(like(self.truth) | like(real))
         wrong = wrong if self.valid is None else wrong & self.valid
         return wrong if wrong.any() else None
 
@@ -159,11 +173,33 @@ class Expected:
     def why(self) -> str:
         return max(self.budgets().items(), key=lambda item: item[1].rms)[0]
 
-    def add_sample(self, error: Size) -> None:
-        self.samples += (error,)
+    def add_sample(self, error: Size, coarse: bool = False) -> None:
+        """A `coarse` sample widens the budget only where there is nothing but cancellation to judge."""
+        if not coarse or self.is_zero_in_theory():
+            self.samples += (Size(error.rms, error.peak),)
+        self._allow_in_lines(error, _SAMPLE_MARGIN)
+
+    def _allow_in_lines(self, error: Size, margin: float) -> None:
+        if self.lines is not None and error.lines is not None:
+            self.lines = self.lines.allowing(error.lines * margin)
+
+    def excess(self, error: Size) -> float:
+        """The error as a multiple of the budget, in the whole tensor or in its small rows and channels."""
+        in_lines = 0.0 if self.lines is None or error.lines is None else self.lines.excess(error.lines)
+        return max(error / self.allowed(), in_lines)
 
     def exceeds(self, error: Size) -> bool:
-        return error / self.allowed() > 1
+        return self.excess(error) > 1
+
+    def rounding_of_real(self, actual: torch.Tensor) -> float | None:
+        """The relative error that a few roundings make, if `actual` is that close to the reference's own result.
+
+        That shows something even where the truth is no guide, as for eigenvectors or a chaotic network.
+        """
+        allowed = rounding_unit(self.dtype) * (_FEW_ROUNDINGS_HALF if self.dtype.itemsize <= 2 else _FEW_ROUNDINGS_FULL)
+        real = as_real(self.real)
+        size, error = size_of(real, weight=self.weight), size_of(as_real(actual), [real], self.weight)
+        return allowed if 0 < size.rms < math.inf and error / size <= allowed else None
 
     def is_zero_in_theory(self) -> bool:
         """Whether the tensor is of half precision and zero in theory: its truth is lost in its noise."""
@@ -187,7 +223,7 @@ class ExpectedExactly:
         self.real, self.valid = real, valid
         self.low = self.high = real.long()
 
-    def add_sample(self, twin: torch.Tensor) -> None:
+    def add_sample(self, twin: torch.Tensor, coarse: bool = False) -> None:
         self.low, self.high = torch.minimum(self.low, twin.long()), torch.maximum(self.high, twin.long())
 
     def exceeds(self, actual: torch.Tensor) -> bool:

@@ -17,6 +17,8 @@ class Size:
 
     rms: float = 0.0
     peak: float = 0.0
+    lines: torch.Tensor | None = None
+    """The RMS of each of those rows and channels that are judged at their own scale."""
 
     def __or__(self, other: Size) -> Size:
         return Size(max(self.rms, other.rms), max(self.peak, other.peak))
@@ -61,3 +63,26 @@ def size_of(values: torch.Tensor, minus: Sequence[torch.Tensor] = (), weight: to
         norm, peak = math.hypot(norm, scale * math.sqrt(float(chunk @ chunk))), max(peak, largest)
     count = values.numel() if weight is None else int(weight.count_nonzero())
     return Size(norm / math.sqrt(max(count, 1)), peak)
+
+
+def line_sizes(
+    values: torch.Tensor, minus: Sequence[torch.Tensor] = (), weight: torch.Tensor | None = None
+) -> torch.Tensor:
+    """As `size_of`, the RMS of each row along the last dim, followed by that of each index of that dim.
+
+    Elements that are not finite count as zeros.
+    """
+    width = values.shape[-1]
+    plane, *others = (tensor.reshape(-1, width) for tensor in (values, *minus))
+    factors = None if weight is None else weight.reshape(-1, width)
+    rows, columns, step = [], torch.zeros(width, dtype=torch.float64), max(CHUNK // width, 1)
+    for start in range(0, len(plane), step):
+        chunk = plane[start : start + step].to(torch.float64, copy=True)
+        for other in others:
+            chunk -= other[start : start + step]
+        if factors is not None:
+            chunk *= factors[start : start + step]
+        squares = chunk.square_().nan_to_num_(0.0, 0.0, 0.0)
+        rows.append(squares.mean(1))
+        columns += squares.sum(0)
+    return torch.cat([*rows, columns / len(plane)]).sqrt_()

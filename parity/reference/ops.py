@@ -51,6 +51,13 @@ _VALUELESS = _names("""
     empty_like zeros_like ones_like full_like rand_like randn_like randint_like new_empty new_empty_strided new_zeros
     new_ones new_full _unsafe_view lift_fresh isnan isinf _assert_async _assert_tensor_metadata
 """)
+# These have a pole or an edge of their domain, which a twin may cross where the real value does not.
+_PARTIAL = _names("sqrt rsqrt log log2 log10 log1p acos asin acosh atanh erfinv logit pow div reciprocal xlogy")
+# Far out these are tiny differences of terms of size 1, or of the size of their first operand.
+_SATURATING = _names("sigmoid softplus elu expm1 log1p log_sigmoid_forward tanh erf")
+_GATED = _names("gelu silu mish gelu_backward silu_backward mish_backward softplus_backward log_sigmoid_backward")
+# In training these update their running statistics, though their schemas do not say so.
+_BATCH_NORMS = _names("native_batch_norm cudnn_batch_norm miopen_batch_norm")
 CHOICES = _names("argmax argmin max min topk sort")
 
 
@@ -67,6 +74,9 @@ class Op:
     elementwise: bool
     follows_twin: bool
     bounded: bool
+    partial: bool
+    saturates: bool
+    gated: bool
     normalizes: bool
     """It may be written as its scores less their logsumexp."""
     product: bool
@@ -76,6 +86,11 @@ class Op:
         """The value of every argument by name, defaults included."""
         defaults = {argument.name: argument.default_value for argument in self.arguments}
         return defaults | dict(zip(defaults, args, strict=False)) | kwargs
+
+    def targets(self, bound: dict[str, Any]) -> list[Any]:
+        """The arguments that this call changes in place."""
+        updates = self.name in _BATCH_NORMS and bound["training"]
+        return [bound[name] for name in (*self.written, *(("running_mean", "running_var") if updates else ()))]
 
     def is_random(self, bound: dict[str, Any]) -> bool:
         """Whether this call draws random numbers. Attention and recurrent kernels do only with dropout."""
@@ -98,6 +113,9 @@ def describe(func: Any) -> Op:
         elementwise=elementwise,
         follows_twin=elementwise or name in _FOLLOW_TWIN,
         bounded=aten and name in _BOUNDED,
+        partial=aten and name in _PARTIAL,
+        saturates=aten and name in _SATURATING,
+        gated=aten and name in _GATED,
         normalizes=aten and name == "_log_softmax",
         product=name in _PRODUCTS or "convolution" in name,
         seeded=torch.Tag.nondeterministic_seeded in func.tags,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,12 +14,15 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from parity import dtypes
 from parity.errors import RunError, TooLarge, as_run_error
-from parity.examples.inputs import rounded
+from parity.examples.inputs import rounded_inputs
+from parity.examples.variations import HARD_VALUES
 from parity.execution.job import Job
-from parity.execution.model import Model
+from parity.execution.model import Model, is_large
 from parity.execution.observation import Observation
 from parity.paths import grad_of, is_grad
+from parity.reference.calls import is_out_of_memory
 from parity.reference.choices import Choices
+from parity.reference.errors import constant_inputs, require_not_our_fault
 from parity.reference.expected import Expected, ExpectedExactly
 from parity.reference.padding import padding_masks, token_positions, with_other_padding
 from parity.reference.products import QuickProducts
@@ -73,7 +76,7 @@ class Oracle:
         self._narrow: set[str] = set()
         self._shadowed = self._reduces_early = True
         self._runs: dict[Hashable, tuple[dict[str, _Sampled], set[str], bool]] = {}
-        self._met_jumps = False
+        self._met_jumps = self.has_products = False
         self._other_padding = self._run_with_other_padding()
         # Judging a near-tie takes the noise of the scores, and so some rounding samples.
         self.expected = self._record(self._first_run(samples=0 if proposals is None else 8))
@@ -84,11 +87,22 @@ class Oracle:
         """A copy with budgets of its own, so that one candidate cannot widen another's. Only the runs are shared."""
         other = copy.copy(self)
         other._reference, other._noise, other.random = reference, noise, set(self.random)
-        other.job = dataclasses.replace(job, checks=self.job.checks, output_grads=self.job.output_grads)
+        other.job = dataclasses.replace(
+            job, checks=self.job.checks, output_grads=self.job.output_grads, constants=self.job.constants
+        )
         other.expected = self.expected.with_own_budgets(parameters=reference.parameters, weights=reference.weights())
         if noise:
             other.sample_rounding()
         return other
+
+    def plain_run(
+        self, conventions: Mapping[str, str]
+    ) -> tuple[dict[str, torch.Tensor], list[tuple[str, tuple[str, ...]]]]:
+        """The reference's real results under these conventions at kinks, and the sites that it met."""
+        run = ReferenceRun(self._reference, dataclasses.replace(self.job, conventions=conventions), None, Noise())
+        with QuickProducts():  # type: ignore[no-untyped-call]
+            found = _by_path(run.observe(self._tokens))
+        return {path: value.real for path, value in found.items() if isinstance(value, Twinned)}, run.sites
 
     def _record(self, run: Observation) -> Expectations:
         return Expectations(
@@ -97,6 +111,8 @@ class Oracle:
             weight_grads={name: self._expect(grad_of(name), value) for name, value in run.weight_grads.items()},
             trace={key: self._expect(key, value) for key, value in run.trace.items()},
             overwritten=run.overwritten,
+            aliases=run.aliases,
+            lasting=[*self.job.inputs.tensors(), *self._reference.lasting_state()],
             ties=run.ties,
             choices=self._choices,
             padding_masks=self._masks,
@@ -106,7 +122,7 @@ class Oracle:
         if not self._masks:
             return {}
         inputs = with_other_padding(self.job.inputs, self._masks)
-        job = dataclasses.replace(self.job, inputs=inputs, checks=("forward",), output_grads={})
+        job = dataclasses.replace(self.job, inputs=inputs, checks=("forward",), output_grads={}, earlier=None)
         with contextlib.suppress(RunError), QuickProducts():  # type: ignore[no-untyped-call]
             return _by_path(self._observe(job, None, Noise()))
         return {}
@@ -120,13 +136,20 @@ class Oracle:
             return value
         if isinstance(value.real, float):
             real = torch.tensor(value.real, dtype=torch.float64)
-            return Expected(real, value.twins[0], None, self.job.dtype or torch.float32, number=True)
+            expected = Expected(real, value.twins[0], None, self.job.dtype or torch.float32, number=True)
+            expected.constant = True
+            return expected
         valid = self._tokens(path, value)
         if not is_inexact(value.real):
             return ExpectedExactly(value.real, valid)
         declared = None if is_grad(path) else self._noise.output_dtype
         coarsest = max(filter(None, (value.real.dtype, declared)), key=dtypes.rounding_unit)
-        return Expected(value.real, value.twins[0], valid, coarsest)
+        # Looking at each row of a large weight's gradient would take as long as all the rest of the verdict.
+        by_lines = not (is_grad(path) and is_large(value.real) and not path.startswith("grad(input"))
+        hard = bool(HARD_VALUES & {*self.job.variation})
+        expected = Expected(value.real, value.twins[0], valid, coarsest, by_lines=by_lines, finite_only=hard)
+        expected.constant = value.constant
+        return expected
 
     @property
     def settled(self) -> bool:
@@ -145,7 +168,7 @@ class Oracle:
     def sample_rounding(self, only: Sequence[Expected] = ()) -> None:
         """Add some rounding samples to the budget of every tensor.
 
-        With `only`, just those tensors get them, and every op rounds to their dtype, also one that ran in a wider one.
+        With `only`, just those tensors get them, and they are coarse: every op rounds to the tensors' dtype.
         """
         if not self._shadowed:
             return
@@ -155,20 +178,20 @@ class Oracle:
             for path, expected in self.expected.by_path.items()
             if isinstance(expected, Expected | ExpectedExactly) and (not only or any(expected is e for e in only))
         )
-        if (key := (self.samples, noise, paths)) not in self._runs:
-            self._runs[key] = self._sample(noise, paths), set(self.random), self._met_jumps
+        if (key := (self.samples, noise, paths, bool(only))) not in self._runs:
+            self._runs[key] = self._sample(noise, paths, bool(only)), set(self.random), self._met_jumps
         found, random, met_jumps = self._runs[key]
         self.random |= random
         self._met_jumps |= met_jumps
         for path, sampled in found.items():
             expected = self.expected.by_path[path]
             for sample in sampled.samples:
-                expected.add_sample(sample)
+                expected.add_sample(sample, coarse=bool(only))
             if sampled.moved is None or (not self._noise.autocast and expected.exceeds(sampled.moved)):
                 self.unrepeatable = self.unrepeatable or path
         self.samples += 0 if only else self._samples_per_run
 
-    def _sample(self, noise: Noise, paths: frozenset[str]) -> dict[str, _Sampled]:
+    def _sample(self, noise: Noise, paths: frozenset[str], coarse: bool) -> dict[str, _Sampled]:
         def reduce(path: str, value: Any) -> _Sampled | None:
             if path not in paths or not isinstance(value, Twinned):
                 return value if isinstance(value, _Sampled) else None
@@ -180,7 +203,7 @@ class Oracle:
                 return _Sampled(samples, again)
             return _Sampled([expected.error_of(sample, truth) for sample in samples], expected.error_of(again))
 
-        found = _by_path(self._run(self._samples_per_run, noise, reduce))
+        found = _by_path(self._run(self._samples_per_run, noise, reduce, coarse))
         return {path: sampled for path, value in found.items() if (sampled := reduce(path, value))}
 
     def _first_run(self, samples: int) -> Observation:
@@ -196,10 +219,14 @@ class Oracle:
         except TooLarge:
             raise
         except RunError as error:
+            if constants := constant_inputs(self._reference, self.job, error):
+                self.job = dataclasses.replace(self.job, constants=constants)
+                return self._first_run(samples)
+            require_not_our_fault(self._reference, self.job, error)
             return self._run_unshadowed(error.reason)
 
-    def _run(self, count: int, noise: Noise, reduce: Reduce) -> Observation:
-        samples = [RoundingSample(self.job.seed * MOST_SAMPLES + self.samples + n, noise) for n in range(count)]
+    def _run(self, count: int, noise: Noise, reduce: Reduce, coarse: bool = False) -> Observation:
+        samples = [RoundingSample(self.job.seed * MOST_SAMPLES + self.samples + n, noise, coarse) for n in range(count)]
         shadow = Shadow(samples, self._choices, self._thresholds, may_narrow=bool(self._narrow))
         self._choices.rewind()
         self._thresholds.rewind()
@@ -209,7 +236,7 @@ class Oracle:
         if (shadow.narrow and not self._narrow) or early != self._reduces_early:
             self._narrow = self._narrow or set(shadow.narrow)
             del observation, shadow
-            return self._run(count, noise, reduce)
+            return self._run(count, noise, reduce, coarse)
         if not self.samples:
             self.notes = [
                 f"The reference's {op} has no float64 kernel, so its truth was computed in {dtype}."
@@ -217,6 +244,7 @@ class Oracle:
             ]
         self.random |= shadow.random
         self._met_jumps |= shadow.met_jumps
+        self.has_products |= shadow.met_products
         return observation
 
     def _observe(self, job: Job, shadow: Shadow | None, noise: Noise, reduce: Reduce | None = None) -> Observation:
@@ -224,33 +252,29 @@ class Oracle:
         try:
             observation = run.observe(self._tokens, reduce)
         except BaseException as error:
-            blamed = as_run_error(error, "The reference")
-            if isinstance(blamed, RunError) and "not differentiable with respect to" in blamed.reason:
-                blamed.reason += (
-                    " Every floating input gets a gradient unless it is listed, as in ignore=['grad(input[1])']."
-                )
-            raise blamed from None
+            raise as_run_error(error, "The reference") from None
         self._reduces_early &= not run.reduced_too_early
         self.job = dataclasses.replace(self.job, output_grads=self.job.output_grads or run.job.output_grads)
         return observation
 
     def _run_unshadowed(self, reason: str) -> Observation:
-        """For a reference that cannot be followed op by op. If it cannot run at all, this raises its own error."""
+        """For a reference whose ops torch does not show. If it cannot run at all, this raises its own error."""
         observation = self._observe(self.job, None, Noise())
         self._shadowed, widest = False, "its own dtype"
         for dtype in (torch.float64, torch.float32):
-            inputs = self.job.inputs.map(lambda _, tensor, dtype=dtype: rounded(tensor, dtype))  # type: ignore[misc]
-            with contextlib.suppress(RunError):
-                wide = _by_path(
-                    self._observe(
-                        dataclasses.replace(self.job, dtype=dtype, inputs=inputs, cast_buffers=True), None, Noise()
-                    )
-                )
-                for path, seen in _by_path(observation).items():
-                    if isinstance(seen, Twinned) and isinstance(wide.get(path), Twinned):
-                        seen.twins = wide[path].twins
-                widest = dtypes.name_of(dtype)
-                break
+            inputs = rounded_inputs(self.job.inputs, dtype)
+            job = dataclasses.replace(self.job, dtype=dtype, inputs=inputs, cast_buffers=True)
+            try:
+                wide = _by_path(self._observe(job, None, Noise()))
+            except RunError as error:
+                if is_out_of_memory(error):
+                    raise
+                continue
+            for path, value in _by_path(observation).items():
+                if isinstance(value, Twinned) and isinstance(wide.get(path), Twinned):
+                    value.twins = wide[path].twins
+            widest = dtypes.name_of(dtype)
+            break
         self.notes = [
             f"The reference cannot be followed op by op, so its truth is a plain run in {widest} and no rounding is "
             f"simulated. ({reason})"

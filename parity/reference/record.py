@@ -27,6 +27,9 @@ class Expectations:
     weight_grads: dict[str, Any] = field(default_factory=dict)
     trace: dict[str, Any] = field(default_factory=dict)
     overwritten: list[str] = field(default_factory=list)
+    aliases: dict[str, str] = field(default_factory=dict)
+    lasting: list[str] = field(default_factory=list)
+    """The names of the inputs, weights and captured tensors that a caller can look at after the call."""
     parameters: dict[str, torch.Tensor] = field(default_factory=dict)
     weights: dict[str, torch.Tensor] = field(default_factory=dict)
     """The parameters, and the buffers that a checkpoint would hold."""

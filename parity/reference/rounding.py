@@ -22,7 +22,9 @@ _CHUNK = 2**15
 class RoundingSample:
     """One random set of rounding errors, which is applied to float64 values."""
 
-    def __init__(self, seed: int, noise: Noise) -> None:
+    def __init__(self, seed: int, noise: Noise, coarse: bool = False) -> None:
+        """A `coarse` sample also errs as the least careful of the correct ways to write an op does."""
+        self.coarse = coarse
         self._random = random.Random(seed)
         self._noise = noise
 
@@ -72,6 +74,10 @@ class RoundingSample:
         """
         normalizer = scores.logsumexp(dim, keepdim=True)
         return (self.round(normalizer, dtype, self.unit(dtype)) - normalizer).where(normalizer.abs() < FILL_SIZE, 0.0)
+
+    def of_saturation(self, values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """The error of a form such as `(1 + tanh(x)) / 2`, which does not shrink with the result."""
+        return self.unit(dtype) * (2 * torch.rand(values.shape, generator=self._stream()).to(values) - 1)
 
     def quantize(self, weight: torch.Tensor) -> torch.Tensor:
         """`weight` as the declared format would store it, with one scale for the whole tensor."""

@@ -10,11 +10,13 @@ from typing import Any
 import torch
 
 from parity.examples.inputs import incoming_gradient
+from parity.examples.variations import strides_of
 from parity.execution.execution import Execution
 from parity.execution.job import Job
 from parity.execution.model import Model, is_large
 from parity.execution.observation import Observation
 from parity.paths import grad_of
+from parity.reference.kinks import Conventions
 from parity.reference.rounding import RoundingSample
 from parity.reference.shadow import Shadow
 from parity.reference.wire import wired
@@ -28,6 +30,8 @@ class Twinned:
 
     real: Any
     twins: list[torch.Tensor]
+    constant: bool = False
+    """No op computed it from other floating values."""
 
 
 Reduce = Callable[[str, Twinned], Any]
@@ -40,6 +44,7 @@ class ReferenceRun(Execution):
         super().__init__(model, job)
         self._shadow, self._noise = shadow, noise
         self._reduced: dict[str, Any] = {}
+        self.sites: list[tuple[str, tuple[str, ...]]] = []
         self.reduced_too_early = False
         """A gradient came in several parts, as under reentrant checkpointing."""
         if shadow is not None:
@@ -53,12 +58,20 @@ class ReferenceRun(Execution):
         """
         shadowed = self._shadow.sparing(self.spared) if self._shadow else contextlib.nullcontext()
         with self, torch.compiler.set_stance("force_eager"), shadowed:
+            self._quantize_weights()
+            with self._shadow.choosing_freely() if self._shadow else contextlib.nullcontext():
+                self.earlier_calls()
             self.forward()
             if "backward" in self.job.checks and not self.job.output_grads:
                 with without_dispatch_modes():
+                    how = strides_of(self.job.variation, "gradients")
                     grads = {
                         path: incoming_gradient(
-                            output, path, self.job.seed, tokens(path, self.observation.outputs[path])
+                            output,
+                            path,
+                            self.job.seed,
+                            tokens(path, self.observation.outputs[path]),
+                            how if how == "expanded" else None,
                         )
                         for path, output in self._outputs.items()
                         if getattr(output, "requires_grad", False) and not self.job.case.ignores(grad_of(path))
@@ -67,7 +80,7 @@ class ReferenceRun(Execution):
             if self._shadow is not None:
                 self._shadow.going_backward = True
             for name, weight in {id(p): (name, p) for name, p in reversed(self.subject.parameters.items())}.values():
-                if reduce is not None and is_large(weight) and weight.is_leaf and weight.requires_grad:
+                if reduce and self._passes == 1 and is_large(weight) and weight.is_leaf and weight.requires_grad:
                     hook = functools.partial(self._reduce, reduce, name)
                     self._stack.enter_context(weight.register_post_accumulate_grad_hook(hook))
             self.backward().weight_grads.update(self._reduced)
@@ -80,13 +93,22 @@ class ReferenceRun(Execution):
                 self._reduced[name] = reduce(grad_of(name), self._snapshot(weight.grad, copy=False))
             weight.grad = None
 
+    def _quantize_weights(self) -> None:
+        if self._shadow is not None and self._shadow.samples and self._noise.weights:
+            for weight in {id(p): p for p in self.subject.parameters.values() if p.ndim > 1}.values():
+                self._shadow.disturb(weight, RoundingSample.quantize)
+
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.job.conventions is None:
+            return self._call_with_noise(args, kwargs)
+        with Conventions(self.job.conventions) as conventions:
+            self.sites = conventions.sites
+            return self._call_with_noise(args, kwargs)
+
+    def _call_with_noise(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         noise, call = self._noise, super()._call
         if self._shadow is None or not self._shadow.samples:
             return call(args, kwargs)
-        if noise.weights:
-            for weight in {id(p): p for p in self.subject.parameters.values() if p.ndim > 1}.values():
-                self._shadow.disturb(weight, RoundingSample.quantize)
         device = next(
             iter([*self.subject.parameters.values(), *self.job.inputs.tensors().values(), torch.empty(0)])
         ).device
@@ -102,9 +124,10 @@ class ReferenceRun(Execution):
             return value
         with without_dispatch_modes():
             real = super()._snapshot(value, copy)
+            constant = shadow is not None and not (value.requires_grad or shadow.twins.find(value))
             twins = (
                 shadow.twins.read(value)
                 if shadow
                 else [real.to(torch.complex128 if real.is_complex() else torch.float64)]
             )
-            return Twinned(real, [twin.to_dense().to("cpu", copy=copy) for twin in twins])
+            return Twinned(real, [twin.to_dense().to("cpu", copy=copy) for twin in twins], constant)

@@ -41,7 +41,7 @@ class Shadow(DispatchMode):
         self.narrow: dict[str, str] = {}
         """The ops that did not run in float64, with the dtype that they ran in."""
         self.random: set[str] = set()
-        self.met_jumps = False
+        self.met_jumps = self.met_products = False
         self.going_backward = False
         self._spared: dict[torch.UntypedStorage, torch.UntypedStorage | None] = {}
 
@@ -57,6 +57,15 @@ class Shadow(DispatchMode):
                 if saved is not None:
                     storage.copy_(saved)
 
+    @contextlib.contextmanager
+    def choosing_freely(self) -> Iterator[None]:
+        """Keep the choices of an earlier call apart from those of the call that is judged."""
+        kept, self._choices, self._thresholds = (self._choices, self._thresholds), Choices(), Thresholds(None)
+        try:
+            yield
+        finally:
+            self._choices, self._thresholds = kept
+
     def disturb(self, tensor: torch.Tensor, how: Callable[[RoundingSample, torch.Tensor], torch.Tensor]) -> None:
         """Add declared noise to `tensor` in each rounding sample."""
         with without_dispatch_modes():
@@ -69,7 +78,7 @@ class Shadow(DispatchMode):
             return func(*args, **kwargs)
         operands = list(tensors_in([args, list(kwargs.values())]))
         bound = op.bind(args, kwargs)
-        written = list(tensors_in([bound[name] for name in op.written]))
+        written = list(tensors_in(op.targets(bound)))
         for storage in [t.untyped_storage() for t in written if self._spared and is_plain(t)]:
             if self._spared.get(storage, storage) is None:
                 self._spared[storage] = storage.clone()
@@ -143,6 +152,7 @@ class Shadow(DispatchMode):
     def _follow(self, call: Call, twins: dict[int, Twins]) -> None:
         """Repeat one call in every twin, and keep what it gave."""
         op, results = call.op, call.results
+        self.met_products |= op.product or "attention" in op.name
         self.met_jumps |= op.jumps or "max_pool" in op.name
         if not any(is_inexact(t) for t in results) and not (self.samples and op.follows_twin):
             self.twins.resync(call.written)
@@ -151,7 +161,7 @@ class Shadow(DispatchMode):
         truths = {key: held[0] for key, held in twins.items()}
         # An in-place op is about to overwrite the truth that the samples' errors are measured from.
         before = {key: truth.clone() for key, truth in truths.items()} if call.written and call.jumps else truths
-        exact, dtype = call.repeat(truths)
+        exact, dtype = call.repeat(truths, is_truth=True)
         if dtype != "float64":
             self.narrow[op.name] = dtype
         if not exact or not all(map(is_plain, results)):

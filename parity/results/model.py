@@ -107,6 +107,12 @@ class Result:
     notes: list[str] = field(default_factory=list)
     shapes: list[dict[str, int]] = field(default_factory=list)
     detection_floor: float | None = None
+    floor_at: str = ""
+    """The tensor or the span of modules that has that floor."""
+    unseen: list[str] = field(default_factory=list)
+    """The gradients of a pass that could have been all zeros in every example."""
+    variations: list[str] = field(default_factory=list)
+    """The hard values, strides and repeated calls that a pass covers."""
     budget_used: float | None = None
     tensors: list[Comparison] = field(default_factory=list)
     failure: Failure | None = None
@@ -121,7 +127,7 @@ class Result:
 
     @property
     def is_blind(self) -> bool:
-        return self.passed and (self.detection_floor or 0) > BLIND_FLOOR
+        return self.passed and ((self.detection_floor or 0) > BLIND_FLOOR or bool(self.unseen))
 
     def __bool__(self) -> bool:
         """So that `assert parity.check(...)` cannot pass by accident."""

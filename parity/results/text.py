@@ -53,11 +53,14 @@ def describe(result: Result) -> str:
     if result.passed:
         lines.append(
             f"Checked {', '.join(result.checks)} on {result.examples} example{'s' * (result.examples != 1)}, using "
-            f"{percent(result.budget_used)} of the budget. Detection floor: {percent(result.detection_floor)}."
+            f"{percent(result.budget_used)} of the budget. Detection floor: {percent(result.detection_floor)}"
+            + (f", in {result.floor_at}." if result.floor_at else ".")
         )
     if result.is_blind:
         advice = " Test float32 as well." if result.dtype.endswith("16") else ""
         lines.append(f"Warning: an error below the detection floor would have gone unnoticed.{advice}")
+    if result.passed and result.unseen:
+        lines.append(f"These gradients could have been all zeros: {listing(result.unseen)}.")
     failure = result.failure
     if failure is not None:
         if set(failure.example) - {"seed"}:

@@ -2,20 +2,24 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from parity.compare import passes, sharding
+from parity.compare.effects import side_effects
 from parity.compare.pair import Found, Pair
 from parity.compare.routes import Routing, match_routes, over_ranks, proposed, sift
 from parity.errors import RunError
 from parity.execution.observation import Observation
 from parity.execution.shards import Shard
 from parity.results.model import Comparison
+from parity.running.budgets import widen_budgets
 from parity.running.decoding import decode, generate
+from parity.running.kinks import conventions_of
 from parity.running.round_trip import round_trip
-from parity.running.runner import Runner, widen_budgets
+from parity.running.runner import Runner
+from parity.suite.case import PASSES
 
 
 def _forward(runner: Runner, observed: Sequence[Observation]) -> Found:
@@ -64,6 +68,8 @@ class Verdict:
 def run_checks(runner: Runner, observed: Sequence[Observation]) -> Verdict:
     def collect() -> tuple[list[Pair | Comparison | str], list[Pair], list[list[Routing]]]:
         found = [item for name in runner.job.checks for item in CHECKS[name](runner, observed)]
+        for name in [name for name in runner.job.checks if name in PASSES][:1]:
+            found += side_effects(runner.expected, observed, runner.rules, name)
         pairs = [item for item in found if isinstance(item, Pair)]
         return found, pairs, match_routes(observed, runner.expected, runner.job.inputs)
 
@@ -73,12 +79,30 @@ def run_checks(runner: Runner, observed: Sequence[Observation]) -> Verdict:
         runner.oracle = runner.consult(_proposals(runner, observed, pairings))
         found, pairs, pairings = collect()
     widen_budgets(pairs, runner.oracle)
+    if (
+        runner.job.conventions is None
+        and _only_gradients_differ(pairs)
+        and (taken := conventions_of(pairs, runner.oracle))
+    ):
+        runner.job = replace(runner.job, conventions=taken)
+        runner.oracle = runner.consult(runner.expected.choices.proposals or None)
+        runner.notes.append(
+            "At a kink or a tied maximum, the reference took the valid gradient that the candidate took."
+        )
+        found, pairs, pairings = collect()
+        widen_budgets(pairs, runner.oracle)
     if any(pair.tolerance is None for pair in pairs):
         runner.oracle.measure_jumps()
     comparisons = [item.comparison() if isinstance(item, Pair) else item for item in found if not isinstance(item, str)]
     routings, notes = sift(pairings[0], failing=not all(comparison.passed for comparison in comparisons))
     runner.notes += [*(item for item in found if isinstance(item, str)), *notes]
     return Verdict(pairs, [*(routing.comparison(runner.job.checks[0]) for routing in routings), *comparisons], routings)
+
+
+def _only_gradients_differ(pairs: Sequence[Pair]) -> bool:
+    return {
+        pair.check for pair in pairs if (pair.excess() > 1 if pair.tolerance is None else not pair.comparison().passed)
+    } == {"backward"}
 
 
 def _proposals(

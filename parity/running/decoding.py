@@ -13,7 +13,8 @@ from parity.errors import RunError
 from parity.execution.observation import Observation, names_in, replicas_of
 from parity.execution.stepping import Prompts, per_token, prompts_of, schedules_of, sequence_of
 from parity.results.model import Comparison
-from parity.running.runner import Runner, widen_budgets
+from parity.running.budgets import widen_budgets
+from parity.running.runner import Runner
 
 
 def _step_choices(runner: Runner) -> dict[str, list[torch.Tensor]]:
@@ -96,7 +97,13 @@ def _first_wrong_token(
 
     case = replace(runner.job.case, call={"reference": greedy})
     consult = partial(
-        runner.consult, case=case, inputs=prompts.inputs(ids), checks=("forward",), output_grads={}, padding=()
+        runner.consult,
+        case=case,
+        inputs=prompts.inputs(ids),
+        checks=("forward",),
+        output_grads={},
+        padding=(),
+        earlier=None,
     )
     if torch.equal(consult().expected.outputs["output"].real, tokens):
         return None

@@ -16,7 +16,8 @@ from parity.execution.observation import Observation
 from parity.reference.expected import Expected
 from parity.results.model import Comparison
 from parity.results.text import listing
-from parity.running.runner import Runner, widen_budgets
+from parity.running.budgets import widen_budgets
+from parity.running.runner import Runner
 from parity.suite.case import StateDict
 
 
@@ -87,7 +88,7 @@ def _rebuilt(runner: Runner, observed: Sequence[Observation], gathered: StateDic
 
 def _agreement(runner: Runner, observed: Sequence[Observation], **changes: Any) -> Found:
     """Compare the candidate's outputs with those of the reference of a job with these `changes`."""
-    job = runner.changed_job(**changes, checks=("forward",), output_grads={})
+    job = runner.reference_job(**changes, checks=("forward",), output_grads={})
     fresh = Runner(runner.backend, job, runner.cache if job.case is runner.job.case else None)
     fresh.close()
     unchanged = all(

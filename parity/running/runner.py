@@ -7,19 +7,20 @@ from typing import Any
 
 import torch
 
-from parity.compare.pair import Pair
 from parity.compare.rules import Rules
 from parity.errors import RunError, as_run_error
-from parity.examples.inputs import rounded
+from parity.examples.inputs import rounded_inputs
+from parity.examples.strides import laid_out
+from parity.examples.variations import MINUS_INFINITY, REPEATED_CALLS, strides_of, without
 from parity.examples.weights import to_candidate
 from parity.execution.job import Job
 from parity.execution.loading import Prebuilt, require_room_for, survey
 from parity.execution.observation import Observation
 from parity.execution.patches import code_unchanged
 from parity.reference.cache import OracleCache
-from parity.reference.expected import Expected
 from parity.reference.oracle import Oracle
 from parity.reference.record import Expectations
+from parity.reference.softmax_inputs import masked_inputs
 from parity.running.backend import Backend
 
 _LARGE_BYTES = 2**27
@@ -56,12 +57,45 @@ class Runner:
             raise as_run_error(error, "The reference's factory") from None
         require_room_for(self.reference.parameters.values(), "backward" in job.checks)
         self.noise = self.backend.noise_for(job, self.reference.modules) | job.case.noise
-        self.oracle = self.cache.oracle(self.reference, job, self.noise, None, self.backend.sizes)
+        if MINUS_INFINITY in job.variation:
+            try:
+                masked = masked_inputs(self.reference, job)
+            except Exception as error:
+                raise as_run_error(error, "The reference") from None
+            job = (
+                replace(job, inputs=masked)
+                if masked
+                else replace(job, variation=without(job.variation, [MINUS_INFINITY]))
+            )
+        self.job = job
+        self.assumes_no_state = "backward" in job.checks and bool(REPEATED_CALLS & {*job.variation})
+        """The reference skips the earlier calls, since most give the same on every call. A mismatch ends that."""
+        self.oracle = self.cache.oracle(self.reference, self.reference_job(), self.noise, None, self.backend.sizes)
         tensors = job.inputs.tensors() | self.expected.output_tensors()
         if job.case.layout:
             tensors |= to_candidate(job.weights, job.case.weights)
-        shapes = {path: tuple(t.shape) for path, t in tensors.items()}
-        self.job = replace(job, output_grads=self.oracle.job.output_grads, shapes=shapes)
+        how = strides_of(job.variation, "gradients")
+        self.job = replace(
+            job,
+            output_grads={
+                p: laid_out(g, None if how == "expanded" else how) for p, g in self.oracle.job.output_grads.items()
+            },
+            constants=self.oracle.job.constants,
+            shapes={path: tuple(t.shape) for path, t in tensors.items()},
+        )
+        if self.assumes_no_state and any(name in self.expected.weights for name in self.expected.overwritten):
+            self.repeat_earlier_calls()
+
+    def reference_job(self, **changes: Any) -> Job:
+        job = replace(self.job, **changes)
+        if not self.assumes_no_state:
+            return job
+        return replace(job, earlier=None, variation=without(job.variation, REPEATED_CALLS))
+
+    def repeat_earlier_calls(self) -> None:
+        """Have the reference make every call that the candidate makes."""
+        self.assumes_no_state = False
+        self.oracle = self.consult()
 
     @property
     def expected(self) -> Expectations:
@@ -91,11 +125,12 @@ class Runner:
         job = replace(self.job, **changes)
         if job.dtype == self.job.dtype:
             return job
-        return replace(job, inputs=job.inputs.map(lambda _, tensor: rounded(tensor, job.dtype)), output_grads={})
+        earlier = job.earlier and rounded_inputs(job.earlier, job.dtype)
+        return replace(job, inputs=rounded_inputs(job.inputs, job.dtype), earlier=earlier, output_grads={})
 
     def consult(self, proposals: Sequence[torch.Tensor] | None = None, **changes: Any) -> Oracle:
         """Run the reference again, on a changed job or following the candidate's `proposals` at near-ties."""
-        return OracleCache().oracle(self.reference, replace(self.job, **changes), self.noise, proposals)
+        return OracleCache().oracle(self.reference, self.reference_job(**changes), self.noise, proposals)
 
     def observe(self, **changes: Any) -> list[Observation]:
         """Load and run a fresh candidate."""
@@ -122,26 +157,3 @@ class Runner:
                 "It must return a list with one Observation per rank."
             )
         return list(observations)
-
-
-def widen_budgets(pairs: Sequence[Pair], oracle: Oracle) -> None:
-    """Take rounding samples until every pair fits its budget, or it is plain that one never will."""
-    while not oracle.exhausted and not oracle.unrepeatable:
-        over = [(pair.expected, excess) for pair in pairs if (excess := pair.excess()) > 1]
-        # A tensor that is zero in theory is all cancellation. What is left of it depends on which intermediate was
-        # rounded to its dtype first, and no fault can hide there, so the reference's wider parts set it no standard.
-        zeros = [
-            e
-            for e, _ in over
-            if oracle.samples and isinstance(e, Expected) and e.is_zero_in_theory() and not e.coarsened
-        ]
-        if not over:
-            return
-        if zeros:
-            oracle.sample_rounding(only=zeros)
-            for expected in zeros:
-                expected.coarsened = True
-        elif oracle.settled and not all(expected.may_yet_allow(excess) for expected, excess in over):
-            return
-        else:
-            oracle.sample_rounding()

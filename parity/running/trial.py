@@ -55,6 +55,9 @@ class Trial:
     def judge(self, observations: list[Observation] | None = None) -> list[Comparison]:
         self.observations = observations or self.runner.observe()
         comparisons = self.runner.backend.compare(self)
+        if self.runner.assumes_no_state and not all(comparison.passed for comparison in comparisons):
+            self.runner.repeat_earlier_calls()
+            comparisons = self.runner.backend.compare(self)
         self.verdict.comparisons = comparisons
         self.may_be_chance = bool(self.runner.oracle.random and self.mismatches) and not self._same_random_numbers()
         return comparisons

@@ -13,6 +13,7 @@ from parity.suite.factories import Factory
 from parity.suite.layouts import Layout, validate_layouts
 
 CHECK_NAMES = ("forward", "backward", "replicas", "round_trip", "decode", "generate")
+VARIED = ("values", "strides", "calls")
 PASSES = ("forward", "backward")
 STEPPING = frozenset({"decode", "generate"})
 """These run only where a case asks for them, since most candidates have no cache."""
@@ -47,6 +48,9 @@ class Case:
     emulated: bool = False
     known_fault: str | None = None
     marks: Sequence[Any] = ()
+    overwrites: Sequence[str] = ()
+    vary: Sequence[str] = VARIED
+    max_floor: float | None = None
 
     def __post_init__(self) -> None:
         __tracebackhide__ = True
@@ -80,9 +84,11 @@ class Case:
             )
 
     def _validate_options(self) -> None:
-        for name in ("checks", "ignore", "marks"):
+        for name in ("checks", "ignore", "marks", "overwrites", "vary"):
             value = getattr(self, name)
-            if isinstance(value, str) or not (value is None or isinstance(value, Sequence)):
+            if isinstance(value, str) or not (
+                isinstance(value, Sequence) or (value is None and name not in ("overwrites", "vary"))
+            ):
                 raise InvalidArgument(f"{name}={value!r} must be a list. Write {name}=[{value!r}].")
         if self.checks is not None and not self.checks:
             raise InvalidArgument("checks is empty, so nothing would be compared. Name a check or leave it out.")
@@ -100,6 +106,11 @@ class Case:
             raise InvalidArgument("modules must be a dict from the reference's module names to the candidate's.")
         if self.known_fault is not None and not (isinstance(self.known_fault, str) and self.known_fault.strip()):
             raise InvalidArgument(f"known_fault={self.known_fault!r} must be a sentence that says what is wrong.")
+        for kind in self.vary:
+            if kind not in VARIED:
+                raise InvalidArgument(f"vary names {kind!r}. {suggest(kind, VARIED)}")
+        if not (self.max_floor is None or (isinstance(self.max_floor, int | float) and 0 < self.max_floor <= 1)):
+            raise InvalidArgument(f"max_floor={self.max_floor!r} must be above 0 and at most 1. For 5%, write 0.05.")
         as_tolerances(self.tolerance)
         validate_layouts(self.layout)
 

@@ -45,6 +45,11 @@ class Spec:
     def __init__(self, kind: str, sizes: tuple[str, ...], settings: Mapping[str, Any]) -> None:
         self.kind, self.sizes, self.settings = kind, sizes, settings
 
+    @property
+    def is_unbounded(self) -> bool:
+        """Whether it was given no scale, so that any values will do."""
+        return self.kind == "normal" and self.settings["mean"] is None and self.settings["std"] is None
+
     def names(self) -> list[str]:
         return [node.id for size in self.sizes for node in ast.walk(_parse(size)) if isinstance(node, ast.Name)]
 
@@ -62,7 +67,7 @@ def _sizes(shape: Shape) -> tuple[str, ...]:
 
 
 def normal(shape: Shape, *, mean: float | None = None, std: float | None = None) -> Spec:
-    """Gaussian values. Unless `mean` or `std` is given, both vary between examples, since many faults need that."""
+    """Gaussian values. Unless `mean` or `std` is given, they range from rows of zeros to the hundreds."""
     if std is not None and not std >= 0:
         raise InvalidArgument(f"std={std!r} must not be negative.")
     return Spec("normal", _sizes(shape), {"mean": mean, "std": std})

@@ -22,6 +22,7 @@ import torch
 
 from parity.codec import Tagged
 from parity.dtypes import name_of
+from parity.examples.strides import is_packed, strided
 from parity.workers import plain, shipping
 
 if TYPE_CHECKING:
@@ -99,7 +100,7 @@ def dumps(value: object) -> tuple[Frames, dict[str, str]]:
             if any(part is data for _, data in tensors.values()):
                 return part
             tensors[id(part)] = len(tensors), (data := part.detach())
-            strides = None if part.is_contiguous() or 0 in part.stride() else list(part.stride())
+            strides = None if is_packed(part) else (part.stride(), part.storage_offset())
             return Tagged("laid out", (data, strides, part.requires_grad, isinstance(part, torch.nn.Parameter)))
         if isinstance(part, set | bytes):
             return Tagged(type(part).__name__, list(part))
@@ -129,7 +130,7 @@ def loads(frames: Frames) -> Any:
                 return parts(item)[name]
             case "laid out", (tensor, strides, trained, is_parameter):
                 if strides is not None:
-                    tensor = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype).copy_(tensor)
+                    tensor = strided(tensor, *strides)
                 tensors.append(torch.nn.Parameter(tensor, trained) if is_parameter else tensor.requires_grad_(trained))
                 return tensors[-1]
             case "dtype", name if isinstance(getattr(torch, name), torch.dtype):

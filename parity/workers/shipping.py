@@ -18,6 +18,8 @@ from typing import TYPE_CHECKING, Any
 import cloudpickle
 import torch
 
+from parity.examples.strides import is_packed
+
 if TYPE_CHECKING:
     from parity.workers.channel import Frames, Message
 
@@ -54,6 +56,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 def _is_raw(tensor: torch.Tensor) -> bool:
     """Whether its bytes, dtype and shape say all there is to say about `tensor`."""
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        return False
+    if tensor.layout is torch.strided and type(tensor) is torch.Tensor and not is_packed(tensor):
         return False
     if not (tensor.is_cpu and tensor.layout is torch.strided) or tensor.is_quantized or tensor.is_nested:
         return False

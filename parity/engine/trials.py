@@ -1,0 +1,118 @@
+"""Judges one example under its variations, and finds out which features a refusal or a mismatch depends on."""
+
+import contextlib
+import gc
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from parity.engine.item import Item, Settings
+from parity.engine.replay import Replay
+from parity.errors import RunError, Skip
+from parity.examples.example import Example, Space
+from parity.examples.variations import (
+    FEATURES,
+    NO_GRADIENTS,
+    OTHER_VALUES,
+    REPEATED_CALLS,
+    TWO_PASSES,
+    Variation,
+    conditions,
+    without,
+)
+from parity.execution.job import Job
+from parity.limits import require_within
+from parity.running.trial import Trial
+from parity.suite.case import PASSES
+
+
+class _CallsOnce(Exception):
+    """The backend made none of the job's earlier calls."""
+
+
+class Trials:
+    def __init__(self, item: Item, settings: Settings, space: Space) -> None:
+        self._item, self._settings, self._space = item, settings, space
+        self._refused: set[str] = set()
+        self._large = False
+        self.notes: dict[str, str] = {}
+        """What could not be tried, and why."""
+
+    def free(self) -> None:
+        """Python's collector counts objects, and is blind to the size of the tensors that a trial has left."""
+        if self._large:
+            gc.collect()
+        self._large = False
+
+    def of(self, example: Example, variations: Sequence[Variation], stored: Replay | None = None) -> Iterator[Trial]:
+        """A judged trial for each distinct variation. Features that a side refuses with an exception are left out."""
+        done: set[Variation] = set()
+        for variation in variations:
+            job = self._job(example, without(variation, self._refused))
+            if job.variation not in done:
+                # Decoding and reading weights back are the same in every run of an example.
+                if done:
+                    job = replace(job, checks=tuple(check for check in job.checks if check in PASSES) or job.checks)
+                done.add(job.variation)
+                yield self._tolerantly(example, job if stored is None else stored.applied_to(job), stored is None)
+
+    def judged(self, example: Example, variation: Variation) -> Trial:
+        return self._judged(self._job(example, variation))
+
+    def simplest(self, example: Example, failed: Trial) -> Trial:
+        """The same mismatch with as few features as it needs."""
+        for dropped in [failed.job.variation, *([feature] for feature in failed.job.variation)]:
+            if (fewer := without(failed.job.variation, dropped)) != failed.job.variation and (
+                fewer or dropped == failed.job.variation
+            ):
+                with contextlib.suppress(RunError, Skip):
+                    trial = self.judged(example, fewer)
+                    failed = trial if trial.mismatches else failed
+        return failed
+
+    def _job(self, example: Example, variation: Variation) -> Job:
+        backend = self._item.backend
+        size = backend.sizes.get("world_size", 1)
+        require_within("ranks", size, f"The backend {backend.label} has {size:,} ranks", "Use fewer")
+        self.free()
+        return self._item.job(example, self._settings.timeout, variation, self._space)
+
+    def _judged(self, job: Job) -> Trial:
+        trial = Trial(self._item.backend, job, self._settings.shared)
+        self._large = trial.runner.is_large
+        with contextlib.closing(trial.runner):
+            observed = trial.runner.observe()
+            if job.earlier is not None and observed[0].calls == 1:
+                raise _CallsOnce
+            trial.judge(observed)
+        return trial
+
+    def _tolerantly(self, example: Example, job: Job, drawn: bool) -> Trial:
+        try:
+            return self._judged(job)
+        except _CallsOnce:
+            self._refused |= REPEATED_CALLS | {OTHER_VALUES}
+            self.notes["calls"] = "No second call was tried, since this backend calls each candidate only once."
+            return self._tolerantly(example, self._job(example, without(job.variation, self._refused)), drawn)
+        except RunError as error:
+            if not (drawn and error.shrinkable and job.variation):
+                raise
+        trial = self.judged(example, ())
+        for feature in job.variation:
+            if trial.mismatches:
+                break
+            try:
+                trial = self.judged(example, (*trial.job.variation, feature))
+            except _CallsOnce:
+                continue
+            except RunError as error:
+                self._note_refusal(feature, error)
+        return trial
+
+    def _note_refusal(self, feature: str, error: RunError) -> None:
+        by_candidate = not error.reason.startswith("The reference")
+        # A candidate may refuse an input and has then told no lie. The same call made twice is no other input.
+        if not error.shrinkable or (by_candidate and feature == TWO_PASSES):
+            raise RunError(f"{error.reason.rstrip('.')}, {conditions((feature,))}.", error.detail, error.shrinkable)
+        self.notes.setdefault(feature, f"Nothing was compared {FEATURES[feature][1]}. {error.reason}")
+        if by_candidate or feature == NO_GRADIENTS:
+            self._refused.add(feature)

@@ -1,0 +1,67 @@
+"""Finds the inputs that the reference hands straight to a softmax, where real models put minus infinity."""
+
+from typing import Any
+
+import torch
+
+from parity.examples.hard_values import with_minus_infinity
+from parity.execution.execution import Execution
+from parity.execution.job import Job
+from parity.execution.model import Model, is_plain
+from parity.paths import Inputs
+from parity.reference import ops
+from parity.reference.calls import tensors_in
+from parity.reference.products import run_op
+from parity.torch_internals import DispatchMode
+
+_SOFTMAXES = frozenset({"_softmax", "_safe_softmax", "_log_softmax", "logsumexp", "logcumsumexp"})
+_COPIES = frozenset({"_to_copy", "clone"})
+
+
+class _Uses(DispatchMode):
+    """Follows some inputs through views and casts, and notes what else reads them."""
+
+    def __init__(self, inputs: dict[str, torch.Tensor]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._inputs = inputs
+        self._sources = {tensor.untyped_storage(): path for path, tensor in inputs.items()}
+        self.dims: dict[str, int] = {}
+        self.used_otherwise: set[str] = set()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        op, result = ops.describe(func), run_op(func, args, kwargs or {})
+        for operand in filter(is_plain, tensors_in([args, [*(kwargs or {}).values()]])):
+            if op.passive or (path := self._sources.get(operand.untyped_storage())) is None:
+                continue
+            if op.name in _COPIES:
+                self._sources[result.untyped_storage()] = path
+            elif op.name in _SOFTMAXES:
+                dim = op.bind(args, kwargs or {})["dim"]
+                self.dims[path] = dim if isinstance(dim, int) else dim[-1]
+                self.dims[path] = self.dims[path] if operand.shape == self._inputs[path].shape else -1
+            else:
+                self.used_otherwise.add(path)
+        return result
+
+
+class _Search(Execution):
+    side = "reference"
+    uses: _Uses
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        tensors = Inputs(args, kwargs).tensors()
+        self.uses = _Uses(
+            {path: tensors[path] for path in self.job.unbounded if tensors[path].ndim and tensors[path].numel()}
+        )
+        with self.uses:
+            return super()._call(args, kwargs)
+
+
+def masked_inputs(reference: Model, job: Job) -> Inputs | None:
+    """The job's inputs with minus infinity in those that only a softmax reads, or None if there are none such."""
+    search = _Search(reference, job)
+    with search, torch.compiler.set_stance("force_eager"), torch.no_grad():
+        search.forward()
+    dims = {path: dim for path, dim in search.uses.dims.items() if path not in search.uses.used_otherwise}
+    masked = job.inputs.map(lambda path, t: with_minus_infinity(t, dims[path], job.seed, path) if path in dims else t)
+    return masked if dims else None
