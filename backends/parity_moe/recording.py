@@ -130,7 +130,7 @@ class _Watcher(TorchFunctionMode):
         if len(self._log.routes) > recorded:
             return
         parts = output if isinstance(output, tuple | list) else [output]
-        # Among other outputs, a flat one is as likely to hold counts or positions.
+        # If the router has several outputs, a one-dimensional one may hold counts or positions, so it is skipped.
         routes = next((part for part in parts if _is_index(part) and part.ndim > (len(parts) > 1)), None)
         if self._picks is not None and routes is not None:
             is_mask = routes.shape[-1] == self._options and routes.max() <= 1

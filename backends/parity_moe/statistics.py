@@ -1,4 +1,4 @@
-"""What the examples of one item did to the routers, for its result."""
+"""Collects statistics on the routing in one item's examples, for the details of its result."""
 
 from __future__ import annotations
 
@@ -22,18 +22,18 @@ class Statistics:
 
     def add(self, trial: Trial) -> None:
         example = (trial.job.seed, repr(trial.job.options))
-        # A diagnosis judges an example again, and ranks that each route all tokens repeat a step.
-        steps = list({routing.step: routing for routing in trial.routings}.values())
-        if example in self._examples or not steps:
+        # Count each example and router call once. A diagnosis repeats an example, and several ranks may repeat a call.
+        calls = list({routing.step: routing for routing in trial.routings}.values())
+        if example in self._examples or not calls:
             return
         self._examples.add(example)
-        loads = [routing.tokens_per_expert() for routing in steps]
-        self._loads = max(self._loads, loads, key=lambda steps: sum(map(sum, steps)))
-        flips = [{"seed": trial.job.seed, "step": r.step, **asdict(flip)} for r in steps for flip in r.excused()]
+        loads = [routing.tokens_per_expert() for routing in calls]
+        self._loads = max(self._loads, loads, key=lambda counts: sum(map(sum, counts)))
+        flips = [{"seed": trial.job.seed, "step": r.step, **asdict(flip)} for r in calls for flip in r.excused()]
         self._flip_count += len(flips)
         self._flips += flips[: _MOST_FLIPS - len(self._flips)]
         met = set()
-        for routing, load in zip(steps, loads, strict=True):
+        for routing, load in zip(calls, loads, strict=True):
             tokens, share = int(routing.tokens.sum()), -(-len(load) // self._world_size)
             situations = {
                 "an expert gets no token": 0 in load,

@@ -27,9 +27,9 @@ _CODECS = {
     "quantile_8bit": 2.9e-2,
     "blockwise_8bit": 1.3e-2,
 }
-# The limit on the client's own code comes this much after that on its calls, whose errors say more.
+# The client's own time limit is this much longer than that of its calls to servers, since their errors say more.
 _CLIENT_SECONDS = 20.0
-# Servers drop so many bytes of weights right after a run, which leaves room for the reference's next.
+# Above this many bytes, servers drop their weights right after a run, to leave memory for the reference's next run.
 _LARGE_BYTES = 2**27
 
 
@@ -78,17 +78,17 @@ class Swarm(Backend):
         codec, dtype = self._codec.upper(), job.dtype or torch.float32
         if why := network.client.call("wire.py:refusal", codec, dtype, timeout=job.timeout, doing="trying the codec"):
             raise parity.Skip(f"hivemind's codec {self._codec} cannot send {dtype} with the packages here ({why})")
-        subject = self._client.load_candidate(job)
-        blocks = list(stack_of(subject.modules, self._stack).values())
+        model = self._client.load_candidate(job)
+        blocks = list(stack_of(model.modules, self._stack).values())
         if not blocks:
             raise RunError("The candidate has no blocks to serve. Keep them in an nn.ModuleList or nn.Sequential.")
         # A module that was given to parity.check has the tested dtype only while it runs.
-        with Execution(subject, replace(job, trace=False)) if subject.given else contextlib.nullcontext():
+        with Execution(model, replace(job, trace=False)) if model.given else contextlib.nullcontext():
             network.host(blocks, job.timeout)
-        return subject, blocks
+        return model, blocks
 
     def run(self, candidate: tuple[Any, list[nn.Module]], job: Job) -> list[Observation]:
-        subject, blocks = candidate
+        model, blocks = candidate
         assert self._network is not None
         client = parity.Local("cpu")
         client.execution = functools.partial(
@@ -99,7 +99,7 @@ class Swarm(Backend):
             calls=self._calls,
             seconds=job.timeout,
         )
-        observations = client.run(subject, replace(job, timeout=job.timeout + _CLIENT_SECONDS))
+        observations = client.run(model, replace(job, timeout=job.timeout + _CLIENT_SECONDS))
         if sum(weight.nbytes for block in blocks for weight in block.parameters()) > _LARGE_BYTES:
             self._network.host([], _CLIENT_SECONDS)
         return observations

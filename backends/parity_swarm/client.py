@@ -1,4 +1,4 @@
-"""The client's end of the network, inside a worker: it finds blocks in the DHT and calls their servers."""
+"""The client's peer, which runs inside a worker. It finds blocks in the DHT and calls their servers."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def find(blocks: list[str]) -> dict[str, str]:
 
 
 def call(peer: str, message: wire.Message, seconds: float) -> tuple[str, wire.Message]:
-    """How the message went ("unary", "streamed", "session" or "lost"), and the reply."""
+    """Return how the message was sent ("unary", "streamed" or "session") or that it was "lost", and the reply."""
     try:
         return node.run(asyncio.wait_for(_exchange(peer, message), seconds))
     except TimeoutError:

@@ -1,4 +1,4 @@
-"""What keeps a hivemind peer on this machine. Both environments load this: ours and that of Petals."""
+"""The settings that keep a hivemind peer on this machine. Both our environment and that of Petals load this file."""
 
 from __future__ import annotations
 
@@ -31,4 +31,4 @@ def settle(folder: str, threads: int) -> None:
 
 
 def answer() -> None:
-    """Returning shows that this process runs."""
+    """Do nothing. A reply to this call shows that the process is still running."""

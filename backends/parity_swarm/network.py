@@ -1,4 +1,4 @@
-"""A private swarm that stays warm across examples and test items: a DHT, servers, and the client's end."""
+"""A private swarm that stays warm across examples and test items: a DHT, servers, and the client's peer."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ class Network(Peers):
     def call(
         self, index: int, header: dict[str, Any], tensors: list[torch.Tensor], seconds: float, doing: str
     ) -> tuple[str, dict[str, Any], list[torch.Tensor]]:
-        """Call one block, and return how the message went with the reply's header and tensors."""
+        """Call one block. Return how the message was sent, and the reply's header and tensors."""
         block, server = self._route[index]
         message = header | {"block": block}, [tensor.detach() for tensor in tensors]
         way, (reply, results) = self.client.call(

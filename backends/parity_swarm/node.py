@@ -21,7 +21,7 @@ def run(coroutine: Coroutine[Any, Any, T]) -> T:
 
 
 def join(folder: str, threads: int, peers: list[str]) -> tuple[str, list[str]]:
-    """Join the DHT at `peers`, or found one. Return this peer's id and addresses."""
+    """Join the DHT at `peers`, or start a new one. Return this peer's id and addresses."""
     global _loop, dht
     loopback.settle(folder, threads)
     _loop = asyncio.new_event_loop()

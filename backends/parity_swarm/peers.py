@@ -16,9 +16,9 @@ _PROBE_SECONDS = 2.0
 
 
 def spans(blocks: range, servers: int) -> list[range]:
-    """`blocks` in one run for each server. Some are empty where the servers outnumber the blocks."""
-    cuts = [-(-len(blocks) * number // servers) for number in range(servers + 1)]
-    return [blocks[cuts[number] : cuts[number + 1]] for number in range(servers)]
+    """Split `blocks` into one consecutive span per server. Some spans are empty if there are too few blocks."""
+    bounds = [-(-len(blocks) * number // servers) for number in range(servers + 1)]
+    return [blocks[bounds[number] : bounds[number + 1]] for number in range(servers)]
 
 
 class Peer:

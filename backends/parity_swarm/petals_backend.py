@@ -161,7 +161,7 @@ class Petals(Backend):
         try:
             decoded.update(decode(None, step, job.inputs))
         except _GaveUp as failure:
-            # Surviving the kill is what is being checked, so this is a verdict, and its outputs count as missing.
+            # Surviving the kill is what is being checked, so this is a failure, not an error. The outputs are missing.
             self._findings = [Finding("failover", str(failure))]
         network.call("end_session", doing="ending a session")
         if killed is not None:

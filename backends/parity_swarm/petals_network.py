@@ -57,7 +57,7 @@ class PetalsNetwork(Peers):
         self.servers[-1].span = span
 
     def find(self) -> None:
-        """Have the client look the servers up. Of a private swarm it then uses only those that are left."""
+        """Have the client look up the servers. In a private swarm, it then uses only those that were not killed."""
         peers, limit = [server.id for server in self.servers] or None, max(self.plan.timeout, _LOOKUP_SECONDS)
         if missing := self._client.call("petals_worker.py:find", peers, limit, timeout=2 * limit, doing="a DHT lookup"):
             self.broken = True
@@ -87,7 +87,7 @@ class PetalsNetwork(Peers):
             for server in self.servers:
                 if trouble := server.trouble():
                     raise RunError(f"{server} was lost in {doing}. {trouble.reason}", str(error)) from None
-            # Each further example would have to start the whole swarm again.
+            # The error is raised as not shrinkable, since each further example would start the whole swarm again.
             raise RunError(error.reason, "\n".join([error.detail, *map(str, self.servers)])) from None
 
 

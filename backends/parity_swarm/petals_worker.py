@@ -14,7 +14,7 @@ import torch
 
 from . import loopback
 
-# Petals was written for a hivemind that had the names of these modules at its top.
+# Petals was written for an older hivemind, which exported the contents of these modules at its top level.
 for _name in (
     "p2p", "compression", "moe.server.runtime", "utils.tensor_descr", "utils.serializer", "utils.timed_storage",
     "utils.logging", "utils.asyncio", "utils.nested", "utils.mpfuture",
@@ -44,7 +44,7 @@ def _identity(dht: Any) -> tuple[str, list[str]]:
 
 
 def join(folder: str, threads: int, peers: list[str]) -> tuple[str, list[str]]:
-    """Found a DHT, or join one as a client."""
+    """Start a new DHT, or join one as a client."""
     global _dht
     loopback.settle(folder, threads)
     _dht = hivemind.DHT(initial_peers=peers, start=True, client_mode=bool(peers), **loopback.OPTIONS)
@@ -91,7 +91,7 @@ def serve(
 def connect(model: str, prefix: str | None, span: tuple[int, int] | None, dtype: str, seconds: float) -> None:
     """Build the client: for the whole causal LM, or for just this `span` of blocks."""
     global _model, _blocks
-    # The model classes take no DHT, and would make one with the defaults that reach outward.
+    # The model classes take no DHT, and would make one with the defaults, which contact other machines.
     sequence_manager.DHT = _Ours
     options = {"dht_prefix": prefix, "request_timeout": seconds / 2, "initial_peers": ["unused"], **_PATIENCE}
     if span is None:
@@ -148,7 +148,7 @@ def forward_backward(given: torch.Tensor, grad: torch.Tensor | None) -> tuple[An
 
 
 def step(given: torch.Tensor, length: int | None, recovering: bool) -> tuple[Any, list[str]]:
-    """One step, and the peers that served it. With a `length`, it opens a new session for so many tokens.
+    """Run one decoding step, and also return the peers that served it. A `length` opens a new session of that size.
 
     If Petals is `recovering` from the loss of a server and gives up, the output is its error as text.
     """

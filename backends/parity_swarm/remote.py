@@ -17,12 +17,12 @@ from parity_swarm.network import Network
 
 # Past this many bytes of weights, their gradients surely need a stream.
 _LARGE_REPLY = 2**20
-# The client runs no block, so it works on no copy of such weights.
+# The client never runs a block, so it does not copy the blocks' weights that are larger than this.
 _LARGE_WEIGHT = 2**20
 
 
 class RemoteExecution(Execution):
-    """`calls` counts the messages by how they went. All of them must be answered within `seconds`."""
+    """`calls` counts the messages by how they were sent. All of them must be answered within `seconds`."""
 
     def __init__(
         self,
@@ -88,7 +88,7 @@ class RemoteExecution(Execution):
         return trees.unflatten(reply["output"], results, call.cache)
 
     def _key(self, cache: Any, index: int) -> int:
-        """The number by which the servers know `cache`. They start from a copy of it as it first came."""
+        """Return the number by which the servers know `cache`. They get a copy of it when it is first seen."""
         key = next((key for key, known in enumerate(self._caches) if known is cache), len(self._caches))
         if key == len(self._caches):
             self._caches.append(cache)

@@ -103,6 +103,6 @@ def _compute(header: dict[str, Any], tensors: list[torch.Tensor], session: dict[
 
 
 def _state(layer: Any) -> tuple[Any, Any]:
-    """What shows a change to a layer of the cache, and its tensors, which must live on to keep their ids."""
+    """Return a value that changes when this cache layer does, and its tensors, which must live to keep their ids."""
     flat = trees.flatten(vars(layer))
     return (flat.structure, [(id(tensor), write_count(tensor)) for tensor in flat.tensors]), flat.tensors

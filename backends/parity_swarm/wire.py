@@ -14,7 +14,7 @@ from hivemind.utils.streaming import combine_from_streaming, split_for_streaming
 
 Message = tuple[dict[str, Any], list[torch.Tensor]]
 _PART_BYTES = 2**20
-# hivemind makes several copies of what it serializes, so a large tensor goes in slabs.
+# hivemind makes several copies of what it serializes, so a large tensor is sent in slabs of this many elements.
 _SLAB_ELEMENTS = 2**20
 
 

@@ -33,17 +33,13 @@ def assert_close(
 ) -> None:
     """Assert that `|actual - expected| <= atol + rtol * |expected|`, with torch's defaults and verdicts."""
     __tracebackhide__ = True
-    checks: dict[str, Any] = {"check_device": check_device, "check_dtype": check_dtype, "check_layout": check_layout}
-    options: dict[str, Any] = {
-        "allow_subclasses": allow_subclasses,
-        "equal_nan": equal_nan,
-        "check_stride": check_stride,
-    }
+    options: dict[str, Any] = {"check_device": check_device, "check_dtype": check_dtype, "check_layout": check_layout}
+    options.update(allow_subclasses=allow_subclasses, equal_nan=equal_nan, check_stride=check_stride)
     mismatches = []
     for path, one, other in _pairs(actual, expected, ""):
         if not _plainly_close(one, other, rtol, atol):
             try:
-                torch.testing.assert_close(one, other, rtol=rtol, atol=atol, **checks, **options)
+                torch.testing.assert_close(one, other, rtol=rtol, atol=atol, **options)
             except AssertionError as error:
                 mismatches.append(f"At {path}: {error}" if path else str(error))
     if mismatches:
@@ -52,7 +48,7 @@ def assert_close(
 
 
 def _pairs(actual: Any, expected: Any, path: str) -> Iterator[tuple[str, Any, Any]]:
-    """Descend while the containers match. torch judges whatever is left, containers that differ included."""
+    """Yield the pairs of leaves in matching containers. Those that differ are yielded whole, for torch to judge."""
     keys: Any = None
     if isinstance(actual, Mapping) and isinstance(expected, Mapping) and actual.keys() == expected.keys():
         keys = actual.keys()

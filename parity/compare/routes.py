@@ -1,4 +1,4 @@
-"""A candidate's routes against the reference's choices."""
+"""Compares a candidate's routes with the reference's choices."""
 
 import functools
 from collections import Counter
@@ -18,14 +18,14 @@ from parity.results.text import listing
 
 
 def over_ranks(by_rank: Sequence[Sequence[torch.Tensor]]) -> list[torch.Tensor]:
-    """The first rank's tensors, then all ranks' joined, for when they split the rows between them."""
-    steps = [parts for parts in zip(*by_rank, strict=False) if len(parts) > 1 and parts[0].ndim]
-    return [*by_rank[0], *(torch.cat(parts) for parts in steps if len({part.shape[1:] for part in parts}) == 1)]
+    """Return the first rank's tensors, then each one joined over all ranks, in case the ranks split the rows."""
+    calls = [parts for parts in zip(*by_rank, strict=False) if len(parts) > 1 and parts[0].ndim]
+    return [*by_rank[0], *(torch.cat(parts) for parts in calls if len({part.shape[1:] for part in parts}) == 1)]
 
 
 @dataclass
 class Routing:
-    """One call of the candidate's router, as some `ranks` made it, beside the reference's `decision` for it."""
+    """One router call of the candidate on some `ranks`, paired with the reference's `decision` for the same tokens."""
 
     step: int
     """Which of the candidate's router calls this is, counted from 0."""
@@ -36,9 +36,9 @@ class Routing:
     """False for a token that is padding or was not routed."""
     decision: Decision | None
     exact: bool = False
-    """The sizes of both sides fit with nothing left over."""
+    """Whether the sizes of both sides fit, with no rows left over."""
     certain: bool = False
-    """And no other pairing of router calls and decisions is left open."""
+    """Whether the sizes fit exactly and no other pairing of router calls with decisions is possible."""
 
     @property
     def name(self) -> str:
@@ -58,13 +58,13 @@ class Routing:
         return int(self.tokens.sum()) - len(self.wrong)
 
     def stands(self, failing: bool) -> bool:
-        """Whether it is to be judged. A pairing that was guessed may explain a failure, but is never the only one."""
+        """Whether to judge this routing. A guessed pairing may explain a failure, but never fails an example alone."""
         if self.decision is None or not self.tokens.any():
             return False
         if not self.wrong:
             return True
         theirs, ours = (Counter(map(frozenset, r[self.tokens].tolist())) for r in (self.experts, self.decision.rows))
-        # The same routes in an order that is not known. If the tokens were really mixed up, the outputs show it.
+        # Equal counts mean the same routes in an unknown order. If tokens were really mixed up, the outputs show it.
         return theirs != ours and (self.certain or (failing and (self.exact or self.right > len(self.wrong))))
 
     def tokens_per_expert(self) -> list[int]:
@@ -96,7 +96,7 @@ def sift(routings: Sequence[Routing], failing: bool) -> tuple[list[Routing], lis
     """The routings to judge, and a note on the others. `failing` says that some other comparison has failed."""
     judged = [routing for routing in routings if routing.stands(failing)]
     for routing in judged:
-        # These ops are now accounted for, with the padding left out.
+        # The routing now reports on these ops and leaves out the padding, so they need no dispute of their own.
         for choice in routing.decision.choices if routing.decision else ():
             choice.dispute = None
     if len(judged) == len(routings):
@@ -109,7 +109,7 @@ def sift(routings: Sequence[Routing], failing: bool) -> tuple[list[Routing], lis
 
 
 def match_routes(observations: Sequence[Observation], expected: Expectations, inputs: Inputs) -> list[list[Routing]]:
-    """The ways to pair the router calls with decisions of the reference, first the one that most tokens agree with."""
+    """List the ways to pair router calls with the reference's decisions. The one that most tokens fit comes first."""
     matcher, found = _Matcher(observations, expected, inputs), []
     for layers in layerings([observation.routes for observation in observations]):
         routings = matcher.match(layers)
@@ -156,8 +156,8 @@ class _Matcher:
             used.extend(routings[0].decision.choices)
 
         doubtful: list[list[Routing]] = []
-        for step, layer in enumerate(layers):
-            for routings in filter(is_free, self._pairings(step, layer)):
+        for call, layer in enumerate(layers):
+            for routings in filter(is_free, self._pairings(call, layer)):
                 if all(routing.exact and not routing.wrong for routing in routings):
                     take(routings)
                     break
@@ -169,34 +169,34 @@ class _Matcher:
         # A router may well repeat an op, as with max for the weight and argmax for the expert.
         used += [c for c in self._made if doubtful and any(torch.equal(c.rows, other.rows) for other in used)]
         settled = len(paired) == len(layers) and not any(r[0].exact and is_free(r) for r in doubtful)
-        for step, routings in paired.items():
-            rivals = (r for r in doubtful if (r[0].step, r[0].decision) == (step, routings[0].decision))
+        for call, routings in paired.items():
+            rivals = (r for r in doubtful if (r[0].step, r[0].decision) == (call, routings[0].decision))
             rivalled = any(_explains(rival) for rival in rivals)
             for routing in routings:
                 routing.certain = routing.exact and settled and not rivalled
         nothing = torch.empty(0, dtype=torch.bool)
-        return [r for step in range(len(layers)) for r in paired.get(step, [Routing(step, (), nothing, nothing, None)])]
+        return [r for call in range(len(layers)) for r in paired.get(call, [Routing(call, (), nothing, nothing, None)])]
 
-    def _pairings(self, step: int, layer: Layer) -> Iterator[list[Routing]]:
-        """The last axis of a record holds a token's experts. Where nothing fits that, each index is a token's."""
+    def _pairings(self, call: int, layer: Layer) -> Iterator[list[Routing]]:
+        """Read the last axis of a record as a token's experts. If no decision fits that, read one expert per token."""
         records = [record for chunks in layer for record in chunks]
         widths, fitted = {record.shape[-1] if record.ndim > 1 else 1 for record in records}, False
         if len(widths) == 1 and 0 not in widths:
-            for routings in self._of_width(step, layer, min(widths), exact=True):
+            for routings in self._of_width(call, layer, min(widths), exact=True):
                 fitted = True
                 yield routings
         if not fitted and widths != {1}:
             batched = all(r.ndim == 2 and any(len(r) in grid for grid in self._grids) for r in records)
-            yield from self._of_width(step, layer, 1, exact=batched)
+            yield from self._of_width(call, layer, 1, exact=batched)
 
-    def _of_width(self, step: int, layer: Layer, width: int, exact: bool) -> Iterator[list[Routing]]:
-        pieces = [[r.long() if r.shape[1:][-1:] == (width,) else r.long()[..., None] for r in own] for own in layer]
-        # Either each rank routes all the tokens, or each routes the next share of them.
-        holdings = [[(ranks, own) for ranks, own in zip(self._ranks, pieces, strict=True) if own]]
-        if len({tuple(piece.shape for piece in own) for _, own in holdings[0]}) > 1:
+    def _of_width(self, call: int, layer: Layer, width: int, exact: bool) -> Iterator[list[Routing]]:
+        chunks = [[r.long() if r.shape[1:][-1:] == (width,) else r.long()[..., None] for r in own] for own in layer]
+        # Either each rank routes all the tokens, or each routes its own shard of them, in the order of the ranks.
+        holdings = [[(ranks, own) for ranks, own in zip(self._ranks, chunks, strict=True) if own]]
+        if len({tuple(chunk.shape for chunk in own) for _, own in holdings[0]}) > 1:
             holdings.clear()
-        if len(pieces) > 1:
-            holdings.append([(sum(self._ranks, ()), [piece for own in pieces for piece in own])])
+        if len(chunks) > 1:
+            holdings.append([(sum(self._ranks, ()), [chunk for own in chunks for chunk in own])])
         for decision in self._decisions(width):
             tokens = Tokens(len(decision.rows), self._grids, self._masks)
             for holding in holdings:
@@ -207,5 +207,5 @@ class _Matcher:
                         experts = experts.where(tokens.real[:, None] | (experts < decision.options), -1)
                         routed = tokens.real & (experts >= 0).any(1)
                         fits = exact and whole and decision.exact
-                        routings.append(Routing(step, ranks, experts, routed, decision, fits))
+                        routings.append(Routing(call, ranks, experts, routed, decision, fits))
                     yield routings

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 import torch
 
 Layer = list[Sequence[torch.Tensor]]
-"""What one router recorded: for each rank, its chunks."""
+"""The routes that one router recorded, as a list of chunks for each rank."""
 
 
 def layerings(by_rank: Sequence[Sequence[torch.Tensor]]) -> Iterator[list[Layer]]:
-    """Each way to deal the records out to layers: one each, in chunks of a layer, or in chunks of the whole model."""
+    """Yield each grouping of records into layers: one per layer, each layer in chunks, or the model in chunks."""
     most = max(map(len, by_rank))
-    yield [[records[step : step + 1] for records in by_rank] for step in range(most)]
+    yield [[records[call : call + 1] for records in by_rank] for call in range(most)]
     for count in range(most - 1, 0, -1):
         if not any(len(records) % count for records in by_rank):
             yield [[r[n * len(r) // count : (n + 1) * len(r) // count] for r in by_rank] for n in range(count)]
@@ -39,12 +39,12 @@ class Tokens:
         return next(flat, torch.ones(self.count, dtype=torch.bool))
 
     def readings(self, records: Sequence[torch.Tensor]) -> Iterator[tuple[torch.Tensor, bool]]:
-        """The rows of `records` with one per token, -1 where a token has none, and whether no row was left over."""
-        pieces = [record.flatten(0, -2) for record in records]
-        joined, count = torch.cat(pieces), self.count
+        """Yield each way to give every token a row of `records` (-1 if it has none), and whether all rows were used."""
+        chunks = [record.flatten(0, -2) for record in records]
+        joined, count = torch.cat(chunks), self.count
         rows, width = joined.shape
         for batch, seq in self.grids:
-            # Where tokens are nearly equal several orders fit, so a record that has kept its batch axis settles it.
+            # Several orders fit when tokens are nearly equal, so a record that has kept its batch axis decides.
             if batch > 1 and batch * seq == count <= rows and all(r.ndim == 3 and len(r) == batch for r in records):
                 yield torch.cat(list(records), 1)[:, :seq].flatten(0, 1), rows == count
                 if any(record.shape[1] != batch for record in records):
@@ -58,13 +58,13 @@ class Tokens:
             if (kept, mask.numel()) == (count, rows):
                 yield joined[mask.flatten()], True
         for batch, seq in self.grids:
-            if batch > 1 and batch * seq == count <= rows and not any(len(piece) % batch for piece in pieces):
-                along_seq = torch.cat([piece.reshape(batch, len(piece) // batch, width) for piece in pieces], 1)
+            if batch > 1 and batch * seq == count <= rows and not any(len(chunk) % batch for chunk in chunks):
+                along_seq = torch.cat([chunk.reshape(batch, len(chunk) // batch, width) for chunk in chunks], 1)
                 seq_first = joined.view(-1, batch, width).transpose(0, 1)
                 for grid in (along_seq, seq_first):
                     yield grid[:, :seq].flatten(0, 1), rows == count
-        if len(pieces) > 1 and rows > count:
-            shares = torch.arange(count).tensor_split(len(pieces))
-            unpadded = torch.cat([piece[: len(share)] for piece, share in zip(pieces, shares, strict=True)])
+        if len(chunks) > 1 and rows > count:
+            shares = torch.arange(count).tensor_split(len(chunks))
+            unpadded = torch.cat([chunk[: len(share)] for chunk, share in zip(chunks, shares, strict=True)])
             if len(unpadded) == count:
                 yield unpadded, False

@@ -1,4 +1,4 @@
-"""Shapes that an error can have. One is named only if it accounts for the whole error, on enough elements."""
+"""Patterns that an error can follow. One is reported only if it explains the whole error, on enough elements."""
 
 import itertools
 import math
@@ -31,15 +31,7 @@ class Mismatch:
         self.error = size_of(self.gaps)
 
     def pattern(self) -> Finding | None:
-        tests = (
-            self._zeros,
-            self._scaled,
-            self._unsummed,
-            self._offset,
-            self._permuted,
-            self._one_shard,
-            self._confined,
-        )
+        tests = self._zeros, self._scaled, self._unsummed, self._offset, self._permuted, self._one_shard, self._confined
         return next(filter(None, (test() for test in tests)), None)
 
     def _explains(self, residual: torch.Tensor, slack: float = 1.0) -> bool:
@@ -60,7 +52,7 @@ class Mismatch:
                     f"the reference scaled by {exact:.4g}, which is {words}: a sum or mean over ranks is applied once "
                     "too often or too seldom",
                 )
-        # Any one element is some multiple of the truth, so with few of them only a whole ratio is evidence.
+        # A single element is always some multiple of the truth, so with few elements only an integer ratio counts.
         ratio = max(abs(factor), 1 / abs(factor)) if factor else 0.0
         whole = 2 <= round(ratio) <= 8 and abs(ratio - round(ratio)) < 1e-4
         varied = self.truth.count_nonzero() >= _FEWEST and not self._explains(self.gaps - self.gaps.mean())
@@ -84,7 +76,7 @@ class Mismatch:
             return Finding("offset", f"off by a constant offset, {float(gaps.mean()):.4g}")
         rows = gaps.reshape(-1, gaps.shape[-1]) if gaps.ndim > 1 else gaps[:0].reshape(0, 1) if gaps.ndim else None
         if rows is not None and len(rows) >= _FEWEST and self._explains(rows - rows.mean(0)):
-            # Rows that are all alike in the truth too would make any error look like this.
+            # If the rows of the truth were all alike, any error would look like an offset.
             truth = self.truth.reshape(rows.shape)
             if size_of(truth - truth.mean(0)).rms > 0.3 * size_of(truth).rms:
                 return Finding(

@@ -20,7 +20,7 @@ _STATE = (nn.Module, torch.Tensor)
 
 @dataclass(frozen=True, eq=False)
 class Binding:
-    """An attribute of a function, a class or a named module, which a worker that imports its owner would build anew."""
+    """An attribute of a function, class or named module. A worker that imports the owner would get a new value."""
 
     owner: object
     name: str
@@ -28,7 +28,7 @@ class Binding:
 
     def enforce(self, undo: contextlib.ExitStack) -> None:
         owner = sys.modules.get(self.owner) if isinstance(self.owner, str) else self.owner
-        # A class would give its functions bound.
+        # getattr on a class would bind its methods, so classes and modules are read statically.
         read = getattr if isinstance(owner, FunctionType) else inspect.getattr_static
         if (present := read(owner, self.name, self.value)) is not self.value:
             undo.callback(setattr, owner, self.name, present)
@@ -42,9 +42,9 @@ class _Child(NamedTuple):
 
 
 def captured(target: object) -> tuple[dict[str, nn.Module | torch.Tensor], list[Binding]]:
-    """What `target` reaches through closures, defaults, globals and attributes, named after the variables.
+    """Return the modules and tensors that `target` reaches, by variable name, and the bindings that lead to them.
 
-    With it come the bindings that lead there.
+    The search follows closures, defaults, globals and attributes.
     """
     found: dict[str, nn.Module | torch.Tensor] = {}
     bindings: dict[Binding | None, None] = {}
@@ -102,7 +102,7 @@ def _children(name: str, value: object, words: frozenset[str]) -> Iterator[_Chil
 
 
 def _members(name: str, space: type | ModuleType, words: frozenset[str]) -> Iterator[_Child]:
-    """The members that are among the `words`. A library's code is not followed."""
+    """Yield the members whose names are in `words`. From a library, only modules and tensors are taken, not code."""
     for owner in space.__mro__ if isinstance(space, type) else [space]:
         home = sys.modules.get(owner.__module__) if isinstance(owner, type) else owner
         file = getattr(home, "__file__", None) or ""

@@ -13,7 +13,7 @@ from parity.execution.model import Model
 
 @contextlib.contextmanager
 def code_unchanged(reference: Model) -> Iterator[None]:
-    """Undo, and raise for, any replaced function or class in the reference's classes and the modules behind them."""
+    """Restore any function or class that the block replaces in the reference's classes or their modules, and raise."""
     classes = {kind for module in reference.modules.values() for kind in type(module).__mro__} - {nn.Module, object}
     homes = {getattr(owner, "__module__", "") for owner in (*classes, reference.target)} - {"builtins", "torch"}
     owners: list[Any] = [*classes, nn.functional, *(sys.modules[name] for name in homes if name in sys.modules)]

@@ -1,4 +1,4 @@
-"""One rank's side of a job, for a runtime that is not torch and so cannot use an `Execution`."""
+"""One rank's shards of a job's tensors, for a runtime that is not torch and so cannot use an `Execution`."""
 
 from collections.abc import Mapping
 
@@ -17,7 +17,7 @@ from parity.suite.layouts import layout_of
 
 
 class RankShards:
-    """What the rank of `mesh` is given, by tensor name and as the case lays it out, and how its results fit in."""
+    """Splits a job's tensors for the rank of `mesh` by the case's layouts, and turns its results into shards."""
 
     def __init__(self, job: Job, mesh: Mesh) -> None:
         self._job, self._mesh = job, mesh
@@ -30,10 +30,8 @@ class RankShards:
         for name, weight in weights.items():
             self._names.setdefault(id(weight), []).append(name)
         self.weights: StateDict = {name: self._part(name, weights[name]) for name, *_ in self._names.values()}
-        """By the candidate's names. A tied weight is here once, under its first name."""
-        self.output_grads: StateDict = {
-            path: self._part(grad_of(path), grad) for path, grad in job.output_grads.items()
-        }
+        """The weights, by the candidate's names. A tied weight appears once, under its first name."""
+        self.output_grads: StateDict = {path: self._part(grad_of(path), g) for path, g in job.output_grads.items()}
         self.output_shapes = {
             path: tuple(self._part(path, torch.empty(shape, device="meta")).shape)
             for path, shape in job.shapes.items()
@@ -42,10 +40,10 @@ class RankShards:
         wanted = [path for path, tensor in inputs.items() if wants_gradient(job, path, tensor)]
         wanted += [name for name, w in weights.items() if w.requires_grad and name in self.weights]
         self.differentiated = [name for name in wanted if job.output_grads and not job.case.ignores(grad_of(name))]
-        """The inputs and weights whose gradients are due."""
+        """The names of the inputs and weights whose gradients the runtime must compute."""
 
     def observation(self, outputs: StateDict, grads: StateDict, weights: StateDict) -> Observation:
-        """From this rank's outputs, its gradients by their input's or weight's name, and the weights read back."""
+        """Takes this rank's outputs, its gradients under their input's or weight's name, and the weights read back."""
 
         def placed(values: Mapping[str, torch.Tensor], gradients: bool = False) -> dict[str, torch.Tensor | Shard]:
             return {name: self._placed(grad_of(name) if gradients else name, name, t) for name, t in values.items()}
@@ -72,7 +70,7 @@ class RankShards:
 
 
 def _reference_weights(job: Job) -> StateDict:
-    """Under `parity.check` the job has none, since a torch candidate brings its own."""
+    """Under `parity.check` the job has no weights, since a torch candidate has its own, so take the reference's."""
     if not isinstance(job.case.reference, Prebuilt):
         return job.weights
     weights = job.case.reference.model.weights()

@@ -14,15 +14,15 @@ from parity.suite.layouts import PADDING, Layout, Partial, Placement, Replicated
 
 @dataclass
 class Shard:
-    """One rank's part of a tensor. The shards of the `ranks` add up to one copy of the whole."""
+    """One rank's part of a tensor. The shards of all the `ranks` together make one replica."""
 
     local: torch.Tensor
     shape: tuple[int, ...]
     ranks: tuple[int, ...]
     positions: dict[int, torch.Tensor] = field(default_factory=dict)
-    """For each sharded dim, where in the whole each local index belongs."""
+    """For each sharded dim, the index in the whole tensor of each local index."""
     share: float | None = None
-    """For a term of a sum over ranks, its factor."""
+    """If the shard is one term of a sum over ranks, the factor of that term."""
 
 
 def join(shards: Sequence[Shard]) -> torch.Tensor:
@@ -35,15 +35,10 @@ def join(shards: Sequence[Shard]) -> torch.Tensor:
         if shard.share not in (None, 1.0):
             values = values * shard.share
         for count, (dim, positions) in enumerate(shard.positions.items(), start=1):
-            if (positions == PADDING).any():
-                values, positions = (
-                    values.index_select(dim, (positions != PADDING).nonzero()[:, 0]),
-                    positions[positions != PADDING],
-                )
-            last = count == len(shard.positions)
-            target = (
-                whole if last else values.new_zeros((*values.shape[:dim], first.shape[dim], *values.shape[dim + 1 :]))
-            )
+            if not (real := positions != PADDING).all():
+                values, positions = values.index_select(dim, real.nonzero()[:, 0]), positions[real]
+            shape = (*values.shape[:dim], first.shape[dim], *values.shape[dim + 1 :])
+            target = whole if count == len(shard.positions) else values.new_zeros(shape)
             values = target.index_add_(dim, positions, values)
         if not shard.positions:
             whole += values
@@ -52,7 +47,7 @@ def join(shards: Sequence[Shard]) -> torch.Tensor:
 
 @dataclass(frozen=True)
 class Mesh:
-    """Where one rank stands among all: the size of each named axis, outermost first, and the rank."""
+    """One rank's place in a device mesh. `axes` gives the size of each named axis, outermost first."""
 
     axes: Mapping[str, int]
     rank: int = 0
@@ -75,8 +70,7 @@ class Mesh:
         if tuple(local.shape) != due:
             raise RunError(
                 f"{path} is declared {layout}: of the full shape {shape}, rank {self.rank} of {self} should hold "
-                f"{due}, "
-                f"but it holds {tuple(local.shape)}. Correct the case's layout, or the candidate.",
+                f"{due}, but it holds {tuple(local.shape)}. Correct the case's layout, or the candidate.",
                 shrinkable=True,
             )
         placements = self._placements(layout, path)
@@ -146,10 +140,10 @@ def dtensor_shard(dtensor: Any) -> Shard:
         dtensor = dtensor.redistribute(mesh, plain)
     positions = {}
     for dim in sorted({p.dim % dtensor.ndim for p in plain if hasattr(p, "dim")}):
-        # Sharding a ruler the same way shows where the local indices belong, whatever the kind of shard.
-        ruler = torch.arange(dtensor.shape[dim]).view([-1 if i == dim else 1 for i in range(dtensor.ndim)])
+        # Sharding a range of indices in the same way shows where the local indices belong, for any kind of placement.
+        indices = torch.arange(dtensor.shape[dim]).view([-1 if i == dim else 1 for i in range(dtensor.ndim)])
         along = [p if hasattr(p, "dim") and p.dim % dtensor.ndim == dim else Replicate() for p in plain]
-        positions[dim] = distribute_tensor(ruler, mesh, along, src_data_rank=None).to_local().flatten().cpu()
+        positions[dim] = distribute_tensor(indices, mesh, along, src_data_rank=None).to_local().flatten().cpu()
     shares = [1 / mesh.size(i) if p.reduce_op == "avg" else 1.0 for i, p in enumerate(plain) if isinstance(p, Partial)]
     ranks = _group(mesh.mesh, mesh.get_coordinate(), [not p.is_replicate() for p in plain])
     local = dtensor.to_local().clone().cpu()

@@ -16,15 +16,15 @@ Step = Callable[..., tuple[Any, Any]]
 
 
 def sequence_of(inputs: Inputs) -> tuple[str, torch.Tensor]:
-    """The first input of shape (batch, seq, ...) that is no mask."""
-    found = ((path, t) for path, t in inputs.tensors().items() if t.ndim > 1 and not path.endswith("mask"))
-    for path, tensor in found:
-        return path, tensor
+    """Return the name and value of the first input of shape (batch, seq, ...) that is not a mask."""
+    for path, tensor in inputs.tensors().items():
+        if tensor.ndim > 1 and not path.endswith("mask"):
+            return path, tensor
     raise RunError("decode and generate need an input of shape (batch, seq, ...), but the case has none.")
 
 
 def per_token(output: object, shape: tuple[int, ...]) -> tuple[str, Any]:
-    """The first floating output with a value for each of `shape`, which is (batch, seq): logits or hidden states."""
+    """Find the logits or hidden states: the first floating output whose shape starts with `shape`, (batch, seq)."""
     for path, leaf in leaves(output, "output"):
         if isinstance(leaf, torch.Tensor) and leaf.is_floating_point() and leaf.ndim > 2 and leaf.shape[:2] == shape:
             return path, leaf
@@ -41,19 +41,19 @@ def step_for(target: object, step: Step | None) -> Step:
 
 
 def schedules(length: int) -> dict[str, list[int]]:
-    """The sizes of the chunks, for each way of feeding so many tokens that uses the cache."""
-    cuts = itertools.takewhile(lambda cut: cut < length, itertools.accumulate(itertools.cycle(_UNEVEN)))
+    """Return the chunk sizes of each schedule for `length` tokens. A single chunk uses no cache and is left out."""
+    ends = itertools.takewhile(lambda end: end < length, itertools.accumulate(itertools.cycle(_UNEVEN)))
     ways = {
         "one token at a time": [1] * length,
         "after a prefill": [-(-length // 2)] + [1] * (length // 2),
-        "in uneven chunks": [end - start for start, end in itertools.pairwise([0, *cuts, length])],
+        "in uneven chunks": [end - start for start, end in itertools.pairwise([0, *ends, length])],
     }
     distinct = {tuple(sizes): name for name, sizes in reversed(ways.items()) if len(sizes) > 1}
     return {name: sizes for name, sizes in ways.items() if name in distinct.values()}
 
 
 def schedules_of(inputs: Inputs) -> dict[str, list[int]]:
-    """Padding on the left all goes into the first chunk, as in generation: a cached step takes its token for real."""
+    """All left padding goes into the first chunk, as in generation, since a cached step assumes its token is real."""
     length, mask = sequence_of(inputs)[1].shape[1], inputs.kwargs.get("attention_mask")
     padded = isinstance(mask, torch.Tensor) and mask.ndim == 2 and mask.numel()
     skipped = int((mask != 0).int().argmax(1).max()) if padded and mask is not None else 0
@@ -63,10 +63,10 @@ def schedules_of(inputs: Inputs) -> dict[str, list[int]]:
 def _chunk(inputs: Inputs, shape: torch.Size, start: int, end: int) -> Inputs:
     """The inputs for the tokens from `start` to `end`. A mask covers the earlier tokens too."""
 
-    def cut(path: str, tensor: torch.Tensor) -> torch.Tensor:
+    def part(path: str, tensor: torch.Tensor) -> torch.Tensor:
         return tensor[:, 0 if path.endswith("mask") else start : end].clone() if tensor.shape[:2] == shape else tensor
 
-    return inputs.map(cut)
+    return inputs.map(part)
 
 
 def decode(target: object, step: Step, inputs: Inputs) -> Iterator[tuple[str, torch.Tensor]]:
@@ -83,7 +83,7 @@ def decode(target: object, step: Step, inputs: Inputs) -> Iterator[tuple[str, to
 
 @dataclass(frozen=True)
 class Prompts:
-    """Token ids of different lengths, and how the case passes ids: by this `keyword`, or first."""
+    """Rows of token ids of different lengths. The case passes ids by `keyword`, or else as its first argument."""
 
     rows: list[torch.Tensor]
     keyword: str | None

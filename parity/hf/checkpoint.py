@@ -1,4 +1,4 @@
-"""A causal LM that a user has named: its config, its weights and its tokenizer, or a clear word on why not."""
+"""Loads the config, weights and tokenizer of a causal LM that a user has named, or explains why it cannot."""
 
 import contextlib
 import copy
@@ -44,20 +44,20 @@ class Outline:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """`name` is a folder or a name on the hub. If `tiny`, only its config is read, and a model type will do."""
+    """`name` is a folder or a name on the hub. If `tiny`, only the config is read, and `name` may be a model type."""
 
     name: str
     tiny: bool = False
     overrides: Mapping[str, Any] = field(default_factory=dict)
     trust_remote_code: bool = False
     parts: int = 1
-    """How many ranks or servers a tiny model must suit."""
+    """The number of ranks or servers that a tiny model must be split over."""
 
     def config(self) -> Any:
         return self._config_of(self._fields)
 
     def load(self, dtype: torch.dtype, **options: Any) -> tuple[Any, dict[str, str]]:
-        """The model, and for each weight that the checkpoint failed to supply, how."""
+        """Return the model, and what is wrong with each weight that the checkpoint failed to supply."""
         if self.tiny:
             with quietly():
                 return reloaded(self._build(self._fields, **EAGER), dtype=dtype, **options), {}
@@ -75,7 +75,7 @@ class Checkpoint:
         return model, _faults(report)
 
     def save(self, weights: Mapping[str, torch.Tensor], folder: Path) -> None:
-        """Write a checkpoint under the names on the hub, which are the ones that every release reads."""
+        """Write a checkpoint with the weight names that the hub uses, which every release of transformers reads."""
         with quietly(), torch.random.fork_rng(devices=[]):
             # A model that was loaded would be saved under the names that it was loaded from.
             model = self._build(self._fields, **EAGER)
@@ -88,9 +88,8 @@ class Checkpoint:
             with torch.device("meta"), quietly():
                 model = self._build(fields, **options)
         except Exception as error:
-            fix = (
-                "Choose another implementation, or leave it out." if options not in ({}, EAGER) else "Check its config."
-            )
+            asked = options not in ({}, EAGER)
+            fix = "Choose another implementation, or leave it out." if asked else "Check its config."
             raise InvalidArgument(f"transformers cannot build {self.name} as asked. {headline(error)}\n{fix}") from None
         routed = any("expert" in name or "router" in name for name, _ in model.named_parameters())
         text = model.config.get_text_config(decoder=True)
@@ -110,7 +109,7 @@ class Checkpoint:
         return int(self.config().get_text_config(decoder=True).vocab_size)
 
     def tokenized(self, text: str) -> list[int] | None:
-        """None where there is no tokenizer that fits the model."""
+        """Return the token ids of `text`, or None if there is no tokenizer that fits the model."""
         if self.tiny or not self._has_tokenizer():
             return None
         with self._explained("its tokenizer"):
@@ -119,7 +118,7 @@ class Checkpoint:
         return ids if len(set(ids)) > 2 and max(ids) < self.vocab else None
 
     def _has_tokenizer(self) -> bool:
-        # Prebuilt none of a tokenizer's files, transformers may make an empty one, or ask for a converter.
+        # Without any tokenizer files, transformers may make an empty tokenizer, or ask for a converter.
         if (folder := Path(self.name)).is_dir():
             return any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES)
         for offline in (True, False):
@@ -178,7 +177,7 @@ class Checkpoint:
             raise InvalidArgument(f"--tiny cannot shrink {self.name}: {error}") from None
 
     def _require_known(self, fields: Fields, kind: type) -> None:
-        """A config takes any field, so a misspelled one would change nothing in silence."""
+        """A config accepts any field, so a misspelled override would silently change nothing."""
         # A model type's config was built with the overrides, so it has them all, right or wrong.
         given = {name: value for name, value in fields.items() if not (self._is_type and name in self.overrides)}
         for name in self.overrides:
@@ -233,7 +232,7 @@ class Checkpoint:
 def reloaded(model: Any, **options: Any) -> Any:
     """A model with the weights of `model`, as `from_pretrained(**options)` would load them.
 
-    Only that casts, shards and picks kernels as users get them.
+    Only `from_pretrained` casts, shards and picks kernels in the way that users get them.
     """
     config = type(model.config).from_dict(model.config.to_dict())
     with quietly():

@@ -17,7 +17,7 @@ class Difference:
     weight: str
     how: str
     fault: bool
-    """No conversion has a reason for it. Other differences may be meant, such as a norm folded into a matrix."""
+    """True if no conversion would do this on purpose. Others may be intended, such as a norm folded into a matrix."""
 
 
 def differences(original: Checkpoint, converted: Checkpoint) -> list[Difference]:
@@ -39,12 +39,12 @@ def differences(original: Checkpoint, converted: Checkpoint) -> list[Difference]
 
 
 def misfits(original: Checkpoint, converted: Checkpoint) -> list[Difference]:
-    """By the files' headers alone, for a checkpoint that does not load because it has one odd expert."""
+    """Compare only the shapes in the files' headers, for a checkpoint that one odd expert keeps from loading."""
     try:
         due, stored = _stored_shapes(original.name), _stored_shapes(converted.name)
     except (OSError, SafetensorError):
         return []
-    # Under other names, nothing says which weight should be which.
+    # If the conversion renamed weights, we cannot tell which ones to compare.
     if not stored.keys() <= due.keys():
         return []
     return [
@@ -64,6 +64,6 @@ def _stored_shapes(name: str) -> dict[str, tuple[int, ...]]:
 
 
 def _is_transposed(value: torch.Tensor, due: torch.Tensor) -> bool:
-    """Whether each matrix that differs, of one or of a stack of them, is the transpose in the memory of the other."""
+    """Whether each matrix of `value` either equals that of `due` or holds its elements in transposed order."""
     pairs = zip(value.reshape(-1, *value.shape[-2:]), due.reshape(-1, *due.shape[-2:]), strict=True)
     return all(torch.equal(one, other) or torch.equal(one.flatten(), other.T.flatten()) for one, other in pairs)

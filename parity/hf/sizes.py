@@ -1,4 +1,4 @@
-"""A config with smaller sizes. Fields are known by the words in their names, never by the model that has them.
+"""Shrinks the sizes in a config. Fields are recognised by the words in their names, never by the model.
 
 Head counts shrink by one ratio, sizes within a head by another, and widths by both. So a relation such as
 `heads * head_dim == expand * hidden` survives without being known.
@@ -29,7 +29,7 @@ _KINDS = {
     "last_layers": r"shared_layers$",
     "layer_index": r"layer_end_index$",
     "window": r"window(_size|_len)?$|chunk_(size|length)$|^local_attention$|^index_topk$",
-    # An indexer sums rectified heads. With a few, its scores would be zero so often that ties decided its choice.
+    # An indexer sums rectified heads. With few heads its scores would often be zero, and ties would decide its choice.
     "kept": r"^index(er)?_.*heads$",
     "picks": r"experts_per_tok|^moe_(k|top_?k)$|top_k_experts",
     "picked_groups": r"topk_group",
@@ -58,20 +58,20 @@ def _round_up(size: Fraction | int, multiple: int) -> int:
 
 @dataclass(frozen=True)
 class Target:
-    """So many `heads` of `head_size`, in sizes that split into so many `parts` wherever the real ones do."""
+    """The number and size of heads to aim for. A size that splits into `parts` in the real config must still do so."""
 
     heads: int
     head_size: int
     parts: int
     halving: bool = False
-    """Shrink heads by a power of two, which keeps sums of their sizes too."""
+    """Whether to shrink the size of a head by a power of two, which also preserves sums of such sizes."""
 
 
 @dataclass(frozen=True)
 class _Scale:
     target: Target
     heads: int
-    """How many the real config has."""
+    """The number of heads in the real config."""
     of_heads: Fraction
     within_head: Fraction
 
@@ -118,7 +118,7 @@ class _Scale:
 
 
 def _exactly(size: Fraction, multiple: int) -> int:
-    """A whole size may be tied to others, so it stays as it is."""
+    """Round up only a fractional size. An integer may stand in a fixed relation to other sizes, so it is kept."""
     return int(size) if size.denominator == 1 else _round_up(size, multiple)
 
 

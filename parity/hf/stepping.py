@@ -7,7 +7,7 @@ import torch
 from parity.errors import RunError
 from parity.execution.transformers_cache import step
 
-# Regrouped sums may move the earlier logits a little, but by far less than the later ones move.
+# Sums in another order may change the earlier logits, but by less than this share of the change in the later ones.
 _UNMOVED = 1e-4
 
 

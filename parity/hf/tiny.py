@@ -1,4 +1,4 @@
-"""The smallest config that is still a model's architecture, found by proposing sizes and trying them."""
+"""Finds the smallest config that keeps a model's architecture, by proposing sizes and trying them."""
 
 import itertools
 import re
@@ -12,7 +12,7 @@ from parity.errors import InvalidArgument
 from parity.hf.loading import headline
 from parity.hf.sizes import Fields, Target, depth_of, narrowed, shallower
 
-# Heads and their size. Larger ones are for configs whose sizes stand in ratios that the smaller cannot keep.
+# Pairs of head count and head size. The larger ones are for configs whose ratios the smaller ones cannot keep.
 _PROPOSALS = ((4, 16), (4, 32), (8, 16), (8, 64), (16, 64))
 _MOST_PARAMETERS = 30_000_000
 _MOST_TRIES = 4
@@ -26,7 +26,7 @@ def shrunk(fields: Fields, build: Build, parts: int) -> Fields:
     `build` makes a model of such fields.
     """
     problems = []
-    # A cache may put demands of its own on the sizes. One that works at no size is for the check to report.
+    # A cache may constrain the sizes too. If it works at no size, we shrink without it and the check reports it.
     for cached, (heads, size), halving in itertools.product((True, False), _PROPOSALS, (False, True)):
         try:
             return _fewest_layers(narrowed(fields, Target(heads, size, parts, halving)), build, max(2, parts), cached)
@@ -48,7 +48,7 @@ def _fewest_layers(fields: Fields, build: Build, least: int, cached: bool) -> Fi
         fewer = shallower(fields, depth)
         try:
             model = sketch(fewer)
-        except Exception:  # Its pattern of layers needs more of them. At the full depth it was built above.
+        except Exception:  # Its pattern of layers needs more layers. The full depth is known to build.
             continue
         if not wanted <= _kinds_of_layer(model):
             continue
@@ -68,7 +68,7 @@ def _fewest_layers(fields: Fields, build: Build, least: int, cached: bool) -> Fi
 
 
 def _kinds_of_layer(model: nn.Module) -> set[object]:
-    """What tells layers apart: their modules, those modules' switches, and their types in the config."""
+    """Tell layers apart by their modules, those modules' flags and string settings, and their types in the config."""
     stacks = [m for m in model.modules() if isinstance(m, nn.ModuleList) and any(any(c.children()) for c in m)]
     kinds: set[object] = {
         frozenset(

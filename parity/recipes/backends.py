@@ -25,17 +25,17 @@ def backend_class(name: str) -> type[Backend]:
 
 
 def backends_of(placement: Placement, **wishes: Any) -> list[Backend]:
-    """Each option goes to the backends that take it, and one that none takes is refused. `wishes` may go unheard."""
+    """Pass each option to the backends that take it, and refuse one that none takes. `wishes` are never refused."""
     kinds = [backend_class(name) for name in placement.backend]
     kinds = [OtherInterpreter if kind is Local and placement.python else kind for kind in kinds]
     accepted = {kind: inspect.signature(kind).parameters for kind in kinds}
     given = {name: getattr(placement, name) for name in ("world_size", "device", "python") if getattr(placement, name)}
     for name, value in given.items():
-        # A list of backends may well mix those with ranks and those without, but a device left out misleads.
-        deaf = [kind.name for kind in kinds if name not in accepted[kind]]
-        if deaf and (name != "world_size" or (len(deaf) == len(kinds) and value != (1,))):
+        # Backends with and without ranks may be mixed, but ignoring a device or an interpreter would mislead.
+        lacking = [kind.name for kind in kinds if name not in accepted[kind]]
+        if lacking and (name != "world_size" or (len(lacking) == len(kinds) and value != (1,))):
             raise InvalidArgument(
-                f"The backend {deaf[0]} cannot honour --{name.replace('_', '-')}. Leave it out, or choose a backend "
+                f"The backend {lacking[0]} cannot honour --{name.replace('_', '-')}. Leave it out, or choose a backend "
                 "that takes it: `parity backends` lists each one's options."
             )
     backends = []

@@ -1,4 +1,4 @@
-"""What runs in the other environment. It imports late, so that it can say what is lacking there."""
+"""The code that runs in the other interpreter. It imports inside functions, so that it can report what is missing."""
 
 from __future__ import annotations
 

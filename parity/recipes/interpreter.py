@@ -69,10 +69,9 @@ class OtherInterpreter(Backend):
             candidate.checkpoint.save(job.weights, folder)
             saved = dataclasses.replace(candidate.checkpoint, name=str(folder), tiny=False, overrides={})
             candidate = dataclasses.replace(candidate, checkpoint=saved)
-        load, described = FileFunction(f"{_GUEST}:load"), dataclasses.asdict(candidate)
-        self._faults = workers.call(
-            load, described, name_of(job.dtype), job.seed, timeout=job.timeout, doing="loading"
-        )[0]
+        load = FileFunction(f"{_GUEST}:load")
+        arguments = dataclasses.asdict(candidate), name_of(job.dtype), job.seed
+        self._faults = workers.call(load, *arguments, timeout=job.timeout, doing="loading")[0]
         return workers
 
     def run(self, candidate: Workers, job: Job) -> list[Observation]:
@@ -84,7 +83,7 @@ class OtherInterpreter(Backend):
         return [Observation(**fields | {"dtypes": {getattr(torch, name) for name in fields["dtypes"]}})]
 
     def compare(self, trial: Trial) -> list[Comparison]:
-        """Releases rename and fuse parameters. The gradients that flow through those are still compared."""
+        """Ignore the gradients of renamed or fused parameters. Gradients that flow through them are still compared."""
         theirs = trial.observations[0]
         if theirs.weight_grads:
             ties = trial.reference.ties()

@@ -44,7 +44,7 @@ def _parse(path: Path) -> dict[str, Any]:
         return tomllib.loads("\n".join(lines))
     except tomllib.TOMLDecodeError as error:
         place = re.search(r"at line (\d+)", str(error))
-        # A no-break space or a curly quote would look right.
+        # Name the characters outside ASCII, since a no-break space or a curly quote would look right.
         shown = lines[int(place[1]) - 1].encode("ascii", "namereplace").decode() if place else ""
         quoted = f"\n    {shown.strip()}" if place else ""
         raise InvalidArgument(

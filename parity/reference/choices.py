@@ -1,4 +1,4 @@
-"""The reference's discrete choices: top-k, argmax and sort. It follows the candidate's where they are near-ties."""
+"""The reference's discrete choices: top-k, argmax and sort. At a near-tie, the reference follows the candidate."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _MARGIN = 2.5
 
 @dataclass(frozen=True)
 class Difference:
-    """A row in which the candidate chose otherwise than the reference did by itself."""
+    """A row in which the candidate's choice differs from the one that the reference made by itself."""
 
     row: int
     reference: list[int]
@@ -24,12 +24,12 @@ class Difference:
     margin: float
     """How much worse the candidate's choice is, by the true scores."""
     allowed: float
-    """How large a margin noise explains."""
+    """The largest margin that rounding noise can explain."""
 
 
 @dataclass
 class Choice:
-    """What one op returned: its `indices`, and the same as `rows` of picks among so many `options`."""
+    """The `indices` that one op returned. `rows` holds them as a matrix, where each row picks among `options`."""
 
     op: str
     indices: torch.Tensor
@@ -37,15 +37,17 @@ class Choice:
     options: int
     descending: bool
     ranked: Scores | None = None
-    """The scores and their noise, where the candidate's choices were there to be judged."""
+    """The scores and their noise. They are kept only in a run that judges the candidate's choices."""
     dispute: tuple[int, Difference] | None = None
-    """If the candidate plainly chose otherwise: the number of such rows, and the first."""
+    """If the candidate chose differently beyond a near-tie: the number of such rows, and the first of them."""
 
 
 @dataclass
 class _Offer:
-    """One way to read a proposal as the result of an op: its `picks`, the op's `rows` with them, and where they are
-    `fair`. `ranked` holds the scores that they were judged by."""
+    """One way to read a proposal as the result of an op. `rows` is what the op would return with these `picks`.
+
+    `fair` marks the rows where the picks are the best up to noise, according to the scores in `ranked`.
+    """
 
     ranked: Scores
     picks: torch.Tensor
@@ -57,9 +59,9 @@ class Choices:
     """The choices of the reference's ops, in order. Every later run of the reference repeats them."""
 
     def __init__(self, proposals: Sequence[torch.Tensor] = ()) -> None:
-        """`proposals` are integer tensors that the candidate produced. One is followed only in the rows where it is
-        as good a choice as the reference's own, so it need not be known which op each belongs to. A row with a
-        negative index proposes nothing."""
+        """`proposals` are integer tensors that the candidate produced. The reference follows one only in the rows where
+        it is as good a choice as its own, so we need not know which op a proposal belongs to. A row with a negative
+        index proposes nothing."""
         self.proposals = list(proposals)
         self._untaken = [torch.ones(proposal.numel(), dtype=torch.bool) for proposal in self.proposals]
         self._position = 0
@@ -75,7 +77,7 @@ class Choices:
         self._position = 0
 
     def settle(self, op: str, bound: dict[str, Any], own: torch.Tensor, twins: list[torch.Tensor]) -> torch.Tensor:
-        """The indices that the op is to return. `own` are the real run's, and `twins` those of its scores."""
+        """Return the indices for the op to use. `own` are the real run's, and `twins` are the twins of its scores."""
         if not (own.numel() and bound["self"].ndim):
             return own
         position, self._position = self._position, self._position + 1
@@ -103,13 +105,12 @@ class Choices:
         choice.ranked = Scores(truth if descending else -truth, noise, mine, bound.get("sorted", True))
         proposals = [p.movedim(dim, -1) if moved and p.shape == own.shape else p for p in self.proposals]
         rows = choice.rows = self._follow(choice, choice.ranked, [proposal.to(own.device) for proposal in proposals])
-        choice.indices = (
-            rows.view(own.movedim(dim, -1).shape).movedim(-1, dim).contiguous() if moved else rows.view(own.shape)
-        )
+        indices = rows.view(own.movedim(dim, -1).shape if moved else own.shape)
+        choice.indices = indices.movedim(-1, dim).contiguous() if moved else indices
         return choice
 
     def _follow(self, choice: Choice, ranked: Scores, proposals: list[torch.Tensor]) -> torch.Tensor:
-        """The reference's own rows, but those of the best-fitting proposal where they are as good."""
+        """Return the reference's own rows, replaced by those of the best-fitting proposal where these are as good."""
         mine = ranked.mine
         shaped = {
             number: proposal.reshape(len(mine), -1).long()
@@ -118,10 +119,10 @@ class Choices:
         }
 
         def fit(entry: tuple[int, _Offer]) -> tuple[int, bool, int, int]:
-            """How much of it is fair, then whether no earlier op has used it up, then how near its width is."""
+            """Prefer more fair picks, then a proposal that no earlier op has used up, then the nearest width."""
             number, offer = entry
             given, covered = shaped[number].shape[1], offer.picks.shape[1]
-            # Most of a sort goes unused, so there a few right picks are as good as all.
+            # Most of a sort's result goes unused, so for a sort a few right picks count as much as all of them.
             fair = int(offer.fair.sum()) * (1 if choice.op == "sort" else covered)
             return fair, 2 * int(self._untaken[number].sum()) >= int((offer.picks[:, 0] >= 0).sum()), covered, -given
 
@@ -136,7 +137,7 @@ class Choices:
         wrong = (~best.fair & (best.picks >= 0).all(1)).nonzero()[:, 0]
         if len(wrong) > int(best.fair.sum()) + 1:
             self.unseen_ties += ranked.near_ties()
-        # A proposal of all the options may be in no order, and then leaves nothing to dispute.
+        # A proposal that lists all the options may be unsorted, so it cannot show a wrong choice.
         elif len(wrong) and theirs.shape[1] < choice.options:
             choice.dispute = len(wrong), best.ranked.difference(best.picks, int(wrong[0]))
         rows = torch.where(best.fair[:, None], best.rows, mine)
@@ -145,7 +146,7 @@ class Choices:
 
 
 def _offers(choice: Choice, ranked: Scores, theirs: torch.Tensor) -> Iterator[_Offer]:
-    """The candidate need not choose with the reference's op: either side may take a few from a sort, or one by one."""
+    """Yield each reading of a proposal. The sides may use different ops: a top-k, part of a sort, repeated argmax."""
     width, given = ranked.mine.shape[1], theirs.shape[1]
     if given == choice.options:
         for picks in (theirs[:, :width], theirs.flip(1)[:, :width]):
@@ -167,7 +168,7 @@ def differ_as_sets(one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
 
 @dataclass
 class Scores:
-    """What one op chose from, by rows: the `scores` (larger is better), their `noise`, and the real run's picks."""
+    """The `scores` that one op chose from (larger is better), and their `noise`. `mine` holds the real run's picks."""
 
     scores: torch.Tensor
     noise: torch.Tensor
@@ -175,17 +176,17 @@ class Scores:
     ordered: bool
 
     def reversed(self) -> Scores:
-        """The same scores as seen from the last places of a sort."""
+        """Return the same scores in reverse order, for picks that are taken from the end of a sort."""
         return replace(self, scores=-self.scores, mine=self.mine.flip(1))
 
     def completed(self, first: torch.Tensor) -> torch.Tensor:
-        """Rows as long as `mine` that start with `first`, and go on in the reference's order."""
+        """Extend each row of `first` to the width of `mine`, with the remaining picks in the reference's order."""
         repeated = torch.zeros_like(self.scores, dtype=torch.bool).scatter_(1, first, True).gather(1, self.mine)
         rest = self.mine.gather(1, repeated.byte().argsort(dim=1, stable=True))
         return torch.cat([first, rest], 1)[:, : self.mine.shape[1]]
 
     def best_of(self, theirs: torch.Tensor) -> torch.Tensor:
-        """As many of their picks as this op takes. Of those that tie, the first win."""
+        """Keep as many of the candidate's best picks as this op takes. In a tie, the earlier picks win."""
         width, known = self.mine.shape[1], theirs.clamp(min=0)
         best = self._by_score(known)[:, :width]
         for start in reversed(range(theirs.shape[1] - width + 1)):
@@ -197,14 +198,14 @@ class Scores:
         return indices.gather(1, self.scores.gather(1, indices).argsort(dim=1, descending=True, stable=True))
 
     def _gaps(self, theirs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """How far each of their picks is from the truth's pick in that place, and how far noise lets it be."""
+        """Return how far each pick's score is from the true score in that place, and the gap that noise allows."""
         best = self.scores.topk(theirs.shape[1], dim=1)
         picked = self.scores.gather(1, theirs)
         gap = (picked - best.values).abs().where(picked != best.values, 0.0)
         return gap, _MARGIN * (self.noise.gather(1, theirs) + self.noise.gather(1, best.indices))
 
     def judge(self, theirs: torch.Tensor, in_order: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
-        """Their indices, put in order where the reference's op needs that, and the rows in which they are fair."""
+        """Return the candidate's picks, sorted if the op needs that, and the rows where they are best up to noise."""
         valid = (theirs >= 0).all(1) & (theirs.sort(1).values.diff(dim=1) != 0).all(1)
         theirs = theirs.clamp(min=0)
         ordered = theirs if in_order else self._by_score(theirs)
@@ -213,7 +214,7 @@ class Scores:
         return rows, (as_given | as_set) & valid
 
     def near_ties(self) -> int:
-        """The rows in which the best index left out is within noise of the last one taken."""
+        """Count the rows in which the best score that was left out is within noise of the last one that was picked."""
         width = self.mine.shape[1]
         if width >= self.scores.shape[1]:
             return 0

@@ -1,4 +1,4 @@
-"""The reference's choices, read as decisions that send each token to so many experts."""
+"""Reads the reference's choices as routing decisions, each of which sends every token to a fixed number of experts."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +11,7 @@ from parity.reference.choices import Choice, Difference
 
 @dataclass(eq=False)
 class Decision:
-    """The first `width` picks of some `choices` side by side, or the `last` ones of an ascending sort."""
+    """The first `width` picks of the joined `choices`. With `last`, the picks come from the end of a sort instead."""
 
     choices: Sequence[Choice]
     width: int
@@ -36,7 +36,7 @@ class Decision:
 
     @property
     def exact(self) -> bool:
-        """False for the head of a longer top-k, of which the reference more likely uses all."""
+        """False if these are only the first picks of a longer top-k, since the reference probably uses all of that."""
         return self.choices[0].op == "sort" or self.choices[0].rows.shape[1] <= self.width
 
     def difference(self, experts: torch.Tensor, row: int) -> Difference | None:
@@ -46,7 +46,7 @@ class Decision:
         if (ranked := (choice or self.choices[0]).ranked) is None:
             return None
         if len(self.choices) > 1:
-            # The op whose pick they lack is asked about those that they have in its place.
+            # Find the margin in the op whose pick the candidate lacks, against the experts that it took instead.
             strays = [expert for expert in theirs if expert >= 0 and expert not in own] or theirs
             experts = torch.tensor(strays[: ranked.mine.shape[1]]).expand(len(experts), -1)
         found = (ranked.reversed() if self.last else ranked).difference(experts, row)
@@ -64,7 +64,7 @@ def decisions(made: Sequence[Choice], width: int) -> Iterator[Decision]:
 
 
 def _one_by_one(made: Sequence[Choice], width: int) -> list[Choice] | None:
-    """The first choice and those that go on from it, as when GShard masks the best expert and takes argmax again."""
+    """Group the first choice with those that continue it, as when GShard masks the best expert and repeats argmax."""
     group, picks = [made[0]], made[0].rows
     for choice in made[1:]:
         alike = (len(choice.rows), choice.options) == (len(picks), made[0].options)

@@ -10,7 +10,7 @@ import torch
 
 from parity.paths import Inputs
 
-# Regrouped sums may move the tokens' values a little, but by far less than the padding's.
+# Sums in another order may change the values at real tokens, but by less than this share of the change at the padding.
 _UNMOVED = 0.1
 
 
@@ -34,9 +34,7 @@ def with_other_padding(inputs: Inputs, masks: Sequence[torch.Tensor]) -> Inputs:
         and tensor.dtype != torch.bool
         and not torch.equal(tensor.cpu(), mask.to(tensor.dtype))
     }
-    varied = {
-        path: pair for path, pair in tokens.items() if pair[0].is_floating_point() or pair[0].min() < pair[0].max()
-    }
+    varied = {path for path, (tensor, _) in tokens.items() if tensor.is_floating_point() or tensor.min() < tensor.max()}
 
     def change(path: str, tensor: torch.Tensor) -> torch.Tensor:
         if path not in (varied or tokens):
@@ -54,7 +52,7 @@ def with_other_padding(inputs: Inputs, masks: Sequence[torch.Tensor]) -> Inputs:
 
 
 def _readings(shape: Sequence[int], masks: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
-    """Each way of laying a mask over a tensor: on the batch and a later axis, or on rows that are tokens."""
+    """Yield each way that a mask can fit `shape`: on the batch axis and a later one, or with one row per token."""
     for mask in masks:
         for axis in range(1, len(shape)):
             if (shape[0], shape[axis]) == mask.shape:
@@ -64,13 +62,13 @@ def _readings(shape: Sequence[int], masks: Sequence[torch.Tensor]) -> Iterator[t
 
 
 def token_positions(output: torch.Tensor, other: object, masks: Sequence[torch.Tensor]) -> torch.Tensor | None:
-    """True where `output` belongs to a token, or None if all of it does. `other` is its value under other padding."""
+    """Mark where `output` belongs to real tokens, or return None if all does. `other` is it with changed padding."""
     if not (isinstance(other, torch.Tensor) and other.shape == output.shape and output.numel()):
         return None
     for valid in _readings(output.shape, masks):
         wide = torch.complex128 if output.is_complex() else torch.float64
         moved = (output.to(wide) - other.to(wide)).abs().nan_to_num(0.0, 0.0, 0.0)
-        # A reference may also blank its padding, where another implementation leaves what it computed.
+        # A reference may also set its padding to zero, where another implementation leaves what it computed.
         padded = output[~valid]
         blanked = output.ndim > 2 and not (padded.nan_to_num() if padded.is_floating_point() else padded).any()
         if moved[valid].mean() < _UNMOVED * moved[~valid].mean() or (blanked and output[valid].any()):

@@ -1,7 +1,7 @@
 """Top-k by a threshold: `scores < scores.topk(k).values[:, -1:]`.
 
-Such a comparison repeats a choice that was made already. If each twin decided it afresh, a near-tie would swap an
-expert there, and the budget would grow to hide any fault. So all twins and all runs share one mask.
+Such a comparison repeats a choice that the top-k has already made. If each twin compared for itself, a near-tie would
+swap an expert in some twins, and the budget would grow enough to hide any fault. So all twins and runs share one mask.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 
 COMPARISONS = frozenset({"lt", "le", "gt", "ge"})
-# How many times the twins' largest error a score may be from the threshold, and still be on either side of it.
+# A score is a near-tie with the threshold when their gap is at most this many times the twins' largest error.
 _MARGIN = 2.5
 
 
@@ -27,7 +27,7 @@ class Ranking:
     descending: bool
 
     def count_above(self, scores: torch.Tensor, threshold: torch.Tensor) -> int | None:
-        """How many picks `threshold` cuts off, if these are the ranked scores and it is one of their values."""
+        """Count the picks up to `threshold`. Return None unless `scores` were ranked here and it is one of `values`."""
         if scores.ndim != self.scores.ndim or threshold.ndim > scores.ndim:
             return None
         threshold = threshold[(None,) * (scores.ndim - threshold.ndim)].movedim(self.dim, -1)
@@ -45,7 +45,7 @@ class Thresholds:
     """The masks of the reference's thresholds, in order. Every later run of the reference repeats them."""
 
     def __init__(self, proposals: Sequence[torch.Tensor] | None) -> None:
-        """Among the `proposals` are the candidate's masks, as +1 and -1. With None, the real run's own masks stand."""
+        """`proposals` include the candidate's masks, as +1 and -1. If it is None, the real run keeps its own masks."""
         self._masks = None if proposals is None else [p > 0 for p in proposals if p.dtype == torch.int8]
         self._made: list[torch.Tensor] = []
         self._position = 0
@@ -66,7 +66,7 @@ class Thresholds:
 
 @dataclass(frozen=True)
 class Threshold:
-    """`compare(scores)` holds them against `threshold`, the last of `count` picks. `twins` are those of the scores."""
+    """A comparison of scores with `threshold`, the last of the `count` best. `twins` are the twins of the scores."""
 
     compare: Callable[[torch.Tensor], torch.Tensor]
     ranking: Ranking
@@ -75,7 +75,7 @@ class Threshold:
     twins: list[torch.Tensor]
 
     def following(self, masks: Sequence[torch.Tensor]) -> torch.Tensor:
-        """The mask of exactly the picks, or one of the candidate's `masks` that differs from it only at near-ties."""
+        """Return the mask of exactly the picks, or one of the candidate's `masks` if it differs only at near-ties."""
         ranking, count, threshold, twins = self.ranking, self.count, self.threshold, self.twins
         dim, scores = ranking.dim, ranking.scores.movedim(-1, ranking.dim)
         inside, last = (
@@ -84,7 +84,7 @@ class Threshold:
         )
         best = torch.inf if ranking.descending else -torch.inf
         exactly = self.compare(torch.where(last, threshold, torch.where(inside, best, -best).to(threshold)))
-        # A candidate with a threshold of its own keeps whatever ties with its last pick, and may tie elsewhere.
+        # A candidate that also uses a threshold keeps all that ties with its last pick, and its ties may not be ours.
         errors = torch.stack([(twin - twins[0]).abs() for twin in (scores, *twins[1:])]).nan_to_num(0, 0, 0).amax(0)
         noise = errors + (errors * last).sum(dim, keepdim=True)
         close = (scores == threshold) | ((scores.double() - threshold).abs() <= _MARGIN * noise)

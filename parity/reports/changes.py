@@ -14,7 +14,7 @@ KINDS = {
     "floor": "Rising detection floor",
     "fixed": "Fixed",
 }
-# Another processor rounds otherwise, so small moves say nothing about the code.
+# Another processor rounds differently, so small changes say nothing about the code.
 _LEAST_LOSS = 0.10
 _FLOOR_FACTOR = 2.0
 
@@ -22,12 +22,12 @@ _FLOOR_FACTOR = 2.0
 @dataclass(frozen=True)
 class Change:
     result: Result
-    """The baseline's own, where the item is gone."""
+    """The new result, or the baseline's if the item is gone."""
     text: str
 
 
 def changes(results: Sequence[Result], baseline: Sequence[Result]) -> dict[str, list[Change]]:
-    """The changes of each kind that there is."""
+    """Return the changes by kind, leaving out the kinds that have none."""
     earlier: dict[str, list[Result]] = {}
     for result in baseline:
         earlier.setdefault(result.id, []).append(result)
@@ -46,7 +46,7 @@ def changes(results: Sequence[Result], baseline: Sequence[Result]) -> dict[str, 
 
 
 def _counterpart(result: Result, olds: Sequence[Result]) -> Result | None:
-    """The same item in the same job, or else its best showing in any job, so that no new failure is missed."""
+    """Find the item's old result in the same job, or else its best one in any job, so that no new failure is missed."""
     same_job = [old for old in olds if old.job == result.job]
     return max(same_job or olds, key=lambda old: (old.status != "skipped", severity(old)), default=None)
 

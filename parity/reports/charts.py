@@ -14,7 +14,7 @@ from parity.results.model import OFF_SCALE, Comparison, HeatMap, Profile
 from parity.results.text import ranks_text, title
 
 # A heat map's colours change at these shares of the budget.
-_STEPS = (0.1, 0.5, 1, 10, 100, 1e3, 1e4, OFF_SCALE / 10)
+_COLOUR_BOUNDS = (0.1, 0.5, 1, 10, 100, 1e3, 1e4, OFF_SCALE / 10)
 _LOWEST, _HIGHEST, _MOST_TICKS = -2, 12, 5
 _MOST_BARS = 10
 _PROBLEMS = {"values": "unequal", "replicas": "unequal", "nonfinite": "not finite"}
@@ -65,7 +65,7 @@ def profile_bars(profile: Profile) -> list[Bar]:
 
 
 def sample(bars: Sequence[Bar]) -> list[Bar]:
-    """The first that fail, with room left for some that hold, since the contrast is what points to the fault."""
+    """Pick the first bars that fail and a few that pass, since the contrast between them points to the fault."""
     wrong, right = [bar for bar in bars if bar.share > 1], [bar for bar in bars if bar.share <= 1]
     wrong = wrong[: _MOST_BARS - min(len(right), _MOST_BARS // 3)]
     return wrong + right[: _MOST_BARS - len(wrong)]
@@ -87,7 +87,7 @@ class Scale:
         return cls(min(math.ceil(math.log10(max(largest, 10))), _HIGHEST))
 
     def place(self, share: float) -> float:
-        """In percent of the axis."""
+        """Return the position of `share` as a percentage of the axis."""
         power = math.log10(share) if share > 0 else _LOWEST
         return round(100 * min(max((power - _LOWEST) / (self.top - _LOWEST), 0), 1), 1)
 
@@ -97,7 +97,7 @@ class Scale:
 
 
 def level(share: float | None) -> str:
-    return "none" if share is None else f"h{bisect.bisect_left(_STEPS, share)}"
+    return "none" if share is None else f"h{bisect.bisect_left(_COLOUR_BOUNDS, share)}"
 
 
 def heat_paths(heat_map: HeatMap) -> dict[str, str]:
@@ -117,6 +117,6 @@ def rows_of(shape: Sequence[int]) -> int:
 
 
 def expert_loads(stored: object) -> list[list[int]]:
-    """A backend's details are free in form, so anything but counts for each routing step is left undrawn."""
-    steps = stored if isinstance(stored, list) else []
-    return [s for s in steps if isinstance(s, list) and s and all(type(count) is int and count >= 0 for count in s)]
+    """Return the token counts of each router call. A backend's details may hold anything, so the rest is ignored."""
+    calls = stored if isinstance(stored, list) else []
+    return [c for c in calls if isinstance(c, list) and c and all(type(count) is int and count >= 0 for count in c)]

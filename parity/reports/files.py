@@ -53,7 +53,7 @@ def as_line(result: Result) -> str:
 
 
 def as_json(report: Report, line: Callable[[Result], str] = as_line) -> str:
-    """One result a line, for grep and diff."""
+    """Write one result per line, which suits grep and diff."""
     head = {"schema": SCHEMA, "complete": report.complete, "environment": report.environment}
     head |= {"jobs": report.jobs} if report.jobs else {}
     fields = [f'"{name}": {json.dumps(to_plain(value), allow_nan=False)}' for name, value in head.items()]
@@ -63,7 +63,7 @@ def as_json(report: Report, line: Callable[[Result], str] = as_line) -> str:
 
 
 def write_files(contents: Mapping[Path, str]) -> None:
-    """All are written in full before any replaces an earlier file, and two runs take turns in that."""
+    """Write all the files in full before any replaces an earlier one. Concurrent runs take turns at the replacing."""
     drafts = {path: path.with_name(f".{path.name}.{secrets.token_hex(4)}") for path in contents}
     try:
         for path, draft in drafts.items():
@@ -92,7 +92,7 @@ def write_bundle(target: Path, files: Mapping[str, bytes]) -> None:
 
 @contextlib.contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """Not every file system has locks, and each file is whole without one."""
+    """Lock the folder if the file system has locks. Without a lock, each single file is still replaced atomically."""
     with contextlib.ExitStack() as stack:
         if sys.platform != "win32":
             import fcntl

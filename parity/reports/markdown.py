@@ -60,9 +60,8 @@ def _name(result: Result) -> str:
 
 
 def _list(items: Sequence[str], total: int) -> str:
-    return "\n".join(
-        [*(f"- {item}" for item in items), *[f"- And {total - len(items):,} more."] * (total > len(items))]
-    )
+    more = [f"And {total - len(items):,} more."] * (total > len(items))
+    return "\n".join(f"- {item}" for item in [*items, *more])
 
 
 def _counts(results: Sequence[Result]) -> str:
@@ -70,10 +69,8 @@ def _counts(results: Sequence[Result]) -> str:
 
 
 def _failure(result: Result) -> str:
-    lines, failure = (
-        [f"{_MARKS[result.status]} {_name(result)}", f"**{result.status}:** {_plain(gist(result))}"],
-        result.failure,
-    )
+    lines = [f"{_MARKS[result.status]} {_name(result)}", f"**{result.status}:** {_plain(gist(result))}"]
+    failure = result.failure
     if failure and set(failure.example) - {"seed"}:
         lines.append(f"Smallest example: {_code(example_text(failure.example))}")
     text = "\\\n  ".join(lines)

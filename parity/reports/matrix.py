@@ -64,7 +64,7 @@ class Matrix:
         return _columns(self.rows)
 
     def split(self, most_columns: int) -> list[Matrix]:
-        """Suites on different backends would make one table wide and empty. The failing rows still come first."""
+        """Split by suite, since suites on different backends make one table wide and empty. Failing rows stay first."""
         if len(self.columns) <= most_columns:
             return [self] if self.rows else []
         parts: list[Matrix] = []
@@ -80,9 +80,7 @@ class Matrix:
                     tables.append(table := (set(), set()))
                 table[0].update(needed)
                 table[1].add(suite)
-            parts += [
-                Matrix([row for suite in suites if suite in names for row in suites[suite]]) for _, names in tables
-            ]
+            parts += [Matrix([row for s in suites if s in names for row in suites[s]]) for _, names in tables]
         return parts
 
 

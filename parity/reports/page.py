@@ -22,8 +22,8 @@ from parity.reports.report import OUTCOMES, Report, counted, outcome, severity, 
 from parity.results import text
 from parity.results.model import FAILING, Result
 
-# The worst results are plain HTML, which any viewer shows. Past this many characters of them, the others are packed,
-# and the page unpacks one when it is opened. Past that many packed bytes, pictures and tables are left out too.
+# The worst results are plain HTML, which any viewer shows. After MOST_PLAIN characters the rest are compressed, and the
+# page unpacks one when it is opened. After MOST_PACKED compressed bytes, pictures and tables are left out too.
 MOST_PLAIN = 1_000_000
 MOST_PACKED = 4_000_000
 _PACK = 50
@@ -87,18 +87,12 @@ def _templates() -> jinja2.Environment:
         "fact": _fact,
     }
     templates.filters |= filters
-    templates.globals |= {
-        "charts": charts,
-        "counted": counted,
-        "caveats": caveats,
-        "OUTCOMES": OUTCOMES,
-        "KINDS": KINDS,
-    }
+    templates.globals.update(charts=charts, counted=counted, caveats=caveats, OUTCOMES=OUTCOMES, KINDS=KINDS)
     return templates
 
 
 def caveats(results: Sequence[Result]) -> list[str]:
-    """What makes these results, which share an outcome, show less than the word for it says."""
+    """List the reasons why these results, which share an outcome, prove less than that outcome suggests."""
     floor = max((result.detection_floor or 0 for result in results if result.is_blind), default=0)
     return [
         *["emulated"] * any(result.emulated and not result.passed for result in results),

@@ -26,9 +26,8 @@ class Listener:
     """Listens for the other hosts, which know its `token` from torchrun's store."""
 
     def __init__(self, address: str, token: str) -> None:
-        self._listener = socket.create_server(
-            (address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET
-        )
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        self._listener = socket.create_server((address, 0), family=family)
         self.port: int = self._listener.getsockname()[1]
         self._token = token.encode()
 
@@ -48,7 +47,7 @@ class Listener:
 
 
 def tuned(connection: socket.socket) -> socket.socket:
-    """Send at once, and notice within a minute a host that vanishes without a word."""
+    """Make the socket send without delay, and notice within a minute if the other host silently disappears."""
     connection.settimeout(None)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -70,7 +69,7 @@ class HostConnection:
             channel.send(self._connection, [json.dumps(request).encode()])
             answer = json.loads(bytes(channel.receive(self._connection)[0]))
         except BaseException as error:
-            # Half an exchange would put every later one out of step.
+            # After half an exchange, every later request would get the wrong answer.
             self._connection.close()
             if isinstance(error, OSError | EOFError):
                 raise RunError(f"The host {self.name} was lost ({error!r}). See what torchrun printed there.") from None
@@ -97,9 +96,9 @@ joined: list[Host] = []
 
 
 def hosts_for(workers: int, job: Job | None = None) -> tuple[Host, ...]:
-    """The host of each of so many workers: this machine's loopback, unless the run spans hosts.
+    """Return the host of each worker. That is this machine's loopback, unless the run spans hosts.
 
-    With a `job`, they also stay here if the other hosts do not have its case, as under `parity.check`.
+    The workers also stay on this machine if the other hosts do not have the case of `job`, as under `parity.check`.
     """
     count = min(len(joined), workers) if job is None or named.is_known(job.case.candidate) else 1
     if count > 1:
@@ -109,7 +108,7 @@ def hosts_for(workers: int, job: Job | None = None) -> tuple[Host, ...]:
 
 
 class RemoteProcesses:
-    """A `LocalProcesses` on another host. Once that is lost, its workers are dead and its files empty."""
+    """Stands for a `LocalProcesses` on another host. If the host is lost, workers count as dead and files as empty."""
 
     _keys = itertools.count()
 
@@ -126,7 +125,7 @@ class RemoteProcesses:
             raise RunError(f"{name} did not connect ({error!r}).") from None
 
     def expect(self, items: Sequence[str]) -> None:
-        """Have the workers know the parts of these items."""
+        """Ask the host to make the user's objects in these items available to its workers."""
         for item in set(items) - self._items:
             self._link.ask("expect", self._key, item)
             self._items.add(item)

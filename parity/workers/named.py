@@ -37,7 +37,7 @@ def register(item: str, parts: Mapping[str, Any]) -> None:
 
 
 def choose(item: str) -> None:
-    """Have messages refer to the parts of this item, or of none."""
+    """From now on, let messages refer to the parts of this item. If it is not registered, they can refer to none."""
     _places.clear()
     _places.update({id(part): (item, name) for name, part in _items.get(item, {}).items()})
 
@@ -60,7 +60,7 @@ def share_item(folder: Path, item: str) -> bool:
 
 
 def enter(context: Mapping[str, Any]) -> None:
-    """What a caller on another host says of its folders means nothing here."""
+    """Do nothing, since the folders of a caller on another host do not exist here."""
 
 
 def _parts(item: str) -> dict[str, Any]:
@@ -142,7 +142,6 @@ def loads(frames: Frames) -> Any:
                 return kind(**fields)
         raise ValueError(f"A message from another host holds {tag} {content!r:.80}, which none of ours would.")
 
-    readers = {
-        tag: functools.partial(read, tag) for tag in ("part", "laid out", "dtype", "partial", "ours", "dataclass")
-    }
+    tags = "part", "laid out", "dtype", "partial", "ours", "dataclass"
+    readers = {tag: functools.partial(read, tag) for tag in tags}
     return plain.loads(frames, {**readers, "same": tensors.__getitem__, "set": set, "bytes": bytes})

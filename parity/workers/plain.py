@@ -28,7 +28,7 @@ _ERRORS = {kind.__name__: kind for kind in (RunError, TooLarge, Skip, ExpectedFa
 
 
 class _FromSource(importlib.machinery.SourceFileLoader):
-    """Cached bytecode goes by whole seconds and the file's size, so a quick edit could pass on the code before it."""
+    """Ignores cached bytecode, which is checked only by file size and whole seconds and so can miss a quick edit."""
 
     def get_code(self, fullname: str) -> CodeType:
         return self.source_to_code(self.get_data(self.path), self.path)
@@ -73,7 +73,7 @@ class FileFunction:
         return function
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A worker of this environment gets the function too."""
+        """Unpickle as the function itself, so that workers in this environment can take a `FileFunction` too."""
         return _loaded, (self.location,)
 
 

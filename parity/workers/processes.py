@@ -15,7 +15,7 @@ from parity.workers.launcher import shared_launcher
 
 
 class LocalProcesses:
-    """Workers go by their numbers. All but `start` takes and gives plain values, so another host can call it."""
+    """Workers are known by number. Except for `start`, methods use plain values, so that another host can call them."""
 
     def __init__(self, preload: Sequence[str], python: str | None) -> None:
         self._launcher = shared_launcher(tuple(preload), python)
@@ -49,7 +49,7 @@ class LocalProcesses:
             os.kill(self.pids[number], signal.SIGUSR1)
 
     def read(self, name: str, last: int | None = None) -> str:
-        """A file of the folder, or its `last` so many bytes."""
+        """Return the text of a file in the folder, or only its `last` bytes."""
         with contextlib.suppress(FileNotFoundError), (self.folder / Path(name).name).open("rb") as file:
             file.seek(0 if last is None else max(0, os.fstat(file.fileno()).st_size - last))
             return file.read(last).decode(errors="replace")

@@ -52,7 +52,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _is_raw(tensor: torch.Tensor) -> bool:
-    """Whether its bytes, dtype and shape say all there is to say about `tensor`."""
+    """Whether `tensor` is fully described by its bytes, dtype and shape."""
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
         return False
     if not (tensor.is_cpu and tensor.layout is torch.strided) or tensor.is_quantized or tensor.is_nested:
@@ -62,11 +62,9 @@ def _is_raw(tensor: torch.Tensor) -> bool:
 
 def _tensor(buffer: Any, dtype: torch.dtype, shape: tuple[int, ...], kind: type, requires_grad: bool) -> torch.Tensor:
     tensor = torch.frombuffer(buffer, dtype=dtype).view(shape).detach()
-    return (
-        torch.nn.Parameter(tensor, requires_grad)
-        if kind is torch.nn.Parameter
-        else tensor.requires_grad_(requires_grad)
-    )
+    if kind is torch.nn.Parameter:
+        return torch.nn.Parameter(tensor, requires_grad)
+    return tensor.requires_grad_(requires_grad)
 
 
 def dumps(value: object, out_of_band: bool = True) -> tuple[Frames, dict[str, str]]:
@@ -83,7 +81,7 @@ def loads(frames: Frames) -> Any:
 
 
 def move_into(message: Message, tensors: Iterable[torch.Tensor]) -> None:
-    """Let those of `tensors` that the message holds in shared memory give up their own."""
+    """Point each of `tensors` that the message holds in shared memory at that memory, which frees its own."""
     mappings = {(torch.frombuffer(f, dtype=torch.uint8).data_ptr(), f.nbytes): m for f, m in message.shared()}
     for tensor in tensors:
         if _is_raw(tensor) and (mapping := mappings.get((tensor.data_ptr(), tensor.nbytes))) is not None:
@@ -109,12 +107,12 @@ _finder = _SourceFinder()
 
 
 def context(sources: Mapping[str, str]) -> bytes:
-    """What a worker's `enter` takes, before it loads a message that refers to these `sources`."""
+    """Return what a worker must pass to `enter` before it loads a message that refers to these `sources`."""
     return json.dumps({"path": list(map(str, sys.path)), "folder": os.getcwd(), "sources": sources}).encode()
 
 
 def enter(context: Mapping[str, Any]) -> None:
-    """Have a worker open and import what its parent would."""
+    """Give a worker its parent's working directory and import paths."""
     os.chdir(context["folder"])
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)

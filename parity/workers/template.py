@@ -29,7 +29,7 @@ from parity.workers import channel
 _PRELOAD = ("parity.adapter", "parity.engine.suite", "torch._dynamo", "torch.distributed.tensor.parallel", "pytest")
 _PR_SET_PDEATHSIG = 1
 _POLL_SECONDS = 0.1
-# After so many bytes of messages, tensors that only cycles hold are freed at once.
+# After a call whose messages exceed this size, the garbage collector runs, to free tensors in reference cycles.
 _LARGE_BYTES = 2**25
 _MOST_LOG_BYTES, _KEPT_LOG_BYTES = 2**22, 2**15
 
@@ -74,7 +74,7 @@ def main(descriptor: str, folder: str, codec: str, *preload: str) -> None:
 
 
 def _trim(log: str) -> None:
-    """Cut a log down to its end, so that a worker that floods its output cannot fill the disk."""
+    """Keep only the end of a long log, so that a worker that floods its output cannot fill the disk."""
     with contextlib.suppress(OSError):
         if os.stat(log).st_size > _MOST_LOG_BYTES:
             with open(log, "a+b", buffering=0) as file:

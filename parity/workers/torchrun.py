@@ -26,7 +26,7 @@ _PROCESS_METHODS = ("status", "dump_stacks", "read", "clear", "end", "close")
 
 
 def take_part() -> int | None:
-    """On the first host, meet the others and return None. On those, serve it to the end and return its exit status."""
+    """On the first host, connect to the others and return None. On the others, serve it and return its exit status."""
     node, nodes, first = int(os.environ["GROUP_RANK"]), int(os.environ["GROUP_WORLD_SIZE"]), os.environ["MASTER_ADDR"]
     spare = os.environ["LOCAL_RANK"] != "0"
     try:
@@ -69,7 +69,7 @@ def _this_host(toward: str) -> Host:
 
 def _lead(store: Any, nodes: int) -> None:
     others = [json.loads(store.get(f"host{node}")) for node in range(1, nodes)]
-    # torchrun may know this host by a name that leads to loopback here.
+    # The name by which torchrun knows this host may resolve to loopback here, so use the route to another host.
     me, token = _this_host(others[0]["host"]["address"]), secrets.token_hex()
     listener = Listener(me.address, token)
     store.set("listener", json.dumps([me.address, listener.port, token]))

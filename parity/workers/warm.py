@@ -16,7 +16,7 @@ T = TypeVar("T", bound=Closable)
 
 
 class Warm(Generic[K, T]):
-    """`warm[key]` is what `start(key)` gave, started again if it is no longer `alive`. At most `kept` stay open."""
+    """`warm[key]` caches `start(key)`, and starts it again if it is no longer `alive`. At most `kept` stay open."""
 
     def __init__(self, start: Callable[[K], T], kept: int) -> None:
         self._start, self._kept = start, kept
