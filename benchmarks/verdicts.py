@@ -53,6 +53,9 @@ class Run:
     """Whether the same outputs fail once they are off by twice their detection floor."""
     flips: int
 
+    def __str__(self) -> str:
+        return f"{self.entry}, {self.dtype}, {self.example.as_dict()}, {self.variation}"
+
 
 def item_for(entry: Entry, dtype: torch.dtype) -> Item:
     return Item(entry.name, "verdicts", entry.suite(dtype).cases[0], entry.backend, dtype)
@@ -142,13 +145,8 @@ def report(correct: list[Run], faulty: list[Run], suites: list[tuple[str, str, s
     uncaught = [f"{name}: {status}" for name, status, _ in suites if status != "failed"]
     floors = [run for run in correct if run.floor_holds is not None]
     for heading, lines in {
-        "False alarm": [
-            f"{r.entry}, {r.dtype}, {r.example.as_dict()}, {r.variation}: {r.usage:.2f}x the budget" for r in alarms
-        ],
-        "Missed": [
-            f"{r.entry}, {r.dtype}, {r.example.as_dict()}, {r.variation}: error {r.error:.1%}, {r.usage:.2f}x the budget"
-            for r in misses
-        ],
+        "False alarm": [f"{r}: {r.usage:.2f}x the budget" for r in alarms],
+        "Missed": [f"{r}: error {r.error:.1%}, {r.usage:.2f}x the budget" for r in misses],
         "Not caught by its suite": uncaught,
         "Kind not named": unnamed,
         "Wrong kind": wrong,

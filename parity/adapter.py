@@ -15,6 +15,7 @@ from parity.running.backend import Backend, unavailable_device
 from parity.running.trial import Trial
 from parity.suite.factories import asks_for, call_by_name, require_provided
 from parity.torch_internals import write_count
+from parity.workers.deadline import start_seconds
 from parity.workers.hosts import Host, hosts_for
 from parity.workers.plain import FileFunction
 from parity.workers.supervisor import Workers
@@ -26,5 +27,5 @@ __all__ = [
     "Backend", "Comparison", "Execution", "FileFunction", "Finding", "Host", "InvalidArgument", "Job", "Mesh",
     "Observation", "Portion", "RankShards", "RunError", "Tagged", "Trial", "Warm", "Workers", "asks_for",
     "call_by_name", "decode", "decode_tree", "encode_tree", "hosts_for", "load_candidate", "matches", "prompts_of",
-    "require_provided", "unavailable_device", "write_count",
+    "require_provided", "start_seconds", "unavailable_device", "write_count",
 ]  # fmt: skip

@@ -73,7 +73,7 @@ def test_a_mishap_is_an_error_with_its_cause_and_the_next_item_passes(run, backe
     assert run(model, model, backend=backend, **ONE).passed
     with monkeypatch.context() as patch:
         # A server loads its blocks by unpickling them, which shares the limit on imports.
-        patch.setattr("parity.workers.supervisor.START_SECONDS", limit)
+        patch.setattr("parity.workers.deadline._START_EXTRA_SECONDS", 0)
         result = run(model, lambda hidden: model(hidden, mishap, phase), backend=backend, timeout=limit, **ONE)
     assert_error(result, mishap)
     assert run(model, model, backend=backend, **ONE).passed
@@ -132,7 +132,7 @@ def test_a_mishap_of_the_ipu_worker_is_an_error_too(run, mishap, phase, tmp_path
             (tmp_path / "popxl.py").write_text(f"{source}\nstrike({mishap!r})")
             (python := tmp_path / "python").write_text(f'#!/bin/sh\nPYTHONPATH="{tmp_path}" exec {sys.executable} "$@"')
             python.chmod(0o755)
-            patch.setattr("parity_ipu.backend._IMPORT_SECONDS", seconds_for(mishap))
+            patch.setattr("parity_ipu.backend.start_seconds", lambda: seconds_for(mishap))
             result = run(lambda: torch.neg, good, backend=IPU(1, python=python), **ONE)
         else:
             assert run(lambda: torch.neg, good, backend=backend, **ONE).passed
@@ -153,10 +153,26 @@ def test_a_worker_stopped_between_calls_times_out():
 def test_a_hang_in_unpickling_names_the_limit_that_ran_out(monkeypatch):
     workers = Workers({"The worker": {}})
     workers.call(repr, model(1), timeout=60, doing="it")
-    monkeypatch.setattr("parity.workers.supervisor.START_SECONDS", 2)
+    monkeypatch.setattr("parity.workers.supervisor.start_seconds", lambda: 2)
     with pytest.raises(RunError, match="timed out after 2 s in importing and unpickling, before it"):
         workers.call(repr, model(1, "hang", "load"), timeout=1, doing="it")
     workers.close()
+
+
+@pytest.mark.parametrize("where", ["interpreter", "preload"])
+def test_a_hang_at_start_up_is_reported_within_the_time_out(run, where, tmp_path, monkeypatch):
+    monkeypatch.setattr("parity.workers.deadline._START_EXTRA_SECONDS", 1)
+    (tmp_path / "stuck.py").write_text("import time\ntime.sleep(1000)")
+    (tmp_path / "graph.py").write_text("def good(x):\n    return -x")
+    (python := tmp_path / "python").write_text("#!/bin/sh\nexec sleep 1000")
+    python.chmod(0o755)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    if where == "preload":
+        result = run(model, model, backend=TensorParallel(1, preload=["stuck"]), timeout=1, **ONE)
+    else:
+        graph = Graph(f"{tmp_path / 'graph.py'}:good")
+        result = run(lambda: torch.neg, graph, backend=IPU(1, "emulator", python=python), timeout=1, **ONE)
+    assert (result.status, "timed out after 3 s. If it is only slow" in result.reason) == ("error", True)
 
 
 def test_a_flood_does_not_stay_on_the_disk():

@@ -24,13 +24,13 @@ from parity.adapter import (
     Workers,
     call_by_name,
     require_provided,
+    start_seconds,
 )
 from parity_ipu.candidates import Candidate
 from parity_ipu.task import DTYPES, Task
 
 _DEVICES = ("ipu_hw", "ipu_model", "emulator")
 _PYTHON_VARIABLE = "PARITY_POPXL_PYTHON"
-_IMPORT_SECONDS = 300.0
 # By interpreter and by whether it emulates, so that no process ever holds both the emulator and the real PopXL.
 _warm: Warm[tuple[str, bool], Workers] = Warm(
     lambda key: Workers({"The PopXL worker": {}}, preload=["numpy"], python=key[0]), kept=2
@@ -92,7 +92,7 @@ class IPU(Backend):
 
     def _start(self) -> str | None:
         """Have the worker import PopXL, and return why it cannot, if so."""
-        facts, problem = self._call(self._worker(), "start", self.emulated, timeout=_IMPORT_SECONDS, doing="importing")
+        facts, problem = self._call(self._worker(), "start", self.emulated, timeout=start_seconds(), doing="importing")
         self._facts |= facts
         return problem and (
             f"{self._interpreter()} cannot import popxl ({problem}). Enable the Poplar SDK and name its interpreter "

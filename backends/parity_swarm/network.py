@@ -1,4 +1,4 @@
-"""A private swarm that stays warm across examples and test items: a DHT, servers, and the client's end."""
+"""A private swarm that stays warm across examples and test items: a DHT, servers, and the client's peer."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from parity.adapter import RunError, Warm
-from parity_swarm.peers import START_SECONDS, Peer, Peers, spans
+from parity.adapter import RunError, Warm, start_seconds
+from parity_swarm.peers import Peer, Peers, spans
 
 _PRELOAD = ("hivemind", "transformers.modeling_utils")
 _GRACE_SECONDS = 10.0
@@ -38,7 +38,7 @@ class Network(Peers):
                 server.call("server.py:host", hosted, timeout=timeout, doing="loading", share=weights)
             except RunError as error:
                 raise RunError(f"{server} could not load. {error.reason}", error.detail) from None
-        found = self.client.call("client.py:find", ids, timeout=START_SECONDS, doing="a DHT lookup")
+        found = self.client.call("client.py:find", ids, timeout=start_seconds(), doing="a DHT lookup")
         by_id = {server.id: server for server in self.servers}
         if missing := [str(index) for index, block in enumerate(ids) if found.get(block) not in by_id]:
             self.broken = True
@@ -55,7 +55,7 @@ class Network(Peers):
     def call(
         self, index: int, header: dict[str, Any], tensors: list[torch.Tensor], seconds: float, doing: str
     ) -> tuple[str, dict[str, Any], list[torch.Tensor]]:
-        """Call one block, and return how the message went with the reply's header and tensors."""
+        """Call one block. Return how the message was sent, and the reply's header and tensors."""
         block, server = self._route[index]
         message = header | {"block": block}, [tensor.detach() for tensor in tensors]
         way, (reply, results) = self.client.call(

@@ -9,16 +9,15 @@ from typing import Any
 
 import torch
 
-from parity.adapter import FileFunction, RunError, Workers
+from parity.adapter import FileFunction, RunError, Workers, start_seconds
 
-START_SECONDS = 300.0
 _PROBE_SECONDS = 2.0
 
 
 def spans(blocks: range, servers: int) -> list[range]:
-    """`blocks` in one run for each server. Some are empty where the servers outnumber the blocks."""
-    cuts = [-(-len(blocks) * number // servers) for number in range(servers + 1)]
-    return [blocks[cuts[number] : cuts[number + 1]] for number in range(servers)]
+    """Split `blocks` into one consecutive span per server. Some spans are empty if there are too few blocks."""
+    bounds = [-(-len(blocks) * number // servers) for number in range(servers + 1)]
+    return [blocks[bounds[number] : bounds[number + 1]] for number in range(servers)]
 
 
 class Peer:
@@ -60,7 +59,7 @@ class Peers:
         """Start a peer with `function`, which takes its folder, its threads and `args`, and returns its identity."""
         self.members.append(peer := Peer(name, self._preload, self._python))
         settings = str(peer.workers.folder), torch.get_num_threads()
-        peer.id, peer.addresses = peer.call(function, *settings, *args, timeout=START_SECONDS, doing="start-up")
+        peer.id, peer.addresses = peer.call(function, *settings, *args, timeout=start_seconds(), doing="start-up")
         return peer
 
     @contextlib.contextmanager

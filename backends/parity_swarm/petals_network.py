@@ -6,8 +6,8 @@ import itertools
 from dataclasses import dataclass
 from typing import Any
 
-from parity.adapter import RunError, Warm
-from parity_swarm.peers import START_SECONDS, Peer, Peers, spans
+from parity.adapter import RunError, Warm, start_seconds
+from parity_swarm.peers import Peer, Peers, spans
 
 _PRELOAD = ("hivemind", "peft", "tensor_parallel", "transformers.models.bloom.modeling_bloom")
 _PRIVATE_PREFIX = "parity"
@@ -39,13 +39,15 @@ class PetalsNetwork(Peers):
             self._client = self.start("The Petals client", "petals_worker.py:join", self.addresses)
             span = plan.blocks and (plan.blocks.start, plan.blocks.stop)
             settings = plan.model, self._prefix, span, plan.dtype, plan.timeout
-            self._client.call("petals_worker.py:connect", *settings, timeout=START_SECONDS, doing="loading the model")
+            self._client.call("petals_worker.py:connect", *settings, timeout=start_seconds(), doing="loading the model")
             self.find()
 
     def _start_swarm(self) -> None:
         plan, first = self.plan, self.start("The DHT", "petals_worker.py:join", [])
         self.addresses = first.addresses
-        count = first.call("petals_worker.py:count_blocks", plan.model, timeout=START_SECONDS, doing="reading a config")
+        count = first.call(
+            "petals_worker.py:count_blocks", plan.model, timeout=start_seconds(), doing="reading a config"
+        )
         if plan.blocks and plan.blocks.stop > count:
             raise RunError(f"{plan.blocks} is not within the {count} blocks of {plan.model}.")
         for span in filter(None, spans(plan.blocks or range(count), plan.servers)):
@@ -57,7 +59,7 @@ class PetalsNetwork(Peers):
         self.servers[-1].span = span
 
     def find(self) -> None:
-        """Have the client look the servers up. Of a private swarm it then uses only those that are left."""
+        """Have the client look up the servers. In a private swarm, it then uses only those that were not killed."""
         peers, limit = [server.id for server in self.servers] or None, max(self.plan.timeout, _LOOKUP_SECONDS)
         if missing := self._client.call("petals_worker.py:find", peers, limit, timeout=2 * limit, doing="a DHT lookup"):
             self.broken = True
@@ -87,7 +89,7 @@ class PetalsNetwork(Peers):
             for server in self.servers:
                 if trouble := server.trouble():
                     raise RunError(f"{server} was lost in {doing}. {trouble.reason}", str(error)) from None
-            # Each further example would have to start the whole swarm again.
+            # The error is raised as not shrinkable, since each further example would start the whole swarm again.
             raise RunError(error.reason, "\n".join([error.detail, *map(str, self.servers)])) from None
 
 

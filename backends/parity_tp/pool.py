@@ -8,14 +8,13 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from parity.adapter import Host, RunError, Warm, Workers
+from parity.adapter import Host, RunError, Warm, Workers, start_seconds
 from parity_tp import collectives, rank
 from parity_tp.rank import Plan
 
 _KEPT = 4
 _MOST_LEAKED_THREADS = 60
 _JOIN_SECONDS = 60.0
-_IMPORT_SECONDS = 300.0
 
 
 class Pool:
@@ -55,7 +54,7 @@ class Pool:
         if self._timeout is None:
             if self.plan.preload:
                 self.notes = self.workers.call(
-                    rank.preload, self.plan.preload, timeout=_IMPORT_SECONDS, doing="importing the preloaded modules"
+                    rank.preload, self.plan.preload, timeout=start_seconds(), doing="importing the preloaded modules"
                 )[0]
             limit = timeout if self.plan.setup else max(timeout, _JOIN_SECONDS)
             self.transport = self.workers.call(

@@ -20,6 +20,7 @@ from parity.examples.variations import OF_GIVEN_INPUTS, Variation, of_drawn_exam
 from parity.execution.loading import CPU, Prebuilt
 from parity.results.model import Failure, Result
 from parity.running.trial import Trial
+from parity.workers.deadline import under_timeout
 
 _MOST_SHAPES = 100
 _MOST_FIRST_SKIPS = 5
@@ -43,9 +44,10 @@ class Search:
     def run(self, explore: Callable[[Search], object]) -> Result:
         result, started = self._result, time.monotonic()
         try:
-            self._require_runnable()
-            explore(self)
-            self._conclude()
+            with under_timeout(self._settings.timeout):
+                self._require_runnable()
+                explore(self)
+                self._conclude()
             result.not_checked |= self._backend.not_checked()
         except Skip as skip:
             result.status, result.reason = "known_fault" if isinstance(skip, ExpectedFailure) else "skipped", str(skip)

@@ -19,6 +19,7 @@ from parity.results.text import listing
 from parity.running.backend import Backend
 from parity.running.local import Local
 from parity.running.trial import Trial
+from parity.workers.deadline import start_seconds
 from parity.workers.plain import FileFunction
 from parity.workers.supervisor import Workers
 
@@ -56,7 +57,7 @@ class OtherInterpreter(Backend):
             self.finish()
             workers = self._workers = Workers({"The candidate": {}}, PRELOAD, python=self._python)
             inspect = FileFunction(f"{_GUEST}:versions")
-            self._versions = workers.call(inspect, self._device, timeout=300, doing="importing torch")[0]
+            self._versions = workers.call(inspect, self._device, timeout=start_seconds(), doing="importing torch")[0]
         return self._workers
 
     def load_candidate(self, job: Job) -> Workers:
@@ -69,10 +70,9 @@ class OtherInterpreter(Backend):
             candidate.checkpoint.save(job.weights, folder)
             saved = dataclasses.replace(candidate.checkpoint, name=str(folder), tiny=False, overrides={})
             candidate = dataclasses.replace(candidate, checkpoint=saved)
-        load, described = FileFunction(f"{_GUEST}:load"), dataclasses.asdict(candidate)
-        self._faults = workers.call(
-            load, described, name_of(job.dtype), job.seed, timeout=job.timeout, doing="loading"
-        )[0]
+        load = FileFunction(f"{_GUEST}:load")
+        arguments = dataclasses.asdict(candidate), name_of(job.dtype), job.seed
+        self._faults = workers.call(load, *arguments, timeout=job.timeout, doing="loading")[0]
         return workers
 
     def run(self, candidate: Workers, job: Job) -> list[Observation]:
@@ -95,7 +95,7 @@ class OtherInterpreter(Backend):
         return [Observation(**fields | {"dtypes": {getattr(torch, name) for name in fields["dtypes"]}})]
 
     def compare(self, trial: Trial) -> list[Comparison]:
-        """Releases rename and fuse parameters. The gradients that flow through those are still compared."""
+        """Ignore the gradients of renamed or fused parameters. Gradients that flow through them are still compared."""
         theirs = trial.observations[0]
         if theirs.weight_grads:
             ties = trial.reference.ties()

@@ -6,11 +6,29 @@ import threading
 import time
 import traceback
 from collections.abc import Iterator
+from contextvars import ContextVar
 from types import FrameType
 
 from parity.errors import RunError
 
 RAISE_THE_LIMIT = "If it is only slow, raise --parity-timeout (or timeout= of parity.check)."
+# Imports are no fault of a candidate, and are slow on a busy machine, so starting gets more time than a phase does.
+_START_FACTOR, _START_EXTRA_SECONDS = 2, 30.0
+_timeout: ContextVar[float] = ContextVar("parity timeout", default=120.0)
+
+
+def start_seconds() -> float:
+    """The limit for starting a worker, importing and unpickling. It follows the time-out of the running item."""
+    return _START_FACTOR * _timeout.get() + _START_EXTRA_SECONDS
+
+
+@contextlib.contextmanager
+def under_timeout(seconds: float) -> Iterator[None]:
+    token = _timeout.set(seconds)
+    try:
+        yield
+    finally:
+        _timeout.reset(token)
 
 
 class _Expired(BaseException):

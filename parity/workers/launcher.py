@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -14,9 +15,8 @@ from typing import Any
 
 from parity.errors import RunError
 from parity.workers import channel
+from parity.workers.deadline import RAISE_THE_LIMIT, start_seconds
 
-START_SECONDS = 300.0
-"""The limit for imports and start-up, which are no fault of a candidate and are slow on a busy machine."""
 _GIVE_A_PYTHON = "Give the path of an interpreter, such as venv/bin/python."
 # This makes our package importable and nothing that is installed beside it, which another environment must not see.
 _BOOT = """
@@ -36,7 +36,6 @@ class Launcher:
         self.folder = Path(tempfile.mkdtemp(prefix="parity-"))
         self._python = python or sys.executable
         self._control, theirs = socket.socketpair()
-        self._control.settimeout(START_SECONDS)
         # Any other way of asking whether there is a GPU starts CUDA, which does not survive a fork.
         environment = os.environ | {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
         # Huge pages spare large tensors most of their page faults.
@@ -68,6 +67,11 @@ class Launcher:
         """Fork a worker that serves `connection`, and return its process id."""
         try:
             return self._ask(request, [connection.fileno()])
+        except TimeoutError:
+            os.killpg(self._process.pid, signal.SIGKILL)
+            raise RunError(
+                f"Starting {self._python} timed out after {start_seconds():g} s. {RAISE_THE_LIMIT}"
+            ) from None
         except (OSError, EOFError) as error:
             log = self.folder / "template.log"
             hint = "" if self._python == sys.executable else f" {_GIVE_A_PYTHON}"
@@ -84,6 +88,7 @@ class Launcher:
 
     def _ask(self, request: dict[str, Any], descriptors: list[int]) -> int:
         try:
+            self._control.settimeout(start_seconds())
             socket.send_fds(self._control, [b"."], descriptors)
             channel.send(self._control, [json.dumps(request).encode()])
             return int(bytes(channel.receive(self._control)[0]))

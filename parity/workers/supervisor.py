@@ -16,9 +16,8 @@ import torch
 
 from parity.errors import RunError, is_plumbing
 from parity.workers import channel, named, plain, shipping
-from parity.workers.deadline import RAISE_THE_LIMIT
+from parity.workers.deadline import RAISE_THE_LIMIT, start_seconds
 from parity.workers.hosts import Host, HostConnection, RemoteProcesses
-from parity.workers.launcher import START_SECONDS
 from parity.workers.processes import LocalProcesses
 
 T = TypeVar("T")
@@ -157,7 +156,7 @@ class Workers:
     def _collect(self, timeout: float, doing: str) -> list[Any]:
         results: dict[_Worker, Any] = {}
         failures: list[tuple[float, _Worker, BaseException | None]] = []
-        importing, limit = set(self._workers), time.monotonic() + max(timeout, START_SECONDS)
+        importing, limit = set(self._workers), time.monotonic() + max(timeout, start_seconds())
         with selectors.DefaultSelector() as selector:
             for worker in self._workers:
                 selector.register(worker.connection, selectors.EVENT_READ, worker)
@@ -197,7 +196,7 @@ class Workers:
             return [results[worker] for worker in self._workers]
         late = f"{timeout:g} s in {doing}. {RAISE_THE_LIMIT}"
         if importing:
-            late = f"{max(timeout, START_SECONDS):g} s in importing and unpickling, before {doing}."
+            late = f"{max(timeout, start_seconds()):g} s in importing and unpickling, before {doing}. {RAISE_THE_LIMIT}"
         raise self._explain(sorted(failures, key=lambda failure: failure[0]), waiting, late, doing)
 
     def _explain(

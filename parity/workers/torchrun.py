@@ -17,20 +17,20 @@ import torch.distributed as dist
 from parity.errors import RunError
 from parity.workers import channel, hosts, named
 from parity.workers.hosts import ANSWER_SECONDS, INTERFACE_VARIABLES, Host, HostConnection, Listener
-from parity.workers.launcher import START_SECONDS
 from parity.workers.processes import LocalProcesses
 
 # Libraries would take these to mean that the reference is a rank too.
 _LAUNCHED = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "GROUP_RANK")
+_MEETING_SECONDS = 300.0
 _PROCESS_METHODS = ("status", "dump_stacks", "read", "clear", "end", "close")
 
 
 def take_part() -> int | None:
-    """On the first host, meet the others and return None. On those, serve it to the end and return its exit status."""
+    """On the first host, connect to the others and return None. On the others, serve it and return its exit status."""
     node, nodes, first = int(os.environ["GROUP_RANK"]), int(os.environ["GROUP_WORLD_SIZE"]), os.environ["MASTER_ADDR"]
     spare = os.environ["LOCAL_RANK"] != "0"
     try:
-        store = next(dist.rendezvous("env://", timeout=timedelta(seconds=START_SECONDS)))[0]  # type: ignore[attr-defined]
+        store = next(dist.rendezvous("env://", timeout=timedelta(seconds=_MEETING_SECONDS)))[0]  # type: ignore[attr-defined]
         store = dist.PrefixStore(f"parity/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)  # type: ignore[attr-defined]
         for name in [name for name in os.environ if name in _LAUNCHED or name.startswith("TORCHELASTIC_")]:
             del os.environ[name]
@@ -69,13 +69,13 @@ def _this_host(toward: str) -> Host:
 
 def _lead(store: Any, nodes: int) -> None:
     others = [json.loads(store.get(f"host{node}")) for node in range(1, nodes)]
-    # torchrun may know this host by a name that leads to loopback here.
+    # The name by which torchrun knows this host may resolve to loopback here, so use the route to another host.
     me, token = _this_host(others[0]["host"]["address"]), secrets.token_hex()
     listener = Listener(me.address, token)
     store.set("listener", json.dumps([me.address, listener.port, token]))
     connections = {}
     for _ in others:
-        connection = listener.admit(START_SECONDS)
+        connection = listener.admit(_MEETING_SECONDS)
         connections[int(bytes(channel.receive(connection)[0]))] = connection
     hosts.joined[:] = [me] + [
         Host(**other["host"] | {"link": HostConnection(other["host"]["name"], connections[node], listener)})
