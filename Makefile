@@ -29,7 +29,7 @@ browser: $(INSTALLED)
 	$(BIN)/playwright install chromium
 
 # All of them take about half an hour. Choose some, as in `make bench BENCHMARKS=speed`.
-BENCHMARKS ?= speed sizes soak reports verdicts
+BENCHMARKS ?= speed sizes soak reports verdicts operators
 bench: $(INSTALLED)
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name $(ARGS) || exit; done
 

@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from benchmarks.catalog import Entry, caches, experts, faults, ranks, rewrites, wires
+from benchmarks.catalog import Entry, caches, effects, experts, faults, ranks, rewrites, wires
 from benchmarks.catalog.rules import RIVALS, verdicts
 from parity.dtypes import name_of
 from parity.engine.item import Item, Settings
@@ -27,8 +27,8 @@ from parity.examples.variations import Variation, of_drawn_example
 from parity.reference.expected import Expected
 from parity.running.trial import Trial
 
-REWRITES = rewrites.REWRITES + ranks.REWRITES + experts.REWRITES + caches.REWRITES + wires.REWRITES
-FAULTS = faults.FAULTS + ranks.FAULTS + experts.FAULTS + caches.FAULTS + wires.FAULTS
+REWRITES = rewrites.REWRITES + ranks.REWRITES + experts.REWRITES + caches.REWRITES + wires.REWRITES + effects.REWRITES
+FAULTS = faults.FAULTS + ranks.FAULTS + experts.FAULTS + caches.FAULTS + wires.FAULTS + effects.FAULTS
 ENTRIES = {entry.name: entry for entry in (*REWRITES, *FAULTS, experts.FLIPS, experts.SCALED_FLIPS)}
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 OURS = "parity"

@@ -129,8 +129,12 @@ class Call:
                 self._reach_jumps(truths, values, -1 if index % 2 else 1)
             # An op may refuse perturbed operands, such as a probability above 1.
             found = self.repeat(values)[0] or self.repeat(given)[0] or exact
-            if op.normalizes:
+            if op.name == "_log_softmax":
                 found = [found[0] + sample.of_normalizer(values[id(floats[0])], self.bound["dim"], results[0].dtype)]
+            elif op.normalizes:
+                # A kernel keeps its logsumexp in float32 at the least.
+                kept = torch.promote_types(results[0].dtype, torch.float32)
+                found = [found[0] * sample.of_normalizer(values[id(floats[0])], self.bound["dim"], kept).exp()]
             found = [
                 sample.round(value, real.dtype, sample.unit(real.dtype, terms)) if rounded else value
                 for real, value, rounded in zip(results, found, rounds, strict=True)

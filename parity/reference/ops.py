@@ -78,7 +78,7 @@ class Op:
     saturates: bool
     gated: bool
     normalizes: bool
-    """It may be written as its scores less their logsumexp."""
+    """It may be computed from its scores less their logsumexp, as fused attention does going backward."""
     product: bool
     seeded: bool
 
@@ -116,7 +116,7 @@ def describe(func: Any) -> Op:
         partial=aten and name in _PARTIAL,
         saturates=aten and name in _SATURATING,
         gated=aten and name in _GATED,
-        normalizes=aten and name == "_log_softmax",
+        normalizes=aten and name in ("_log_softmax", "_softmax", "_safe_softmax"),
         product=name in _PRODUCTS or "convolution" in name,
         seeded=torch.Tag.nondeterministic_seeded in func.tags,
     )

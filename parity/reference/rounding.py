@@ -73,7 +73,11 @@ class RoundingSample:
         A log-softmax may be written as the scores less that, and then errs by their size even where it is near zero.
         """
         normalizer = scores.logsumexp(dim, keepdim=True)
-        return (self.round(normalizer, dtype, self.unit(dtype)) - normalizer).where(normalizer.abs() < FILL_SIZE, 0.0)
+        return (
+            (self.round(normalizer, dtype, self.unit(dtype)) - normalizer)
+            .where(normalizer > -FILL_SIZE, 0.0)
+            .nan_to_num(0.0, 0.0, 0.0)
+        )
 
     def of_saturation(self, values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         """The error of a form such as `(1 + tanh(x)) / 2`, which does not shrink with the result."""
@@ -91,6 +95,10 @@ class RoundingSample:
         """`values` after the declared wire codec."""
         # A float codec errs in proportion to each element, and a quantiser in proportion to them all.
         squares = values.nan_to_num(0.0, 0.0, 0.0).abs().square()
+        if self._random.random() < 0.25 and (step := self._noise.wire * (12 * squares.mean()).sqrt()) > 0:
+            # A quantiser also gives all the elements of a small row the same value, which added noise never does.
+            offset = self._random.random()
+            return ((values / step + offset).round() - offset) * step
         size = self._noise.wire * ((squares + squares.mean()) / 2).sqrt()
         return values + size * torch.randn(values.shape, generator=self._stream()).to(values)
 

@@ -26,12 +26,11 @@ def conventions_of(pairs: Sequence[Pair], oracle: Oracle) -> dict[str, str]:
         outputs = (path for path in oracle.expected.outputs if torch.is_tensor(plain.get(path)))
         if found.keys() != plain.keys() or not all(same_values(found[path], plain[path]) for path in outputs):
             return math.inf
-        errors = (
-            size_of(as_real(p.actual), [as_real(found[paths[id(p.expected)]])], p.expected.weight).rms
-            / p.expected.allowed().rms
-            for p in grads
-        )
-        return sum(min(error, 1e30) ** 2 for error in errors)
+        errors = [size_of(as_real(p.actual), [as_real(found[paths[id(p.expected)]])], p.expected.weight) for p in grads]
+        ratios = [
+            (e.rms / p.expected.allowed().rms, e / p.expected.allowed()) for e, p in zip(errors, grads, strict=True)
+        ]
+        return sum(min(math.hypot(*ratio), 1e30) ** 2 for ratio in ratios)
 
     best, least = dict[str, str](), distance(plain) if sites else 0.0
     # One kink may hide the next, as when zeros pass through several ReLUs, so first all are changed together.
@@ -39,7 +38,7 @@ def conventions_of(pairs: Sequence[Pair], oracle: Oracle) -> dict[str, str]:
     if len(groups) <= len(sites) <= _MOST_SITES:
         groups |= {str(number): options for number, (_, options) in enumerate(sites)}
     for key, options in groups.items():
-        for option in options if least > 1 else ():
+        for option in options if least > 0 else ():
             if (found := distance(oracle.plain_run(tried := {**best, key: option})[0])) < 0.99 * least:
                 best, least = tried, found
     return best
