@@ -89,6 +89,8 @@ def cases(share: int, shares: int) -> Iterator[tuple[str, Callable[..., Any], Ca
             if sample := _largest((s for s in inputs if s.forward_input), lambda s: s.forward_input.args):
                 built = sample.constructor_input
                 module = entry.module_cls(*built.args, **built.kwargs).to(dtype)
+                with contextlib.suppress(Exception):  # A lazy module gets its weights from its first call.
+                    module(*copy.deepcopy(sample.forward_input.args), **sample.forward_input.kwargs)
                 yield name, module, copy.deepcopy(module), sample.forward_input.args, sample.forward_input.kwargs
 
 

@@ -98,9 +98,9 @@ def _error(trial: Trial) -> float:
 
 
 def _floor_holds(trial: Trial) -> bool | None:
-    floors = {
-        c.tensor: c.allowed for c in trial.verdict.comparisons if c.check == "forward" and c.informative and c.allowed
-    }
+    trial.runner.oracle.measure_floor()
+    measured = [pair.comparison() for pair in trial.verdict.pairs]
+    floors = {c.tensor: c.allowed for c in measured if c.check == "forward" and c.informative and c.allowed}
     if trial.mismatches or not floors or len(trial.observations) > 1:
         return None
     observed = trial.observations[0]

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from parity import dtypes
 from parity.engine.item import Item, Settings
@@ -83,6 +84,8 @@ def check(
         raise InvalidArgument("round_trip builds a fresh reference, which takes a factory. Use a Suite.")
     inputs = Inputs((args,) if isinstance(args, torch.Tensor) else tuple(args), dict(kwargs or {}))
     first, second = Model(reference, given=True), Model(candidate, given=True)
+    if lazy := [name for side in (first, second) for name, tensor in side.state().items() if is_lazy(tensor)]:
+        raise InvalidArgument(f"{lazy[0]} belongs to a lazy module and has no values yet. Call the module once first.")
     if made := [name for side in (first, second) for name, tensor in side.state().items() if tensor.is_inference()]:
         raise InvalidArgument(f"{made[0]} was created under torch.inference_mode. Build the module outside it.")
     second.adopt_names(first, parameters=weights is None)

@@ -57,6 +57,7 @@ class Search:
             result.details = details
             self._finish()
             self._smallest = None
+            del self._summary
             self._trials.free()
         result.seconds = time.monotonic() - started
         return result

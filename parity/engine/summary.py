@@ -1,8 +1,10 @@
 """Sums up the passing examples of one item, and decides whether they showed anything."""
 
+import contextlib
 from dataclasses import replace
 
 from parity.compare.pair import Pair
+from parity.errors import RunError
 from parity.examples.variations import FEATURES
 from parity.execution.execution import wants_gradient
 from parity.execution.observation import Opaque
@@ -37,7 +39,9 @@ class Summary:
         self._names: set[str] = set()
         self._resolved: set[str] = set()
         self._computed: set[str] = set()
+        self._examples: set[object] = set()
         self._features: set[str] = set()
+        self._best: tuple[tuple[int, float], Trial] | None = None
         self._followed = 0
 
     def note(self, trial: Trial) -> None:
@@ -95,6 +99,24 @@ class Summary:
                 old.usage, old.error = new.usage, new.error
             old.allowed = min((a for a in (old.allowed, new.allowed) if a is not None), default=None)
             old.informative |= new.informative
+        self._examples.add((trial.job.seed, repr(trial.job.options)))
+        floors = [c.allowed for c in trial.verdict.comparisons if c.informative and c.allowed]
+        sharpness = len(floors), -max(floors, default=0.0)
+        if floors and trial.runner.oracle.is_small and (self._best is None or sharpness > self._best[0]):
+            self._best = sharpness, trial
+
+    def _measure_floors(self) -> None:
+        """Replace the estimated floors by measured ones, from the example that showed most."""
+        if self._best is None:
+            return
+        trial, self._best = self._best[1], None
+        with contextlib.suppress(RunError):
+            trial.runner.oracle.measure_floor()
+        seen = {(c.check, c.tensor) for c in trial.verdict.comparisons if c.informative and c.allowed}
+        for pair in trial.verdict.pairs:
+            if pair.tolerance is None and (pair.check, pair.path) in seen:
+                kept, measured = self._tensors[pair.check, pair.path], pair.comparison()
+                kept.allowed, kept.informative = measured.allowed, measured.informative or len(self._examples) > 1
 
     def write_notes(self, result: Result) -> None:
         case, notes = self._case, list(self._notes)
@@ -115,6 +137,7 @@ class Summary:
 
     def conclude(self, result: Result) -> None:
         """Every example passed: that is a pass only if an all-zero candidate would not have passed too."""
+        self._measure_floors()
         tensors = list(self._tensors.values())
         result.checks = [check for check in self._checks if any(t.informative for t in tensors if t.check == check)]
         result.not_checked |= {check: _NOTHING_SHOWN[check] for check in self._checks if check not in result.checks}

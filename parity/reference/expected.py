@@ -16,7 +16,10 @@ _SAMPLE_MARGIN = 3.0
 # The worst element is a noisier statistic than the RMS.
 _PEAK_MARGIN = 1.5
 # How much rounding samples typically widen a budget, in half and in full precision.
-_UNSAMPLED_HALF, _UNSAMPLED_FULL = 2.0, 6.0
+_UNSAMPLED_HALF, _UNSAMPLED_FULL = 2.0, 10.0
+# The samples of a tensor with few elements vary so much that further ones may widen its budget by this factor.
+_STEADY_ELEMENTS, _UNSTEADY = 256, 1.5
+MOST_SAMPLES = 32
 _FEW_ROUNDINGS_HALF, _FEW_ROUNDINGS_FULL = 4, 256
 # An additive mask's fill value is at least this large, and this many times larger than any real value beside it.
 FILL_SIZE, _FILL_GAP = 2.0**13, 2.0**6
@@ -164,11 +167,12 @@ class Expected:
     def floor(self) -> float:
         """The RMS error that would have gone unnoticed.
 
-        A larger error would have led to rounding samples. If none were taken, their effect on the budget is estimated.
+        A larger error would have led to more rounding samples, whose effect on the budget is estimated.
         """
-        return self.allowed().rms * (
-            1 if self.samples else _UNSAMPLED_HALF if self.dtype.itemsize <= 2 else _UNSAMPLED_FULL
-        )
+        if not self.samples:
+            return self.allowed().rms * (_UNSAMPLED_HALF if self.dtype.itemsize <= 2 else _UNSAMPLED_FULL)
+        unsteady = self.real.numel() < _STEADY_ELEMENTS and len(self.samples) < MOST_SAMPLES
+        return self.allowed().rms * (_UNSTEADY if unsteady else 1)
 
     def why(self) -> str:
         return max(self.budgets().items(), key=lambda item: item[1].rms)[0]

@@ -23,7 +23,7 @@ from parity.paths import grad_of, is_grad
 from parity.reference.calls import is_out_of_memory
 from parity.reference.choices import Choices
 from parity.reference.errors import constant_inputs, require_not_our_fault
-from parity.reference.expected import Expected, ExpectedExactly
+from parity.reference.expected import MOST_SAMPLES, Expected, ExpectedExactly
 from parity.reference.padding import padding_masks, token_positions, with_other_padding
 from parity.reference.products import QuickProducts
 from parity.reference.record import Expectations
@@ -34,9 +34,10 @@ from parity.reference.thresholds import Thresholds
 from parity.reference.twins import is_inexact
 from parity.suite.budgets import Noise
 
-MOST_SAMPLES = 32
 # Each sample holds the model's activations and gradients in float64, so a large model gets one sample per run.
 _SAMPLED_ELEMENTS = 2**24
+# Up to this many elements in all, samples are cheap enough to be taken for the detection floor alone.
+_MEASURED_ELEMENTS = 2**20
 
 
 @dataclass
@@ -81,6 +82,7 @@ class Oracle:
         # Judging a near-tie takes the noise of the scores, and so some rounding samples.
         self.expected = self._record(self._first_run(samples=0 if proposals is None else 8))
         elements = sum(e.real.numel() for e in self.expected.by_path.values() if isinstance(e, Expected))
+        self.is_small = elements <= _MEASURED_ELEMENTS
         self._samples_per_run = max(1, min(8, _SAMPLED_ELEMENTS // max(elements, 1)))
 
     def for_candidate(self, reference: Model, job: Job, noise: Noise) -> Oracle:
@@ -163,6 +165,11 @@ class Oracle:
     def measure_jumps(self) -> None:
         """Crossing a jump can widen a budget a hundredfold, so then the detection floor is not left to an estimate."""
         if self._met_jumps and not self.samples:
+            self.sample_rounding()
+
+    def measure_floor(self) -> None:
+        """Take the samples that a wrong candidate would have led to, so that the floor need not be estimated."""
+        while not self.exhausted and (self._met_jumps or not self.samples):
             self.sample_rounding()
 
     def sample_rounding(self, only: Sequence[Expected] = ()) -> None:

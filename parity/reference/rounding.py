@@ -26,7 +26,7 @@ class RoundingSample:
         """A `coarse` sample also errs as the least careful of the correct ways to write an op does."""
         self.coarse = coarse
         self._random = random.Random(seed)
-        self._noise = noise
+        self._noise, self._quantizes = noise, seed % 2 == 1
 
     def unit(self, dtype: torch.dtype, terms: float = 1.0, product: bool = False) -> float:
         """The relative error of an op that returns `dtype` and sums so many `terms`."""
@@ -95,8 +95,10 @@ class RoundingSample:
         """`values` after the declared wire codec."""
         # A float codec errs in proportion to each element, and a quantiser in proportion to them all.
         squares = values.nan_to_num(0.0, 0.0, 0.0).abs().square()
-        if self._random.random() < 0.25 and (step := self._noise.wire * (12 * squares.mean()).sqrt()) > 0:
-            # A quantiser also gives all the elements of a small row the same value, which added noise never does.
+        if self._quantizes and values.numel() and not values.is_complex() and squares.any():
+            # A quantiser's steps follow the largest element, which is about 4 RMS in the values that `wire` is for.
+            # It gives all the elements of a small row the same value, which added noise never does.
+            step = self._noise.wire * (12 * torch.maximum(squares.mean(), squares.max() / 16)).sqrt()
             offset = self._random.random()
             return ((values / step + offset).round() - offset) * step
         size = self._noise.wire * ((squares + squares.mean()) / 2).sqrt()

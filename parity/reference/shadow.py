@@ -21,7 +21,7 @@ from parity.reference.choices import Choices
 from parity.reference.products import run_op
 from parity.reference.rounding import RoundingSample
 from parity.reference.thresholds import COMPARISONS, Ranking, Threshold, Thresholds
-from parity.reference.twins import Twins, TwinStore, is_inexact
+from parity.reference.twins import Twins, TwinStore, is_inexact, widest
 from parity.torch_internals import DispatchMode, without_dispatch_modes
 
 _HUGE = 2**22
@@ -153,7 +153,12 @@ class Shadow(DispatchMode):
         """Repeat one call in every twin, and keep what it gave."""
         op, results = call.op, call.results
         self.met_products |= op.product or "attention" in op.name
-        self.met_jumps |= op.jumps or "max_pool" in op.name
+        if not self.met_jumps and (op.jumps or "max_pool" in op.name):
+            # Only an operand that has been rounded can fall on the wrong side.
+            deciding = call.operands[1:] if op.name.endswith("backward") else call.operands
+            self.met_jumps = any(
+                is_inexact(t) and not torch.equal(twins[id(t)][0], t.to(widest(t.dtype))) for t in deciding
+            )
         if not any(is_inexact(t) for t in results) and not (self.samples and op.follows_twin):
             self.twins.resync(call.written)
             return
