@@ -328,3 +328,16 @@ def test_backends_says_what_runs_and_why_the_rest_does_not(parity, monkeypatch):
 def test_mistakes_in_the_arguments_need_no_torch():
     code = "import sys; from parity.cli import main; print(main(['check', 'x', '--dtype=q']), 'torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "2 False\n"
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        ("check --tiny llama --seq 5000000000", "10,000,000,000 elements"),
+        ("check --tiny LLAMA", "Did you mean 'llama'?"),
+        ("check --tiny gpt2 --checks forward --examples 0 --max-floor 0.00001%", "the most that was asked for"),
+    ],
+)
+def test_what_cannot_be_shown_as_asked_gives_no_verdict(parity, command, words):
+    run = parity(command)
+    assert (run.status, words in run.out + run.err) == (2, True)
