@@ -111,7 +111,11 @@ def sweep(share: int, shares: int, only: str) -> list[Outcome]:
             if "float32" in name and any(t.is_floating_point() and t.nan_to_num(0, 0, 0).any() for t in returned):
                 trials["1% more"] = scaled(candidate), None
         for against, (other, backend) in trials.items():
-            result = parity.check(reference, other, args, kwargs, backend=backend)
+            try:
+                result = parity.check(reference, other, args, kwargs, backend=backend)
+            except Exception as error:
+                outcomes.append(Outcome(name, against, "error", f"parity.check raised {error!r}"))
+                continue
             wrong = result.failure.comparisons[:1] if result.failure else []
             reason = " ".join([result.reason, *(c.detail.splitlines()[0] for c in wrong)])
             outcomes.append(Outcome(name, against, result.status, reason))

@@ -47,6 +47,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
                 group.add_argument(
                     flag, metavar=metavar, help=text, action="append" if name in _REPEATABLE else "store"
                 )
+    text = "always, or never, judge module by module (default: where that lowers the detection floor)"
+    group.add_argument("--layers", action=argparse.BooleanOptionalAction, help=text)
     group = parser.add_argument_group("the run")
 
     def add(name: str, metavar: str, read: Callable[[str], Any], default: Any, text: str) -> None:
@@ -79,7 +81,7 @@ def _explaining(read: Callable[[str], Any]) -> Callable[[str], Any]:
 
 def recipe_of(arguments: argparse.Namespace) -> Recipe:
     values = {}
-    for name in ("model", *_CANDIDATE, *_BOTH):
+    for name in ("model", *_CANDIDATE, *_BOTH, "layers"):
         given = getattr(arguments, name)
         try:
             if given is not None:

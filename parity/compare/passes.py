@@ -1,6 +1,6 @@
 """The candidate's outputs and gradients against the reference's."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -9,7 +9,7 @@ from parity.compare.pair import Found, Pair
 from parity.compare.rules import Rules
 from parity.examples.weights import renamed, to_reference
 from parity.execution.observation import Observation, Replica, names_in, replicas_of
-from parity.paths import AFTER_CALL, grad_of
+from parity.paths import AFTER_CALL, grad_of, is_grad
 from parity.reference.record import Expectations
 from parity.results.model import Comparison
 from parity.results.text import listing
@@ -25,6 +25,18 @@ def outputs(expected: Expectations, observed: Sequence[Observation], rules: Rule
             elif not replica.absent:
                 detail = "in the candidate's result, but not in the reference's"
                 yield Comparison(check=check, tensor=path, ranks=[*replica.ranks], problem="structure", detail=detail)
+
+
+def boundaries(expected: Expectations, pairing: Mapping[str, list[Replica]]) -> Iterator[Pair]:
+    for key, due in expected.trace.items():
+        for replica in pairing[key]:
+            yield Pair(
+                "backward" if is_grad(key) else "forward",
+                key,
+                replica,
+                due,
+                dtypes=(replica.dtype or replica.value.dtype,),
+            )
 
 
 def detached_outputs(observed: Sequence[Observation]) -> list[Comparison]:
@@ -52,7 +64,7 @@ def gradients(expected: Expectations, observed: Sequence[Observation], rules: Ru
             elif replica.value is not None:
                 yield Pair("backward", path, replica, due, rules.tolerance(path))
             elif rules.noise.weights and parameter is not None and parameter.ndim > 1:
-                yield f"{path} was not compared: the weight is declared to be stored as {rules.noise.weights}."
+                yield f"The gradients of matrices that are stored as {rules.noise.weights} were not compared."
             elif rules.missing_grads == "zero" or (parameter is None and not due.size.peak):
                 zeros = Replica(torch.zeros_like(due.real), replica.ranks)
                 yield Pair("backward", path, zeros, due, rules.tolerance(path))

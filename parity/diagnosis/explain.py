@@ -7,7 +7,7 @@ import torch
 
 from parity.compare.pair import Pair
 from parity.diagnosis import pictures
-from parity.diagnosis.locate import Divergence
+from parity.diagnosis.modules import module_findings, wrong_modules
 from parity.diagnosis.patterns import Mismatch
 from parity.diagnosis.reruns import lower_precision, unrepeatable_candidate, wrong_values
 from parity.dtypes import name_of
@@ -42,7 +42,7 @@ def explain(failure: Failure, trial: Trial, roomy: Callable[[], Trial] | None) -
     larger = None
     # A rerun may crash where the first run did not, and the failure must be reported all the same.
     with contextlib.suppress(RunError, Skip):
-        if _names(trial, "values", "nonfinite", "token"):
+        if _names(trial, "values", "nonfinite", "token") and not _names(trial, "weight"):
             if finding := unrepeatable_candidate(trial):
                 failure.findings.append(finding)
             else:
@@ -71,6 +71,8 @@ def _circumstances(trial: Trial) -> Iterator[Finding]:
 
 
 def _plain_facts(trial: Trial) -> Iterator[Finding]:
+    for weight in [comparison for comparison in trial.mismatches if comparison.problem == "weight"][:_MOST_TENSORS]:
+        yield Finding("weights", f"{weight.tensor} loses more than its format must: {weight.detail}")
     if names := _names(trial, "detached"):
         yield Finding(
             "gradient_missing",
@@ -197,6 +199,8 @@ def _from_reruns(trial: Trial, larger: Trial | None, failure: Failure) -> Iterat
         if dtype in _HALF:
             widened = trial.variant(dtype=torch.float32)
             widened.judge()
+            if trial.layers is not None and not widened.mismatches:
+                widened.judge_layers()
             precise = widened
     explained = False
     if precise is not None and not precise.mismatches:
@@ -216,23 +220,20 @@ def _from_reruns(trial: Trial, larger: Trial | None, failure: Failure) -> Iterat
     if not explained:
         pairs = wrong_values(trial)
         for finding in _patterns(
-            trial, [p for p in pairs if p.check == "forward"] or [p for p in pairs if p.check != "decode"], at
+            trial,
+            [p for p in pairs if p.check == "forward"] or [p for p in pairs if p.check not in ("decode", "layers")],
+            at,
         ):
             explained = True
             yield finding
-    divergence = Divergence(trial)
-    pictures.add_layers(failure, trial, divergence)
-    for finding, pair in divergence.firsts():
-        inner = (
-            None
-            if explained or pair.structure
-            else Mismatch(pair.replica, pair.expected, [], len(trial.observations)).pattern()
-        )
-        yield finding
-        if inner is not None and inner.kind != "confined":
-            yield Finding(inner.kind, f"There, the candidate's is {inner.text}.")
-        # What follows the first divergence is only its echo.
-        explained = True
+    if (
+        trial.job.case.layers is not False
+        and len(trial.reference.modules) > 1
+        and (layers := trial.judge_layers()).pairs
+    ):
+        pictures.add_layers(failure, trial, layers)
+        failure.modules = list(wrong_modules(layers))
+        yield from module_findings(trial, layers, explained)
 
 
 def _patterns(trial: Trial, pairs: list[Pair], at: str) -> Iterator[Finding]:

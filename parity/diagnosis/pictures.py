@@ -7,11 +7,13 @@ from dataclasses import replace
 import torch
 
 from parity.compare.pair import Pair
-from parity.diagnosis.locate import Divergence
+from parity.diagnosis.modules import goes_backward
+from parity.diagnosis.modules import usage as layer_usage
 from parity.dtypes import name_of
 from parity.reference.expected import Expected, ExpectedExactly
 from parity.reference.norms import as_real, size_of
 from parity.results.model import OFF_SCALE, Comparison, Failure, HeatMap, Profile
+from parity.running.layers import LayerVerdict
 from parity.running.trial import Trial
 
 MOST_ROWS, MOST_COLUMNS = 24, 48
@@ -58,9 +60,13 @@ def add_tensors(failure: Failure, trial: Trial) -> None:
             _add_profile(failure, trial, "step", {f"position {i}": usage for i, usage in enumerate(steps)}, pair.path)
 
 
-def add_layers(failure: Failure, trial: Trial, divergence: Divergence) -> None:
+def add_layers(failure: Failure, trial: Trial, layers: LayerVerdict) -> None:
     for kind in ("forward", "backward"):
-        if len(usages := divergence.usages(backward=kind == "backward")) > 1:
+        usages: dict[str, float] = {}
+        for pair in layers.pairs:
+            if goes_backward(layers, pair) == (kind == "backward"):
+                usages[pair.path] = max(layer_usage(pair), usages.get(pair.path, 0.0))
+        if len(usages) > 1:
             _add_profile(failure, trial, kind, usages)
 
 

@@ -55,6 +55,8 @@ def check(
     overwrites: Sequence[str] = (),
     vary: Sequence[str] = VARIED,
     max_floor: float | None = None,
+    layers: bool | None = None,
+    dequantize: Callable[[Any], Mapping[str, torch.Tensor]] | None = None,
 ) -> Result:
     """Compare two modules or functions, forward and backward, with the weights that they have. Neither is modified.
 
@@ -107,6 +109,8 @@ def check(
         overwrites=overwrites,
         vary=vary,
         max_floor=max_floor,
+        layers=layers,
+        dequantize=dequantize,
     )
     floating = (t.dtype for t in (*first.parameters.values(), *inputs.tensors().values()) if t.is_floating_point())
     test = re.sub(r" \(\w+\)$", "", os.environ.get("PYTEST_CURRENT_TEST", ""))

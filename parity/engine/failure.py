@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from parity.diagnosis.explain import explain
+from parity.diagnosis.modules import wrong_modules
 from parity.engine import replay
 from parity.engine.item import Settings
 from parity.errors import RunError
@@ -43,7 +44,14 @@ def report(result: Result, found: Counterexample, settings: Settings, larger: Ca
                 "failed",
                 f"Mismatch in {len(names)} of {total} tensors: {listing(names)}.",
             )
+            if outcome.layers is not None and (wrong := list(wrong_modules(outcome.layers))):
+                places = [outcome.layers.place(pair.path) for pair in wrong_modules(outcome.layers).values()]
+                result.reason = f"Mismatch in {len(wrong)} of {outcome.layers.paired + 1} modules: {listing(places)}."
+                failure.modules = wrong
             explain(failure, outcome, larger)
+            result.checks += ["layers"] * (bool(failure.modules) and "layers" not in result.checks)
+            owners = (c.tensor.rpartition(".")[0] for c in failure.comparisons if c.problem == "weight")
+            failure.modules = list(dict.fromkeys([*failure.modules, *owners]))
         if settings.replay_folder is not None:
             name, files = replay.bundle(result, outcome)
             try:

@@ -11,6 +11,7 @@ from parity.dtypes import name_of
 from parity.engine import replay
 from parity.engine.failure import Counterexample, report, why_no_verdict
 from parity.engine.item import Item, Settings
+from parity.engine.notes import Notes
 from parity.engine.summary import Summary
 from parity.engine.trials import Trials
 from parity.errors import ExpectedFailure, RunError, Skip
@@ -34,6 +35,7 @@ class Search:
         self._backend, self._case = item.backend, item.case
         self._result = item.blank_result()
         self._summary = Summary(self._case, item.checks, settings.max_floor)
+        self._notes = Notes(self._case)
         self._smallest: Counterexample | None = None
         self._skips: list[Skip] = []
         self._trials = Trials(item, settings, space)
@@ -121,7 +123,7 @@ class Search:
         else:
             self._variations = of_drawn_example(example.seed, self._result.examples)
         for trial in self._trials.of(example, self._variations, stored):
-            self._summary.note(trial)
+            self._notes.add(trial)
             if self._result.device == "cpu":
                 self._result.device = str(next((t.device for t in trial.job.inputs.tensors().values()), CPU))
             if trial.mismatches:
@@ -134,7 +136,7 @@ class Search:
         result, smallest, known_fault = self._result, self._smallest, self._case.known_fault
         if self._skips and not result.examples:
             raise self._skips[0]
-        self._summary.write_notes(result)
+        self._notes.write(result)
         result.notes += self._trials.notes.values()
         if self._skips and smallest is None:
             result.notes.append(f"{len(self._skips)} example(s) were skipped: {self._skips[0]}")

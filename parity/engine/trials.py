@@ -21,8 +21,12 @@ from parity.examples.variations import (
 )
 from parity.execution.job import Job
 from parity.limits import require_within
+from parity.running.layers import would_help
 from parity.running.trial import Trial
 from parity.suite.case import PASSES
+
+# The smallest example may be too small to pair anything by value.
+_MOST_IDLE_TRIES = 3
 
 
 class _CallsOnce(Exception):
@@ -33,7 +37,8 @@ class Trials:
     def __init__(self, item: Item, settings: Settings, space: Space) -> None:
         self._item, self._settings, self._space = item, settings, space
         self._refused: set[str] = set()
-        self._large = False
+        self._large = self._has_layers = False
+        self._tried_layers = 0
         self.notes: dict[str, str] = {}
         """What could not be tried, and why."""
 
@@ -49,11 +54,13 @@ class Trials:
         for variation in variations:
             job = self._job(example, without(variation, self._refused))
             if job.variation not in done:
-                # Decoding and reading weights back are the same in every run of an example.
-                if done:
+                # Decoding, reading weights back and judging layers are done once for each example.
+                if later := bool(done):
                     job = replace(job, checks=tuple(check for check in job.checks if check in PASSES) or job.checks)
                 done.add(job.variation)
-                yield self._tolerantly(example, job if stored is None else stored.applied_to(job), stored is None)
+                yield self._tolerantly(
+                    example, job if stored is None else stored.applied_to(job), stored is None, not later
+                )
 
     def judged(self, example: Example, variation: Variation) -> Trial:
         return self._judged(self._job(example, variation))
@@ -76,7 +83,14 @@ class Trials:
         self.free()
         return self._item.job(example, self._settings.timeout, variation, self._space)
 
-    def _judged(self, job: Job) -> Trial:
+    def _wants_layers(self, trial: Trial) -> bool:
+        asked = self._item.case.layers
+        if asked is False or not {*PASSES} & {*trial.job.checks}:
+            return False
+        hopeless = self._tried_layers >= _MOST_IDLE_TRIES and not self._has_layers
+        return asked or (not hopeless and would_help(trial.runner, trial.verdict.comparisons))
+
+    def _judged(self, job: Job, layers: bool = True) -> Trial:
         trial = Trial(self._item.backend, job, self._settings.shared)
         self._large = trial.runner.is_large
         with contextlib.closing(trial.runner):
@@ -84,15 +98,18 @@ class Trials:
             if job.earlier is not None and observed[0].calls == 1:
                 raise _CallsOnce
             trial.judge(observed)
+            if layers and not trial.mismatches and self._wants_layers(trial):
+                self._has_layers |= bool(trial.judge_layers().pairs)
+                self._tried_layers += 1
         return trial
 
-    def _tolerantly(self, example: Example, job: Job, drawn: bool) -> Trial:
+    def _tolerantly(self, example: Example, job: Job, drawn: bool, layers: bool) -> Trial:
         try:
-            return self._judged(job)
+            return self._judged(job, layers)
         except _CallsOnce:
             self._refused |= REPEATED_CALLS | {OTHER_VALUES}
             self.notes["calls"] = "No second call was tried, since this backend calls each candidate only once."
-            return self._tolerantly(example, self._job(example, without(job.variation, self._refused)), drawn)
+            return self._tolerantly(example, self._job(example, without(job.variation, self._refused)), drawn, layers)
         except RunError as error:
             if not (drawn and error.shrinkable and job.variation):
                 raise

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Mapping, Sequence
+from functools import partial
 from types import TracebackType
 from typing import Any, Self
 
@@ -17,9 +18,11 @@ from parity.execution.effects import Watched, shared_memory
 from parity.execution.job import Job
 from parity.execution.model import Model, is_plain
 from parity.execution.observation import Observation, output_leaves
-from parity.execution.probes import Probe, StepProbe, tracing
+from parity.execution.probes import Probe, StepProbe
+from parity.execution.quantized import dequantized_weights
 from parity.execution.shards import Mesh, distributed_like, dtensor_shard, is_dtensor
 from parity.execution.strays import stray_parameters
+from parity.execution.tracing import Tracer
 from parity.execution.transformers_cache import is_model
 from parity.paths import AFTER_CALL, Inputs, grad_of
 from parity.suite.case import STEPPING, Side, StateDict
@@ -138,14 +141,19 @@ class Execution:
         job, observation = self.job, self.observation
         observation.parameters, observation.ties = list(self.subject.parameters), self.subject.ties()
         self._read_weights_back()
+        if job.case.noise.weights and self.side == "candidate":
+            found = dequantized_weights(self.subject, job.case)
+            observation.dequantized = {name: self._export(name, name, t, copy=False) for name, t in found.items()}
+        tracer = Tracer(self._trace)
         if job.trace:
-            self._stack.enter_context(tracing(self.subject, self._trace))
+            self._stack.enter_context(tracer.watching(self.subject))
         inputs = job.inputs.map(self._feed)
         self._fed = inputs.tensors()
         self._arguments.add(self._fed)
         probe = Probe()
         with probe if job.probe else contextlib.nullcontext():
             self._outputs = output_leaves(self._call(inputs.args, inputs.kwargs))
+        tracer.recomputing, observation.callers = True, [(*call, caller) for call, caller in tracer.callers.items()]
         # Of the proposals that fit a near-tie the first is followed, and a sort of integers may fit by chance.
         choices = sorted(probe.choices, key=lambda indices: id(indices) not in probe.of_scores)
         observation.choices, observation.dtypes = [indices.cpu() for indices in choices], probe.dtypes
@@ -271,8 +279,18 @@ class Execution:
                     roots[path] = output, distributed_like(grad, output) if is_dtensor(output) else grad
         return roots
 
-    def _trace(self, key: str, tensor: torch.Tensor) -> None:
-        self.observation.trace[key] = self._snapshot(tensor)
+    def _trace(self, key: str, tensor: torch.Tensor) -> torch.Tensor:
+        def record(key: str, value: torch.Tensor | None) -> None:
+            if value is not None and key not in self.observation.trace:
+                self.observation.trace[key] = self._snapshot(value)
+
+        record(key, tensor)
+        if not (tensor.requires_grad and torch.is_grad_enabled()):
+            return tensor
+        # A view gets only the gradient that passes this boundary, and not that of a residual path around it.
+        view = tensor.view_as(tensor)
+        view.register_hook(partial(record, grad_of(key)))
+        return view
 
     def _export(self, path: str, primal: str, value: Any, copy: bool = True) -> Any:
         value = self._snapshot(value, copy)

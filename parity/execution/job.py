@@ -51,4 +51,4 @@ class Job:
     probe: bool = False
     """Record the candidate's discrete choices and the dtypes that it computes in."""
     trace: bool = False
-    """Record what goes into and out of each module."""
+    """Record what goes into and out of each module, for the verdict layer by layer."""

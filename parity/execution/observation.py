@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from parity.execution.shards import Shard, join
+from parity.execution.tracing import Boundary
 from parity.paths import leaves
 
 
@@ -62,12 +63,17 @@ class Observation:
     step_choices: dict[str, list[torch.Tensor]] = field(default_factory=dict)
     """The same for each schedule and group of prompts, as (batch, seq, picks)."""
     trace: dict[str, Any] = field(default_factory=dict)
+    """The tensors at the boundaries of its modules, in the order in which they arose, when the job asks for that."""
     dtypes: set[torch.dtype] = field(default_factory=set)
     """The floating dtypes that the candidate was seen to compute in, when it was probed."""
     aliases: dict[str, str] = field(default_factory=dict)
     """For each output that shares memory with an input or a weight, the name of that."""
     calls: int = 1
     """How often the same candidate was called, counting the job's earlier calls."""
+    callers: list[tuple[str, int, str]] = field(default_factory=list)
+    """For each traced call, the module, the number of the call, and the module that made it."""
+    dequantized: dict[str, Any] = field(default_factory=dict)
+    """The values of its weight matrices by the reference's names, if they are declared to be quantized."""
 
     @property
     def ranks(self) -> list[int]:
@@ -81,13 +87,22 @@ class Observation:
         input_grads: Mapping[str, Any] | None = None,
         weight_grads: Mapping[str, Any] | None = None,
         rank: int | None = None,
+        layers: Mapping[str, Any] | None = None,
     ) -> Observation:
-        """From a nested output, and gradients by input path ("input") and by weight name. NumPy arrays will do."""
+        """From a nested output, and gradients by input path ("input") and by weight name. NumPy arrays will do.
+
+        `layers` holds intermediate values under any names. A list stands for the calls of one module, in order.
+        """
 
         def table(grads: Mapping[str, Any] | None) -> dict[str, Any]:
             return {name: _comparable(grad) for name, grad in (grads or {}).items()}
 
-        return cls(output_leaves(output), table(input_grads), table(weight_grads), rank=rank)
+        trace = {
+            Boundary(name, call, "output").key: value
+            for name, given in (layers or {}).items()
+            for call, value in enumerate(given if isinstance(given, list) else [given])
+        }
+        return cls(output_leaves(output), table(input_grads), table(weight_grads), rank=rank, trace=table(trace))
 
 
 @dataclass

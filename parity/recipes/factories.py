@@ -44,6 +44,7 @@ def readers(folder: Path) -> dict[str, Callable[[Any], Any]]:
         "overwrites": several(text, split=False),
         "vary": lambda value: several(one_of("kind of variation", lambda: VARIED))(value) if value != [] else (),
         "max_floor": READERS["max_floor"],
+        "layers": switch,
         "dims": lambda value: {name: _dim(sizes) for name, sizes in _table(value).items()},
         "grid": _table,
         "examples": lambda value: [_table(one) for one in (value if isinstance(value, list) else [value])],

@@ -92,6 +92,7 @@ def _case(recipe: Recipe, model: str, parts: int) -> Case:
         redraw=None if recipe.tiny else False,
         known_fault=recipe.known_fault,
         max_floor=recipe.max_floor,
+        layers=recipe.layers,
     )
 
 

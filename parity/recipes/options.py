@@ -41,6 +41,7 @@ class Recipe(Placement):
     max_examples: int = 2
     known_fault: str | None = None
     max_floor: float | None = None
+    layers: bool | None = None
 
 
 def backend_names() -> list[str]:
@@ -90,4 +91,5 @@ READERS: dict[str, Callable[[Any], Any]] = {
     "max_examples": count,
     "known_fault": text,
     "max_floor": share,
+    "layers": switch,
 }

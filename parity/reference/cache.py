@@ -9,6 +9,7 @@ from parity.examples.variations import HARD_VALUES, TWO_PASSES
 from parity.execution.job import Job
 from parity.execution.model import Model, is_plain
 from parity.limits import limit
+from parity.reference.adoption import Adoption
 from parity.reference.oracle import Oracle
 from parity.suite.budgets import Noise
 from parity.suite.factories import asks_for
@@ -39,16 +40,17 @@ class OracleCache:
         noise: Noise,
         proposals: Sequence[torch.Tensor] | None = None,
         backend_sizes: Collection[str] = (),
+        adoption: Adoption | None = None,
     ) -> Oracle:
         key = _key(job, backend_sizes), noise.output_dtype
         given = {f"weight {name}": t for name, t in reference.state().items()} | dict(job.inputs.leaves())
         given |= {f"earlier {path}": leaf for path, leaf in (job.earlier.leaves() if job.earlier else ())}
-        # A run that follows one candidate, or that records every module, is of no use to the next.
-        shared = proposals is None and job.conventions is None and not job.trace
+        # A run that follows one candidate is of no use to the next.
+        shared = proposals is None and job.conventions is None and adoption is None
         for values, oracle in self._kept.get(key, ()) if shared else ():
             if values.keys() == given.keys() and all(_same(values[name], given[name]) for name in given):
                 return oracle.for_candidate(reference, job, noise)
-        oracle = Oracle(reference, job, noise, proposals)
+        oracle = Oracle(reference, job, noise, proposals, adoption)
         tensors = [value for value in given.values() if isinstance(value, torch.Tensor)]
         if shared and self.keeping and all(map(is_plain, tensors)):
             size = _HELD_PER_BYTE * sum(t.nbytes for t in (*tensors, *oracle.expected.output_tensors().values()))

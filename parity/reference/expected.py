@@ -59,6 +59,8 @@ class Expected:
         finite_only: bool = False,
     ) -> None:
         self.number, self._finite_only = number, finite_only
+        self.spans_one_module = False
+        """The reference computed it from values that it had adopted from the candidate."""
         self.constant = False
         """No op of the reference computed it."""
         self.real, self.dtype = real, dtype or real.dtype

@@ -19,16 +19,18 @@ from parity.examples.variations import HARD_VALUES
 from parity.execution.job import Job
 from parity.execution.model import Model, is_large
 from parity.execution.observation import Observation
+from parity.execution.tracing import is_boundary
 from parity.paths import grad_of, is_grad
+from parity.reference.adoption import Adoption, TentativeAdoption, Twinned
 from parity.reference.calls import is_out_of_memory
 from parity.reference.choices import Choices
 from parity.reference.errors import constant_inputs, require_not_our_fault
 from parity.reference.expected import MOST_SAMPLES, Expected, ExpectedExactly
-from parity.reference.padding import padding_masks, token_positions, with_other_padding
+from parity.reference.padding import padding_masks, token_mask, token_positions, with_other_padding
 from parity.reference.products import QuickProducts
 from parity.reference.record import Expectations
 from parity.reference.rounding import RoundingSample
-from parity.reference.run import Reduce, ReferenceRun, Twinned
+from parity.reference.run import Reduce, ReferenceRun
 from parity.reference.shadow import Shadow
 from parity.reference.thresholds import Thresholds
 from parity.reference.twins import is_inexact
@@ -63,8 +65,15 @@ class Oracle:
     `OracleCache`.
     """
 
-    def __init__(self, reference: Model, job: Job, noise: Noise, proposals: Sequence[torch.Tensor] | None) -> None:
-        self._reference, self._noise = reference, noise
+    def __init__(
+        self,
+        reference: Model,
+        job: Job,
+        noise: Noise,
+        proposals: Sequence[torch.Tensor] | None,
+        adoption: Adoption | None,
+    ) -> None:
+        self._reference, self._noise, self._adoption = reference, noise, adoption
         self.job = dataclasses.replace(job, checks=tuple(check for check in job.checks if check != "round_trip"))
         self._choices, self._thresholds = Choices(proposals or ()), Thresholds(proposals)
         self.samples = 0
@@ -101,10 +110,35 @@ class Oracle:
         self, conventions: Mapping[str, str]
     ) -> tuple[dict[str, torch.Tensor], list[tuple[str, tuple[str, ...]]]]:
         """The reference's real results under these conventions at kinks, and the sites that it met."""
-        run = ReferenceRun(self._reference, dataclasses.replace(self.job, conventions=conventions), None, Noise())
+        run = ReferenceRun(
+            self._reference, dataclasses.replace(self.job, conventions=conventions), None, Noise(), self._adoption
+        )
         with QuickProducts():  # type: ignore[no-untyped-call]
             found = _by_path(run.observe(self._tokens))
         return {path: value.real for path, value in found.items() if isinstance(value, Twinned)}, run.sites
+
+    def boundaries(self, adoption: Adoption) -> tuple[dict[str, torch.Tensor], list[tuple[str, int, str]]]:
+        """The reference's real values at its modules' boundaries, and who made each call."""
+        run = ReferenceRun(self._reference, dataclasses.replace(self.job, trace=True), None, Noise(), adoption)
+        with QuickProducts():  # type: ignore[no-untyped-call]
+            observation = run.observe(self._tokens)
+        return {key: value.real for key, value in observation.trace.items()}, observation.callers
+
+    def try_out(self, adoption: TentativeAdoption, backward: bool) -> None:
+        """Run the reference under `adoption`, which keeps what it finds at the boundaries and at the outputs."""
+        job = self.job if backward else dataclasses.replace(self.job, checks=("forward",), output_grads={})
+        self._choices.rewind()
+        self._thresholds.rewind()
+        shadow = Shadow([], self._choices, self._thresholds, may_narrow=bool(self._narrow)) if self._shadowed else None
+        with _kernels_without(self._narrow):
+            run = ReferenceRun(self._reference, job, shadow, Noise(), adoption).observe(self._tokens, lambda *_: None)
+        for path, own in _by_path(run).items():
+            if (
+                isinstance(own, Twinned)
+                and path in adoption.values
+                and adoption.values[path].shape == own.twins[0].shape
+            ):
+                adoption.instead_of(path, own)
 
     def _record(self, run: Observation) -> Expectations:
         return Expectations(
@@ -124,12 +158,16 @@ class Oracle:
         if not self._masks:
             return {}
         inputs = with_other_padding(self.job.inputs, self._masks)
-        job = dataclasses.replace(self.job, inputs=inputs, checks=("forward",), output_grads={}, earlier=None)
+        job = dataclasses.replace(
+            self.job, inputs=inputs, checks=("forward",), output_grads={}, earlier=None, trace=False
+        )
         with contextlib.suppress(RunError), QuickProducts():  # type: ignore[no-untyped-call]
             return _by_path(self._observe(job, None, Noise()))
         return {}
 
     def _tokens(self, path: str, value: Twinned) -> torch.Tensor | None:
+        if is_boundary(path):
+            return token_mask(value.real.shape, self._masks)
         other = self._other_padding.get(path)
         return token_positions(value.real, other.real, self._masks) if isinstance(other, Twinned) else None
 
@@ -145,11 +183,17 @@ class Oracle:
         if not is_inexact(value.real):
             return ExpectedExactly(value.real, valid)
         declared = None if is_grad(path) else self._noise.output_dtype
+        if self._adoption and path in self._adoption.values:
+            # Either side may keep a value inside the model in the wider dtype.
+            declared = self._adoption.values[path].dtype
         coarsest = max(filter(None, (value.real.dtype, declared)), key=dtypes.rounding_unit)
         # Looking at each row of a large weight's gradient would take as long as all the rest of the verdict.
-        by_lines = not (is_grad(path) and is_large(value.real) and not path.startswith("grad(input"))
+        by_lines = not (
+            is_grad(path) and is_large(value.real) and not (path.startswith("grad(input") or is_boundary(path))
+        )
         hard = bool(HARD_VALUES & {*self.job.variation})
         expected = Expected(value.real, value.twins[0], valid, coarsest, by_lines=by_lines, finite_only=hard)
+        expected.spans_one_module = self.job.trace
         expected.constant = value.constant
         return expected
 
@@ -255,7 +299,7 @@ class Oracle:
         return observation
 
     def _observe(self, job: Job, shadow: Shadow | None, noise: Noise, reduce: Reduce | None = None) -> Observation:
-        run = ReferenceRun(self._reference, job, shadow, noise)
+        run = ReferenceRun(self._reference, job, shadow, noise, self._adoption)
         try:
             observation = run.observe(self._tokens, reduce)
         except BaseException as error:
@@ -298,6 +342,5 @@ def _kernels_without(narrow: set[str]) -> Iterator[None]:
         for name in ("mkldnn", "cudnn"):
             library = getattr(torch.backends, name)
             if any(name in op for op in narrow):
-                stack.callback(setattr, library, "enabled", library.enabled)
-                library.enabled = False
+                stack.enter_context(library.flags(enabled=False))
         yield

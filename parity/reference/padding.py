@@ -4,6 +4,7 @@ A shape alone cannot tell: a pooled output may have as many features as the sequ
 once more with other values in the padding, and an axis is the sequence only if just its padded positions change.
 """
 
+import functools
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -74,3 +75,15 @@ def token_positions(output: torch.Tensor, other: object, masks: Sequence[torch.T
         if moved[valid].mean() < _UNMOVED * moved[~valid].mean() or (blanked and output[valid].any()):
             return valid
     return None
+
+
+def token_mask(shape: Sequence[int], masks: Sequence[torch.Tensor]) -> torch.Tensor | None:
+    """True where a tensor inside the model belongs to a token, going by its shape alone. None if all of it does."""
+    readings = list(_readings(shape, masks))
+    if len(shape) == 3:
+        # The last axis holds features, however many there are. Some models put the sequence first.
+        found = [m[..., None] for m in masks if m.shape == shape[:2]] or [
+            m.T[..., None] for m in masks if m.T.shape == shape[:2]
+        ]
+        readings = [mask.expand(*shape) for mask in found] or readings
+    return functools.reduce(torch.logical_and, readings) if readings else None

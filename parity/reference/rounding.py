@@ -84,12 +84,23 @@ class RoundingSample:
         return self.unit(dtype) * (2 * torch.rand(values.shape, generator=self._stream()).to(values) - 1)
 
     def quantize(self, weight: torch.Tensor) -> torch.Tensor:
-        """`weight` as the declared format would store it, with one scale for the whole tensor."""
-        stored = str(self._noise.weights)
-        if stored not in INTEGER_LEVELS:
-            return self.round(weight, torch.float32, rounding_unit(getattr(torch, stored)))
-        step = weight.abs().max() / INTEGER_LEVELS[stored]
-        return weight + step * (torch.rand(weight.shape, generator=self._stream()).to(weight) - 0.5)
+        """`weight` as the declared format would store it, with one scale for each group or for the whole tensor."""
+        size = self._noise.group_size
+        grouped = size is not None and weight.shape[-1] % size == 0
+        rows = weight.reshape(-1, size if size and grouped else weight.numel())
+        return self._in_format(rows, str(self._noise.weights), rows.abs().amax(1, True)).view(weight.shape)
+
+    def quantize_activations(self, values: torch.Tensor) -> torch.Tensor:
+        # With one scale for the tensor, torch's own kernels spread seven bits from its lowest to its highest value.
+        spread = values.amax().clamp(min=0) - values.amin().clamp(max=0)
+        peak = values.abs().amax(-1, True) if self._noise.per_token else spread
+        return self._in_format(values, str(self._noise.activations), peak)
+
+    def _in_format(self, values: torch.Tensor, name: str, peak: torch.Tensor) -> torch.Tensor:
+        if name not in INTEGER_LEVELS:
+            return self.round(values, torch.float32, rounding_unit(getattr(torch, name)))
+        error = torch.rand(values.shape, generator=self._stream()).to(values) - 0.5
+        return values + error * peak / INTEGER_LEVELS[name]
 
     def transmit(self, values: torch.Tensor) -> torch.Tensor:
         """`values` after the declared wire codec."""

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,23 +15,13 @@ from parity.execution.job import Job
 from parity.execution.model import Model, is_large
 from parity.execution.observation import Observation
 from parity.paths import grad_of
+from parity.reference.adoption import Adoption, Crossing, Twinned
 from parity.reference.kinks import Conventions
 from parity.reference.rounding import RoundingSample
 from parity.reference.shadow import Shadow
-from parity.reference.wire import wired
+from parity.reference.wire import quantizing_inputs, wired
 from parity.suite.budgets import Noise
 from parity.torch_internals import without_dispatch_modes
-
-
-@dataclass
-class Twinned:
-    """A value of the real run with its twins."""
-
-    real: Any
-    twins: list[torch.Tensor]
-    constant: bool = False
-    """No op computed it from other floating values."""
-
 
 Reduce = Callable[[str, Twinned], Any]
 
@@ -40,9 +29,13 @@ Reduce = Callable[[str, Twinned], Any]
 class ReferenceRun(Execution):
     side = "reference"
 
-    def __init__(self, model: Model, job: Job, shadow: Shadow | None, noise: Noise) -> None:
+    def __init__(
+        self, model: Model, job: Job, shadow: Shadow | None, noise: Noise, adoption: Adoption | None = None
+    ) -> None:
         super().__init__(model, job)
         self._shadow, self._noise = shadow, noise
+        self._adoption = adoption or Adoption()
+        self._reduction: Reduce | None = None
         self._reduced: dict[str, Any] = {}
         self.sites: list[tuple[str, tuple[str, ...]]] = []
         self.reduced_too_early = False
@@ -58,7 +51,9 @@ class ReferenceRun(Execution):
         """
         shadowed = self._shadow.sparing(self.spared) if self._shadow else contextlib.nullcontext()
         with self, torch.compiler.set_stance("force_eager"), shadowed:
-            self._quantize_weights()
+            self._reduction = reduce
+            with without_dispatch_modes():
+                self._take_weights()
             with self._shadow.choosing_freely() if self._shadow else contextlib.nullcontext():
                 self.earlier_calls()
             self.forward()
@@ -93,10 +88,53 @@ class ReferenceRun(Execution):
                 self._reduced[name] = reduce(grad_of(name), self._snapshot(weight.grad, copy=False))
             weight.grad = None
 
-    def _quantize_weights(self) -> None:
+    def _take_weights(self) -> None:
+        """Go on from the candidate's dequantized weights, and simulate the format for those that it did not show."""
+        parameters, adopted = self.subject.parameters, self._adoption.weights
+        taken: dict[int, torch.Tensor] = {}
+        for name, value in adopted.items():
+            weight, (owner, _, leaf) = parameters[name], name.rpartition(".")
+            value = value.to(weight, copy=True)
+            if id(weight) not in taken:
+                weight.data = taken[id(weight)] = value
+            elif not torch.equal(taken[id(weight)], value):
+                # Quantizing an output head unties it from the embedding.
+                setattr(self.subject.modules[owner], leaf, torch.nn.Parameter(value, requires_grad=False))
+        self._weights.add(self._observable_state() if adopted else {})
         if self._shadow is not None and self._shadow.samples and self._noise.weights:
-            for weight in {id(p): p for p in self.subject.parameters.values() if p.ndim > 1}.values():
+            for weight in {id(p): p for p in parameters.values() if p.ndim > 1 and id(p) not in taken}.values():
                 self._shadow.disturb(weight, RoundingSample.quantize)
+
+    def _trace(self, key: str, tensor: torch.Tensor) -> torch.Tensor:
+        cross, cross_back = (functools.partial(self._cross, name) for name in (key, grad_of(key)))
+        if not (tensor.requires_grad and torch.is_grad_enabled()):
+            return cross(tensor)
+        result: torch.Tensor = Crossing.apply(tensor, cross, cross_back)  # type: ignore[no-untyped-call]
+        return result
+
+    def _cross(self, key: str, tensor: torch.Tensor) -> torch.Tensor:
+        """Note what is expected at a boundary, and then adopt the candidate's value. With none, note all boundaries."""
+        trace, values, shadow = self.observation.trace, self._adoption.values, self._shadow
+        with without_dispatch_modes():
+            if not values:
+                trace.setdefault(key, Twinned(tensor.detach().to("cpu", copy=True), []))
+            if key not in values or values[key].shape != tensor.shape:
+                return tensor
+            # Most inputs are outputs that were adopted a moment ago, which leaves nothing to compare.
+            if shadow and not shadow.twins.find(tensor) and torch.equal(tensor.cpu(), values[key]):
+                return tensor
+            own = self._snapshot(tensor)
+            if key not in trace:
+                trace[key] = own if self._reduction is None else self._reduction(key, own)
+            if (value := self._adoption.instead_of(key, own)) is None:
+                return tensor
+            # Padding may hold anything.
+            finite = value if value.sum().isfinite() else value.where(value.isfinite(), own.real.to(value.dtype))
+            adopted = torch.empty_like(tensor, requires_grad=False).copy_(finite)
+            if shadow and finite.element_size() > adopted.element_size():
+                for twin in shadow.twins.writable(adopted):
+                    twin.copy_(finite)
+            return adopted
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.job.conventions is None:
@@ -112,7 +150,8 @@ class ReferenceRun(Execution):
         device = next(
             iter([*self.subject.parameters.values(), *self.job.inputs.tensors().values(), torch.empty(0)])
         ).device
-        with torch.autocast(device.type, noise.autocast) if noise.autocast else contextlib.nullcontext():
+        autocast = torch.autocast(device.type, noise.autocast) if noise.autocast else contextlib.nullcontext()
+        with autocast, quantizing_inputs(self.subject, self._shadow) if noise.activations else contextlib.nullcontext():
             return wired(call, args, kwargs, self.subject, self._shadow, noise) if noise.wire else call(args, kwargs)
 
     def _snapshot(self, value: Any, copy: bool = True) -> Any:

@@ -1,7 +1,7 @@
-"""Put a declared wire codec's noise on whatever crosses the candidate's boundary, in both directions."""
+"""Put declared noise on the tensors that cross a wire codec, or that are quantized on their way into a module."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -42,6 +42,23 @@ def wired(
         for name in noise.wire_after:
             if name not in model.modules:
                 raise RunError(f"Noise(wire_after=...) names the module {name!r}. {suggest(name, model.modules)}")
-            hooks.enter_context(model.modules[name].register_forward_hook(lambda _, __, output: cross_all(output)))
+            hooks.enter_context(
+                model.modules[name].register_forward_hook(lambda _, __, output: cross_all(output), prepend=True)
+            )
         inputs = Inputs(args, kwargs).map(cross)
         return cross_all(call(inputs.args, inputs.kwargs))
+
+
+@contextlib.contextmanager
+def quantizing_inputs(model: Model, shadow: Shadow) -> Iterator[None]:
+    def quantize(_: torch.nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        if not (args and isinstance(args[0], torch.Tensor) and args[0].is_floating_point() and args[0].numel()):
+            return None
+        shadow.disturb(quantized := args[0].clone(), RoundingSample.quantize_activations)
+        return quantized, *args[1:]
+
+    with contextlib.ExitStack() as hooks:
+        for module in dict.fromkeys(model.modules.values()):
+            if any(weight.ndim > 1 for weight in module.parameters(recurse=False)):
+                hooks.enter_context(module.register_forward_pre_hook(quantize))
+        yield

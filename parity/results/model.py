@@ -80,6 +80,8 @@ class Failure:
     held: list[Comparison] = field(default_factory=list)
     """Of the same example's comparisons that held, those that came closest to failing."""
     findings: list[Finding] = field(default_factory=list)
+    modules: list[str] = field(default_factory=list)
+    """Every module whose own code is wrong, in the order in which they ran. The top-level one has an empty name."""
     heat_maps: list[HeatMap] = field(default_factory=list)
     profiles: list[Profile] = field(default_factory=list)
     traceback: str = ""
@@ -113,6 +115,10 @@ class Result:
     """The gradients of a pass that could have been all zeros in every example."""
     variations: list[str] = field(default_factory=list)
     """The hard values, strides and repeated calls that a pass covers."""
+    layers: dict[str, Any] = field(default_factory=dict)
+    """How many `modules` ran, how many of them were `paired`, and the `spans` that were judged as one."""
+    quantization: dict[str, Any] = field(default_factory=dict)
+    """What a quantized candidate loses against the original weights."""
     budget_used: float | None = None
     tensors: list[Comparison] = field(default_factory=list)
     failure: Failure | None = None

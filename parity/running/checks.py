@@ -9,6 +9,7 @@ import torch
 from parity.compare import passes, sharding
 from parity.compare.effects import side_effects
 from parity.compare.pair import Found, Pair
+from parity.compare.pairing import Pairing
 from parity.compare.routes import Routing, match_routes, over_ranks, proposed, sift
 from parity.errors import RunError
 from parity.execution.observation import Observation
@@ -17,6 +18,7 @@ from parity.results.model import Comparison
 from parity.running.budgets import widen_budgets
 from parity.running.decoding import decode, generate
 from parity.running.kinks import conventions_of
+from parity.running.quantized import adopt_weights
 from parity.running.round_trip import round_trip
 from parity.running.runner import Runner
 from parity.suite.case import PASSES
@@ -65,14 +67,19 @@ class Verdict:
     routings: list[Routing] = field(default_factory=list)
 
 
-def run_checks(runner: Runner, observed: Sequence[Observation]) -> Verdict:
+def run_checks(runner: Runner, observed: Sequence[Observation], pairing: Pairing | None = None) -> Verdict:
+    """With a `pairing`, the tensors at the boundaries of modules are compared too."""
+
     def collect() -> tuple[list[Pair | Comparison | str], list[Pair], list[list[Routing]]]:
-        found = [item for name in runner.job.checks for item in CHECKS[name](runner, observed)]
+        found: list[Pair | Comparison | str] = [*passes.boundaries(runner.expected, pairing or {})]
+        found += [item for name in runner.job.checks for item in CHECKS[name](runner, observed)]
         for name in [name for name in runner.job.checks if name in PASSES][:1]:
             found += side_effects(runner.expected, observed, runner.rules, name)
         pairs = [item for item in found if isinstance(item, Pair)]
         return found, pairs, match_routes(observed, runner.expected, runner.job.inputs)
 
+    quantized = (runner.noise.weights or runner.noise.activations) and not runner.job.trace
+    weights = adopt_weights(runner, observed) if quantized else []
     found, pairs, pairings = collect()
     differs = any(routing.wrong for routing in pairings[0]) or any(pair.excess() > 1 for pair in pairs)
     if differs and runner.expected.choices.made:
@@ -96,7 +103,9 @@ def run_checks(runner: Runner, observed: Sequence[Observation]) -> Verdict:
     comparisons = [item.comparison() if isinstance(item, Pair) else item for item in found if not isinstance(item, str)]
     routings, notes = sift(pairings[0], failing=not all(comparison.passed for comparison in comparisons))
     runner.notes += [*(item for item in found if isinstance(item, str)), *notes]
-    return Verdict(pairs, [*(routing.comparison(runner.job.checks[0]) for routing in routings), *comparisons], routings)
+    return Verdict(
+        pairs, [*weights, *(routing.comparison(runner.job.checks[0]) for routing in routings), *comparisons], routings
+    )
 
 
 def _only_gradients_differ(pairs: Sequence[Pair]) -> bool:

@@ -17,6 +17,7 @@ from parity.execution.job import Job
 from parity.execution.loading import Prebuilt, require_room_for, survey
 from parity.execution.observation import Observation
 from parity.execution.patches import code_unchanged
+from parity.reference.adoption import Adoption
 from parity.reference.cache import OracleCache
 from parity.reference.oracle import Oracle
 from parity.reference.record import Expectations
@@ -34,6 +35,10 @@ class Runner:
         # A backend that loads the reference in its own way may get other results from it.
         self.cache = cache if cache and type(backend).load_reference is Backend.load_reference else OracleCache()
         self.notes: list[str] = []
+        self.quantization: dict[str, Any] = {}
+        """What a quantized candidate loses against the original weights."""
+        self.adoption: Adoption | None = None
+        """The candidate's values that the reference goes on from."""
         try:
             self._run_reference(job)
         except RunError as error:
@@ -130,7 +135,9 @@ class Runner:
 
     def consult(self, proposals: Sequence[torch.Tensor] | None = None, **changes: Any) -> Oracle:
         """Run the reference again, on a changed job or following the candidate's `proposals` at near-ties."""
-        return OracleCache().oracle(self.reference, self.reference_job(**changes), self.noise, proposals)
+        return OracleCache().oracle(
+            self.reference, self.reference_job(**changes), self.noise, proposals, (), self.adoption
+        )
 
     def observe(self, **changes: Any) -> list[Observation]:
         """Load and run a fresh candidate."""

@@ -13,6 +13,7 @@ from parity.reference.expected import Expected
 from parity.results.model import Comparison
 from parity.running.backend import Backend
 from parity.running.checks import Verdict, run_checks
+from parity.running.layers import LayerVerdict, judge_layers
 from parity.running.runner import Runner
 
 
@@ -24,6 +25,7 @@ class Trial:
         self.reference, self.notes = self.runner.reference, self.runner.notes
         self.observations: list[Observation] = []
         self.verdict = Verdict()
+        self.layers: LayerVerdict | None = None
         self.may_be_chance = False
         """There is a mismatch, and random numbers other than the reference's may account for it."""
 
@@ -61,6 +63,15 @@ class Trial:
         self.verdict.comparisons = comparisons
         self.may_be_chance = bool(self.runner.oracle.random and self.mismatches) and not self._same_random_numbers()
         return comparisons
+
+    def judge_layers(self) -> LayerVerdict:
+        """Run both sides again with hooks, and add the comparisons at each module to the verdict."""
+        if self.layers is None:
+            self.layers = judge_layers(self.runner, self.observations)
+            if not self.mismatches:
+                self.verdict.pairs += self.layers.pairs
+                self.verdict.comparisons += [pair.comparison() for pair in self.layers.pairs]
+        return self.layers
 
     def variant(self, **changes: Any) -> Trial:
         """The same example with some of its job changed."""

@@ -11,7 +11,7 @@ from parity.errors import InvalidArgument, suggest
 
 # The largest code of each symmetric integer weight format.
 INTEGER_LEVELS = {"int8": 127, "int4": 7}
-_WEIGHT_FORMATS = (*INTEGER_LEVELS, "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
+_FORMATS = (*INTEGER_LEVELS, "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +34,12 @@ class Noise:
     """Modules of the reference whose outputs cross the wire too."""
     output_dtype: torch.dtype | None = None
     """The candidate returns floating outputs in this dtype."""
+    group_size: int | None = None
+    """At most so many neighbouring elements of an integer weight matrix share one scale."""
+    activations: torch.dtype | str | None = None
+    """The inputs of modules that have a weight matrix are quantized to this format, as for `weights`."""
+    per_token: bool = False
+    """Each token of those inputs has a scale of its own. Otherwise the whole tensor has one."""
 
     def __post_init__(self) -> None:
         for name in ("autocast", "accumulate", "arithmetic", "output_dtype"):
@@ -41,10 +47,16 @@ class Noise:
                 object.__setattr__(self, name, dtypes.resolve(getattr(self, name)))
         if self.autocast not in (None, torch.float16, torch.bfloat16):
             raise InvalidArgument(f"autocast={self.autocast} must be torch.float16 or torch.bfloat16.")
-        if self.weights is not None:
-            object.__setattr__(self, "weights", dtypes.name_of(self.weights))
-            if self.weights not in _WEIGHT_FORMATS:
-                raise InvalidArgument(f"weights={self.weights!r} is unknown. {suggest(self.weights, _WEIGHT_FORMATS)}")
+        for name in ("weights", "activations"):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, given := dtypes.name_of(getattr(self, name)))
+                if given not in _FORMATS:
+                    raise InvalidArgument(f"{name}={given!r} is unknown. {suggest(given, _FORMATS)}")
+        size = self.group_size
+        if size is not None and not (type(size) is int and size > 1 and self.weights in INTEGER_LEVELS):
+            raise InvalidArgument(f"group_size={size!r} must be a whole number above 1, with weights='int8' or 'int4'.")
+        if self.per_token and not self.activations:
+            raise InvalidArgument("per_token=True says how activations are scaled. Give activations='int8' too.")
         if not 0 <= self.wire < 1:
             raise InvalidArgument(f"wire={self.wire!r} is a relative error, so it must be at least 0 and below 1.")
         if isinstance(self.wire_after, str):

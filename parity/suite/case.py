@@ -51,6 +51,8 @@ class Case:
     overwrites: Sequence[str] = ()
     vary: Sequence[str] = VARIED
     max_floor: float | None = None
+    layers: bool | None = None
+    dequantize: Callable[[Any], Mapping[str, torch.Tensor]] | None = None
 
     def __post_init__(self) -> None:
         __tracebackhide__ = True
@@ -97,9 +99,16 @@ class Case:
                 raise InvalidArgument(f"There is no check {check!r}. {suggest(check, CHECK_NAMES)}")
         if not isinstance(self.noise, Noise):
             raise InvalidArgument(f"noise={self.noise!r} must be a parity.Noise, such as parity.Noise(tf32=True).")
-        for name in ("train", "emulated", "redraw"):
-            if getattr(self, name) not in (True, False, *[None] * (name == "redraw")):
+        for name in ("train", "emulated", "redraw", "layers"):
+            if getattr(self, name) not in (True, False, *[None] * (name in ("redraw", "layers"))):
                 raise InvalidArgument(f"{name}={getattr(self, name)!r} must be True or False.")
+        if self.dequantize is not None and not (callable(self.dequantize) and self.noise.weights):
+            raise InvalidArgument(
+                "dequantize must be a function from the candidate to its weights, and needs their format too, as in "
+                "noise=parity.Noise(weights='int8')."
+            )
+        if self.layers and self.checks is not None and not {*PASSES} & {*self.checks}:
+            raise InvalidArgument("layers=True is part of the checks forward and backward. Name one of those.")
         if self.missing_grads not in ("fail", "zero"):
             raise InvalidArgument(f"missing_grads={self.missing_grads!r} must be 'fail' or 'zero'.")
         if not _is_renaming(self.modules):

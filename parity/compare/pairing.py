@@ -1,0 +1,157 @@
+"""Pairs the tensors at the boundaries of the reference's modules with the candidate's: by name, and then by value."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+
+from parity.examples.weights import renamed
+from parity.execution.observation import Observation, Replica, names_in, replicas_of
+from parity.execution.tracing import Boundary
+from parity.reference.padding import token_mask
+
+Call = tuple[str, int]
+Pairing = dict[str, list[Replica]]
+"""For each of the reference's boundaries, the candidate's whole values in the reference's shape."""
+# A value of another name counts as the same tensor only within this relative distance.
+_NEAR = 0.3
+_SAMPLED = 4096
+_DEEPEST_PREFIX = 4
+
+
+def pair_boundaries(
+    ours: Mapping[str, torch.Tensor],
+    observed: Sequence[Observation],
+    renames: Mapping[str, str],
+    masks: Sequence[torch.Tensor],
+) -> Pairing:
+    """`ours` holds the reference's values from a plain run, and `renames` the names that the case maps."""
+    mine, theirs = _by_call(ours), _by_call(names_in(observed, "trace"))
+    renames = renames or _rebased({module for module, _ in mine}, {module for module, _ in theirs})
+    pairing: Pairing = {}
+
+    def pair(call: Call, other: Call, most: float) -> Pairing:
+        found: Pairing = {}
+        for boundary in mine[call]:
+            alike = [
+                b for b in theirs[other] if (b.is_gradient, b.is_leaving) == (boundary.is_gradient, boundary.is_leaving)
+            ]
+            real, valid = ours[boundary.key], token_mask(ours[boundary.key].shape, masks)
+            # A module may return its result alone on one side, and in a tuple on the other.
+            same = [b for b in alike if b.tensor == boundary.tensor]
+            options = [o for b in same or alike for o in _layouts(replicas_of(observed, "trace", b.key), real.shape)]
+            if len(options) > 1 or (options and (most < math.inf or not same)):
+                distance, best = min(((_distance(o[0].value, real, valid), o) for o in options), key=lambda d: d[0])
+                is_main = boundary.tensor in ("input", "output", "output[0]")
+                options = [best] if distance <= (most if same or is_main else _NEAR) else []
+            if options:
+                found[boundary.key] = options[0]
+        return found
+
+    taken = set()
+    for call in mine:
+        if (other := (renamed(call[0], renames), call[1])) in theirs and (found := pair(call, other, math.inf)):
+            pairing |= found
+            taken.add(other)
+    free = {call: held for call, held in mine.items() if not any(b.key in pairing and b.is_leaving for b in held)}
+    for call, others in _nearest_calls(
+        free, {c: b for c, b in theirs.items() if c not in taken}, ours, observed[0], masks
+    ):
+        fullest = max([pair(call, other, _NEAR) for other in others], key=len)
+        pairing |= fullest
+    return {key: pairing[key] for key in ours if key in pairing}
+
+
+def _by_call(keys: Sequence[str] | Mapping[str, object]) -> dict[Call, list[Boundary]]:
+    calls = defaultdict(list)
+    for boundary in map(Boundary.of, keys):
+        calls[boundary.module, boundary.call].append(boundary)
+    return dict(calls)
+
+
+def _rebased(mine: set[str], theirs: set[str]) -> dict[str, str]:
+    """The prefix that a wrapper such as PEFT has put before the names of either side."""
+
+    def prefixes(names: set[str]) -> list[str]:
+        return sorted({".".join(name.split(".")[:depth]) for name in names for depth in range(1, _DEEPEST_PREFIX)})
+
+    if 2 * len(mine & theirs) >= min(len(mine), len(theirs)) and len(mine & theirs) > 1:
+        return {}
+    options = [{}, *({"": prefix} for prefix in prefixes(theirs)), *({prefix: ""} for prefix in prefixes(mine))]
+    return max(options, key=lambda option: len({renamed(name, option) for name in mine} & theirs))
+
+
+def _layouts(found: list[Replica], shape: torch.Size) -> Iterator[list[Replica]]:
+    """Each way in which what the ranks hold can make a tensor of `shape`. Inside a model nothing declares a layout."""
+    if not all(isinstance(r.value, torch.Tensor) and r.value.is_floating_point() for r in found):
+        return
+    distinct: list[Replica] = []
+    for replica in found:
+        if not any(replica.value.shape == r.value.shape and torch.equal(replica.value, r.value) for r in distinct):
+            distinct.append(replica)
+    values, ranks = [r.value for r in distinct], tuple(rank for r in found for rank in r.ranks)
+    wholes = [distinct if len(distinct) > 1 else [Replica(values[0], ranks, distinct[0].dtype)]]
+    if len(found) > 1 and len({value.shape for value in values}) == 1:
+        total = torch.stack([r.value for r in found]).double().sum(0)
+        wholes += [[Replica(whole, ranks, values[0].dtype)] for whole in (total, total / len(found))[: len(values)]]
+    for parts in {len(parts): parts for parts in (values, [r.value for r in found]) if len(parts) > 1}.values():
+        for dim in range(parts[0].ndim):
+            fits = len({(*part.shape[:dim], *part.shape[dim + 1 :]) for part in parts}) == 1
+            if fits and sum(part.numel() for part in parts) == math.prod(shape):
+                wholes.append([Replica(torch.cat(parts, dim), ranks, values[0].dtype)])
+    for whole in wholes:
+        sizes = {r.value.shape for r in whole}
+        if len(sizes) == 1 and (size := sizes.pop()).numel() == math.prod(shape):
+            # Leading axes may have been flattened, or the sequence may come before the batch.
+            if size == shape or size[-1:] == shape[-1:] or len(size) == 1:
+                yield [Replica(r.value.reshape(shape), r.ranks, r.dtype) for r in whole]
+            if len(shape) > 2 and size == (shape[1], shape[0], *shape[2:]) and min(shape[:2]) > 1:
+                yield [Replica(r.value.transpose(0, 1).contiguous(), r.ranks, r.dtype) for r in whole]
+
+
+def _sample(tensor: torch.Tensor) -> torch.Tensor:
+    step = tensor.numel() // _SAMPLED
+    # An odd step does not keep to a few channels.
+    return tensor.reshape(-1)[:: step | 1].double().nan_to_num(0.0, 0.0, 0.0)
+
+
+def _distance(value: torch.Tensor, real: torch.Tensor, valid: torch.Tensor | None) -> float:
+    weight = 1 if valid is None else _sample(valid)
+    return float(((_sample(value) - _sample(real)) * weight).norm() / (_sample(real) * weight).norm().clamp(min=1e-300))
+
+
+def _nearest_calls(
+    mine: Mapping[Call, list[Boundary]],
+    theirs: Mapping[Call, list[Boundary]],
+    ours: Mapping[str, torch.Tensor],
+    observation: Observation,
+    masks: Sequence[torch.Tensor],
+) -> Iterator[tuple[Call, list[Call]]]:
+    """The calls whose first outputs are near, and nearer to each other than to any other."""
+
+    def outputs(
+        calls: Mapping[Call, list[Boundary]], trace: Mapping[str, object]
+    ) -> dict[int, dict[Call, torch.Tensor]]:
+        by_size: dict[int, dict[Call, torch.Tensor]] = defaultdict(dict)
+        for call, held in calls.items():
+            first = next((trace.get(b.key) for b in held if b.is_leaving and not b.is_gradient), None)
+            if isinstance(first, torch.Tensor) and first.numel() > 1:
+                by_size[first.numel()][call] = first
+        return by_size
+
+    candidates = outputs(theirs, observation.trace)
+    for size, reals in outputs(mine, ours).items():
+        if not candidates[size]:
+            continue
+        others, rows = torch.stack([_sample(value) for value in candidates[size].values()]), []
+        for real in reals.values():
+            weight = 1 if (valid := token_mask(real.shape, masks)) is None else _sample(valid)
+            own = _sample(real) * weight
+            rows.append((others * weight - own).norm(dim=1) / own.norm())
+        distances = torch.stack(rows).nan_to_num(math.inf)
+        mutual = (distances <= distances.amin(0, True)) & (distances <= distances.amin(1, True)) & (distances <= _NEAR)
+        for call, row in zip(reals, mutual.tolist(), strict=True):
+            if found := list(itertools.compress(candidates[size], row)):
+                yield call, found

@@ -1,0 +1,130 @@
+"""Whether dequantized weights lose no more than their format must, and what quantization costs at the logits."""
+
+import math
+from collections.abc import Iterator, Mapping
+
+import torch
+
+from parity.dtypes import rounding_unit
+from parity.reference.expected import Expected
+from parity.results.model import Comparison
+from parity.results.text import percent
+from parity.suite.budgets import INTEGER_LEVELS, Noise
+
+# GPTQ and clipping move single weights further than plain rounding does, to keep the outputs closer.
+_MARGIN, _ROW_MARGIN = 1.6, 3.0
+_GROUP_SIZES = (1024, 512, 256, 128, 64, 32)
+_SAMPLED_ROWS = 64
+
+
+def _groups(matrix: torch.Tensor, size: int | None) -> torch.Tensor:
+    """One row for each set of elements that share a scale."""
+    return matrix.reshape(-1, matrix.shape[1] if size is None or matrix.shape[1] % size else size)
+
+
+def _fits(groups: torch.Tensor, codes: int) -> bool:
+    rows = groups[:: max(len(groups) // _SAMPLED_ROWS, 1)]
+    return bool(((rows.sort(1).values.diff(dim=1) != 0).sum(1) < codes).all())
+
+
+def _sharing(stored: torch.Tensor, codes: int) -> tuple[bool, int | None] | None:
+    """The largest sets of elements that have no more distinct values than the format has codes.
+
+    That is whether they run down the columns, and their size, with None for a whole line. None stands for the whole
+    matrix, which is also the answer where the values show nothing.
+    """
+    if _fits(stored.reshape(1, -1)[:, : 2**18], codes):
+        return None
+    for size in (None, *_GROUP_SIZES):
+        for by_column, matrix in ((False, stored), (True, stored.T)):
+            telling = not matrix.shape[1] % (size or 1) and (size or matrix.shape[1]) > codes
+            if telling and _fits(_groups(matrix, size), codes):
+                return by_column, size
+    return None
+
+
+def _plainly_rounded(
+    original: torch.Tensor, stored: torch.Tensor, noise: Noise
+) -> tuple[torch.Tensor, str, int | None]:
+    """`original` rounded to the format as the candidate shares its scales, with that in words and as a group size."""
+    name = str(noise.weights)
+    if name not in INTEGER_LEVELS:
+        dtype = getattr(torch, name)
+        scale = original.abs().max().clamp(min=1e-30) / torch.finfo(dtype).max
+        options = [
+            (original / s).clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max).to(dtype).float() * s
+            for s in (scale, 1.0)
+        ]
+        return max(options, key=lambda option: float((option - original).norm())), name, None
+    levels = INTEGER_LEVELS[name]
+    sharing = _sharing(stored, 2 * levels + 2)
+    by_column, size = sharing or (False, noise.group_size)
+    matrix = original.T if by_column else original
+    groups = _groups(matrix, size) if sharing or size else matrix.reshape(1, -1)
+    step = groups.abs().amax(1, True).clamp(min=1e-30) / levels
+    rounded = ((groups / step).round() * step).view(matrix.shape)
+    words = "one scale" if len(groups) == 1 else f"a scale for every {groups.shape[1]} elements"
+    seen = groups.shape[1] if sharing else original.numel() if _fits(stored.reshape(1, -1), 2 * levels + 2) else None
+    return rounded.T if by_column else rounded, f"{name} with {words}", seen if levels < 127 else None
+
+
+def judge_weight(name: str, original: torch.Tensor, stored: torch.Tensor, ranks: list[int], noise: Noise) -> Comparison:
+    result = Comparison(check="weights", tensor=name, ranks=ranks, informative=True)
+    unit = rounding_unit(stored.dtype)
+    original, stored = (tensor.detach().cpu().flatten(1).float() for tensor in (original, stored))
+    rounded, words, group = _plainly_rounded(original, stored, noise)
+    size, count = float(original.norm()) or 1.0, original.numel()
+    due, errors = (rounded - original).square().sum(1) + (unit * original).square().sum(1), stored - original
+    lost, result.error = math.sqrt(float(due.sum())) / size, float(errors.norm()) / size
+    # Rounding a few elements can happen to be nearly exact.
+    luck = 1 + 8 / math.sqrt(count)
+    result.usage = result.error / (_MARGIN * luck * lost) if lost else math.inf if result.error else 0.0
+    factor, plain_factor = (float((tensor * original).sum()) / size**2 for tensor in (stored, rounded))
+    slack = 5 * lost / math.sqrt(count) + lost / 2
+    rows = errors.square().sum(1) / due.clamp(min=float(due.mean()) + 1e-30)
+    offset = float(errors.mean()) * math.sqrt(count) / size
+    if not math.isfinite(result.error):
+        result.detail = "has NaN or infinity"
+    elif not min(plain_factor, 1) - slack <= factor <= max(plain_factor, 1) + slack:
+        result.detail = (
+            "is all zeros" if not stored.any() else f"is {factor:.3g} times the original, as from a wrong scale"
+        )
+    elif abs(offset) > lost * (0.75 + 5 / math.sqrt(count)):
+        result.detail = f"is shifted by {percent(abs(offset))} of its RMS, as from a wrong zero point"
+    elif result.usage > 1:
+        result.detail = f"is off by {percent(result.error)}, as from a wrong scale, group size or packing order"
+    elif float(rows.max()) > (_ROW_MARGIN * (1 + 4 / math.sqrt(original.shape[1]))) ** 2:
+        result.detail = f"is wrong in row {int(rows.argmax())}, as from a wrong scale there"
+    elif noise.group_size and group and group > noise.group_size and original.shape[1] > noise.group_size:
+        result.detail = f"shares its scales over more elements than group_size={noise.group_size} declares"
+    if result.detail:
+        result.problem = "weight"
+        result.detail = f"dequantized, it {result.detail}. Plain rounding to {words} loses {percent(lost)}."
+    return result
+
+
+def cost_at_logits(
+    original: Mapping[str, object], outputs: Mapping[str, object], of_tokens: bool
+) -> Iterator[dict[str, float]]:
+    """How far the candidate's distributions are from the unquantized reference's, if it returns logits.
+
+    Those are an output of that name, or the only output of a model that takes tokens.
+    """
+    for path, expected in original.items():
+        actual = outputs.get(path)
+        if not (
+            isinstance(expected, Expected) and isinstance(actual, torch.Tensor) and actual.shape == expected.real.shape
+        ):
+            continue
+        if (
+            actual.ndim > 1
+            and actual.numel()
+            and (path.endswith("logits") or (of_tokens and len(original) == 1 and actual.ndim == 3))
+        ):
+            kept = slice(None) if expected.valid is None else expected.valid.flatten(0, -2).all(1)
+            ours, theirs = (t.flatten(0, -2)[kept].double().log_softmax(1) for t in (expected.truth, actual))
+            yield {
+                "tokens": len(ours),
+                "kl_divergence": float((ours.exp() * (ours - theirs)).nan_to_num(0.0, math.inf).sum(1).mean()),
+                "top_token_agreement": float((ours.argmax(1) == theirs.argmax(1)).double().mean()),
+            }

@@ -1,0 +1,72 @@
+"""Names every module whose own code is wrong, each with its kind of fault."""
+
+import math
+from collections.abc import Iterator
+
+from parity.compare.pair import Pair
+from parity.diagnosis.patterns import Mismatch
+from parity.paths import is_grad
+from parity.reference.expected import Expected
+from parity.results.model import Finding
+from parity.results.text import listing, percent
+from parity.running.layers import LayerVerdict
+from parity.running.trial import Trial
+
+_MOST_DESCRIBED = 8
+
+
+def usage(pair: Pair) -> float:
+    return math.inf if pair.structure else pair.excess()
+
+
+def goes_backward(layers: LayerVerdict, pair: Pair) -> bool:
+    return layers.boundaries[pair.path].is_gradient if pair.path in layers.boundaries else is_grad(pair.path)
+
+
+def wrong_modules(layers: LayerVerdict) -> dict[str, Pair]:
+    """The first wrong tensor of each module. One that is wrong going forward has wrong gradients too."""
+    found: dict[str, Pair] = {}
+    for pair in sorted(layers.pairs, key=lambda pair: goes_backward(layers, pair)):
+        if (
+            isinstance(pair.expected, Expected)
+            and usage(pair) > 1
+            and (pair.structure or ("nonfinite",))[0] == "nonfinite"
+        ):
+            found.setdefault(layers.owners[pair.path], pair)
+    return found
+
+
+def module_findings(trial: Trial, layers: LayerVerdict, explained: bool) -> Iterator[Finding]:
+    """Unless the failure is `explained` already, the first module's kind of fault is a finding of its own."""
+    wrong, directions = wrong_modules(layers), set()
+    for owner, pair in list(wrong.items())[:_MOST_DESCRIBED]:
+        backward, boundary = goes_backward(layers, pair), layers.boundaries.get(pair.path)
+        kind = type(trial.reference.modules.get(owner, trial.reference.target)).__name__
+        name = f"{owner or 'the top-level module'} ({kind})"
+        if span := layers.spans[pair.path]:
+            name += f", judged as one with {listing(span)}"
+        tensor = pair.path.removeprefix("grad(").removesuffix(")").removeprefix(f"{owner}.")
+        if boundary is not None:
+            tensor = boundary.tensor + f" in call {boundary.call + 1}" * (boundary.call > 0)
+        where = f"the {tensor} of {boundary.module}" if boundary and not boundary.is_leaving else f"its {tensor}"
+        scale = pair.expected.size.rms
+        size = "not finite" if pair.structure else f"off by {percent(pair.error.rms / scale)}" if scale else "not zero"
+        pattern = (
+            None if pair.structure else Mismatch(pair.replica, pair.expected, [], len(trial.observations)).pattern()
+        )
+        apart = pattern is not None and not explained and pattern.kind != "confined"
+        what = f"{'the gradient of ' * backward}{where} is {size}" + (
+            f", and is {pattern.text}." if pattern and not apart else "."
+        )
+        if backward in directions:
+            yield Finding("wrong_module", f"{name[0].upper() if not owner else name[0]}{name[1:]} is wrong too: {what}")
+        elif backward:
+            yield Finding("first_backward", f"Going backward, the first module that diverges is {name}: {what}")
+        else:
+            yield Finding("first_forward", f"The first module whose output diverges is {name}: {what}")
+        if pattern is not None and apart:
+            yield Finding(pattern.kind, f"There, the candidate's is {pattern.text}.")
+        directions.add(backward)
+        explained = True
+    if rest := list(wrong)[_MOST_DESCRIBED:]:
+        yield Finding("wrong_module", f"{len(rest)} more modules are wrong: {listing(rest, most=40)}.")

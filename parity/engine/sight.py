@@ -1,0 +1,94 @@
+"""How large an error in each tensor could have gone unnoticed, over all the passing examples of an item."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import replace
+
+from parity.compare.pair import Pair
+from parity.errors import RunError
+from parity.paths import AFTER_CALL
+from parity.reference.expected import Expected
+from parity.results.model import Comparison
+from parity.running.layers import LayerVerdict
+from parity.running.trial import Trial
+from parity.suite.case import PASSES
+
+# A budget this many times a tensor's size means that the tensor is zero in theory, unless the reference resolves it.
+_ZERO_IN_THEORY = 100.0
+
+
+class Sight:
+    def __init__(self) -> None:
+        self.tensors: dict[tuple[str, str], Comparison] = {}
+        """Each tensor's worst use of its budget, and the smallest error in it that some example would have caught."""
+        self.must_be_seen: set[str] = set()
+        self.places: dict[str, str] = {}
+        """For a tensor that was judged layer by layer, the span of modules that computed it."""
+        self._resolved: set[str] = set()
+        self._examples: set[object] = set()
+        self._best: tuple[tuple[bool, int, float], Trial] | None = None
+
+    def add(self, trial: Trial) -> None:
+        pairs, layers = trial.verdict.pairs, _sharpening(trial)
+        self._resolved |= {p.path for p in pairs if isinstance(p.expected, Expected) and p.expected.is_resolved()}
+        self.must_be_seen |= {pair.path for pair in pairs if _must_be_seen(pair)}
+        self.places |= {pair.path: layers.place(pair.path) for pair in layers.pairs} if layers else {}
+        self._examples.add((trial.job.seed, repr(trial.job.options)))
+        comparisons = _merged(trial.verdict.comparisons, layers)
+        for new in comparisons:
+            old = self.tensors.setdefault((new.check, new.tensor), replace(new, ranks=[]))
+            if (new.usage or 0) > (old.usage or 0):
+                old.usage, old.error = new.usage, new.error
+            old.allowed = min((a for a in (old.allowed, new.allowed) if a is not None), default=None)
+            old.informative |= new.informative
+        floors = [c.allowed for c in comparisons if c.informative and c.allowed]
+        sharpness = layers is not None, len(floors), -max(floors, default=0.0)
+        if floors and trial.runner.oracle.is_small and (self._best is None or sharpness > self._best[0]):
+            self._best = sharpness, trial
+
+    def measure(self) -> None:
+        """Replace the estimated floors by measured ones, from the example that showed most."""
+        if self._best is None:
+            return
+        trial, self._best = self._best[1], None
+        layers = _sharpening(trial)
+        for oracle in filter(None, (trial.runner.oracle, layers.oracle if layers else None)):
+            with contextlib.suppress(RunError):
+                oracle.measure_floor()
+        seen = {(c.check, c.tensor) for c in _merged(trial.verdict.comparisons, layers) if c.informative and c.allowed}
+        for measured in _merged([pair.comparison() for pair in trial.verdict.pairs], layers):
+            if (measured.check, measured.tensor) in seen:
+                kept = self.tensors[measured.check, measured.tensor]
+                kept.allowed, kept.informative = measured.allowed, measured.informative or len(self._examples) > 1
+
+    def has_floor(self, tensor: Comparison) -> bool:
+        """A tensor that is zero in theory, such as the gradient of a key's bias, has none."""
+        return tensor.allowed is not None and (tensor.allowed < _ZERO_IN_THEORY or tensor.tensor in self._resolved)
+
+
+def _sharpening(trial: Trial) -> LayerVerdict | None:
+    """The verdict layer by layer, if it speaks for the candidate as that runs without hooks."""
+    return trial.layers if trial.layers and trial.layers.pairs and trial.layers.same_program else None
+
+
+def _merged(comparisons: Sequence[Comparison], layers: LayerVerdict | None) -> list[Comparison]:
+    """An output or a gradient that was also judged at the end of its own span has the lower of its two floors."""
+    merged = [replace(c) for c in comparisons if c.check != "layers"]
+    by_layers = {c.tensor: c for c in comparisons if c.check == "layers"} if layers else {}
+    for comparison in merged:
+        if comparison.check in PASSES and (sharper := by_layers.get(comparison.tensor)):
+            comparison.allowed = min((a for a in (comparison.allowed, sharper.allowed) if a is not None), default=None)
+            comparison.informative |= sharper.informative
+    return [*merged, *(c for c in by_layers.values() if layers and c.tensor in layers.boundaries)]
+
+
+def _must_be_seen(pair: Pair) -> bool:
+    """Whether it is an output that the reference computes. A constant, and a mask of zeros and infinities, are not."""
+    expected = pair.expected
+    if pair.check != "forward" or pair.path.endswith(AFTER_CALL) or not isinstance(expected, Expected):
+        return False
+    return (
+        bool(expected.real.numel())
+        and not expected.constant
+        and not (expected.weight is not None and not expected.size.peak and expected.truth.isinf().any())
+    )

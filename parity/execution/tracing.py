@@ -1,0 +1,143 @@
+"""Hooks on the boundaries of modules: the first floating input of each call, its outputs, and their gradients."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator, MutableMapping
+from functools import partial
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import nn
+
+from parity.execution.model import Model, is_plain
+from parity.paths import grad_of, is_grad
+from parity.torch_internals import without_dispatch_modes, write_count
+
+
+class Boundary(NamedTuple):
+    """One tensor of one call of a module. Its key reads `fc@0:input`, `fc@0:output[1]` or `grad(fc@0:output)`."""
+
+    module: str
+    call: int
+    tensor: str
+    is_gradient: bool = False
+
+    @classmethod
+    def of(cls, key: str) -> Self:
+        module, _, rest = (key[5:-1] if is_grad(key) else key).rpartition("@")
+        call, _, tensor = rest.partition(":")
+        return cls(module, int(call), tensor, is_grad(key))
+
+    @property
+    def key(self) -> str:
+        key = f"{self.module}@{self.call}:{self.tensor}"
+        return grad_of(key) if self.is_gradient else key
+
+    @property
+    def is_leaving(self) -> bool:
+        """Whether the module itself computed it, and not the code that calls the module."""
+        return (self.tensor == "input") == self.is_gradient
+
+    def __str__(self) -> str:
+        tensor = grad_of(self.tensor) if self.is_gradient else self.tensor
+        return f"{self.module}: {tensor}" + f" (call {self.call + 1})" * (self.call > 0)
+
+
+def is_boundary(path: str) -> bool:
+    return "@" in path and ":" in path.rpartition("@")[2] and path.rpartition("@")[2].partition(":")[0].isdigit()
+
+
+class _Call(NamedTuple):
+    module: str
+    number: int | None
+    given: torch.Tensor | None
+    passed: torch.Tensor | None
+    writes: int
+
+
+class Tracer:
+    """`visit(key, tensor)` sees each tensor going forward, and returns the tensor that the model goes on with."""
+
+    def __init__(self, visit: Callable[[str, torch.Tensor], torch.Tensor]) -> None:
+        self._visit = visit
+        self._inputs: dict[str, list[torch.Tensor | None]] = defaultdict(list)
+        self._open: list[_Call] = []
+        self.callers: dict[tuple[str, int], str] = {}
+        """For each call of a module, the module that made it."""
+        self.recomputing = False
+        """The forward pass is over, so a module that runs now is being recomputed for a checkpoint."""
+
+    @contextlib.contextmanager
+    def watching(self, model: Model) -> Iterator[None]:
+        named = {id(module): (name, module) for name, module in reversed(model.modules.items())}
+        with contextlib.ExitStack() as hooks:
+            # A graph that was compiled earlier would not call the hooks.
+            hooks.enter_context(torch.compiler.set_stance("force_eager"))
+            for name, module in named.values():
+                if name and not isinstance(module, torch.jit.ScriptModule):
+                    before, after = partial(self._before, name), partial(self._after, name)
+                    hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True, prepend=True))
+                    hooks.enter_context(module.register_forward_hook(after, always_call=True))
+            yield
+
+    def _number(self, name: str, given: torch.Tensor | None) -> int | None:
+        """Which call of the module this is. A recomputed call is known by its input."""
+        earlier = self._inputs[name]
+        with without_dispatch_modes():
+            sample = given.detach().flatten()[-64:].clone() if given is not None and is_plain(given) else None
+            if not self.recomputing:
+                earlier.append(sample)
+                self.callers[name, len(earlier) - 1] = self._open[-1].module if self._open else ""
+                return len(earlier) - 1
+            same = (n for n, other in enumerate(earlier) if len(earlier) == 1 or _equal(sample, other))
+            return next(same, None)
+
+    def _before(self, name: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        given = next((arg for arg in (*args, *kwargs.values()) if _is_activation(arg)), None)
+        number = self._number(name, given)
+        passed = None if given is None or number is None else self._visit(Boundary(name, number, "input").key, given)
+        self._open.append(_Call(name, number, given, passed, 0 if passed is None else write_count(passed)))
+        if passed is None:
+            return None
+        # Attention takes another path if its query, key and value are not one object.
+        return tuple(passed if a is given else a for a in args), {
+            k: passed if a is given else a for k, a in kwargs.items()
+        }
+
+    def _after(self, name: str, _: nn.Module, args: object, output: Any) -> Any:
+        if not self._open or self._open[-1].module != name:  # An earlier hook raised.
+            return None
+        _, number, given, passed, writes = self._open.pop()  # type: ignore[assignment]
+        # Callers may rely on what the module wrote into its input, which here was a copy.
+        if given is not None and passed is not None and write_count(passed) not in (writes, write_count(given)):
+            given.copy_(passed)
+        if number is None:
+            return None
+        return _replaced(output, "output", lambda path, tensor: self._visit(Boundary(name, number, path).key, tensor))
+
+
+def _equal(one: torch.Tensor | None, other: torch.Tensor | None) -> bool:
+    return one is not None and other is not None and torch.equal(one, other)
+
+
+def _is_activation(value: object) -> bool:
+    if not isinstance(value, torch.Tensor) or isinstance(value, nn.Parameter) or value.is_nested:
+        return False
+    return (
+        value.is_floating_point() and value.layout is torch.strided and value.element_size() > 1 and value.numel() > 0
+    )
+
+
+def _replaced(value: Any, path: str, change: Callable[[str, torch.Tensor], torch.Tensor]) -> Any:
+    """A cache or another object among a module's outputs must stay the same object, so it is not entered."""
+    if _is_activation(value):
+        return change(path, value)
+    if type(value) in (tuple, list) or (isinstance(value, tuple) and hasattr(value, "_make")):
+        items = [_replaced(item, f"{path}[{index}]", change) for index, item in enumerate(value)]
+        if any(new is not old for new, old in zip(items, value, strict=True)):
+            return getattr(type(value), "_make", type(value))(items)
+    elif isinstance(value, MutableMapping):
+        for key, item in list(value.items()):
+            if (new := _replaced(item, f"{path}.{key}", change)) is not item:
+                value[key] = new
+    return value

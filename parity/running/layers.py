@@ -1,0 +1,187 @@
+"""The verdict layer by layer: compare at each module, and then let the reference go on from the candidate's value."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from parity.compare.pair import Pair
+from parity.compare.pairing import Pairing, pair_boundaries
+from parity.compare.sharding import same_values
+from parity.dtypes import rounding_unit
+from parity.errors import RunError, as_run_error
+from parity.execution.observation import Observation
+from parity.execution.shards import Shard
+from parity.execution.tracing import Boundary, is_boundary
+from parity.paths import grad_of, is_grad
+from parity.reference.adoption import Adoption
+from parity.reference.norms import size_of
+from parity.reference.oracle import Oracle
+from parity.reference.padding import token_mask
+from parity.results.model import Comparison
+from parity.results.text import listing
+from parity.running.checks import run_checks
+from parity.running.moved_boundaries import moved_boundaries
+from parity.running.runner import Runner
+from parity.suite.case import PASSES
+
+# Layers are worth their cost if the plain floor is above this, and above what a single rounding leaves.
+_LOW_FLOOR, _LOW_FLOOR_UNITS = 0.005, 6
+_MOST_LOSSES = 5
+
+
+@dataclass
+class LayerVerdict:
+    """With no `pairs`, `why_not` says what kept the layers from being judged."""
+
+    why_not: str = ""
+    pairs: list[Pair] = field(default_factory=list)
+    owners: dict[str, str] = field(default_factory=dict)
+    """For each pair's tensor, the module whose own code computed it. The top-level module has the empty name."""
+    spans: dict[str, list[str]] = field(default_factory=dict)
+    """For each pair's tensor, the modules that were judged as one with that code."""
+    boundaries: dict[str, Boundary] = field(default_factory=dict)
+    paired: int = 0
+    modules: int = 0
+    same_program: bool = True
+    """The hooks left the candidate's outputs as they were, bit for bit, so this verdict holds for the plain run too."""
+    oracle: Oracle | None = None
+
+    def place(self, path: str) -> str:
+        """Where a tensor was computed, in words."""
+        owner, span = self.owners[path] or "the top-level module", self.spans.get(path)
+        return f"{owner} (with {listing(span, 3)})" if span else owner
+
+
+def would_help(runner: Runner, comparisons: Sequence[Comparison]) -> bool:
+    """Whether a pass with these `comparisons` would have a lower floor layer by layer."""
+    if runner.job.case.tolerance is not None or len(runner.reference.modules) < 2:
+        return False
+    floors = [
+        c.allowed for c in comparisons if c.check in PASSES and c.allowed and (c.allowed < 100 or not is_grad(c.tensor))
+    ]
+    quantized = runner.noise.weights or runner.noise.activations
+    return bool(quantized) or max(floors, default=0.0) > max(_LOW_FLOOR, _LOW_FLOOR_UNITS * rounding_unit(runner.dtype))
+
+
+def judge_layers(plain: Runner, unhooked: Sequence[Observation]) -> LayerVerdict:
+    runner, case = copy.copy(plain), plain.job.case
+    runner.job = replace(
+        plain.job, trace=True, checks=tuple(check for check in plain.job.checks if check in PASSES) or ("forward",)
+    )
+    runner.job = runner.job if "backward" in runner.job.checks else replace(runner.job, output_grads={})
+    runner.notes, weights = [], plain.adoption.weights if plain.adoption else {}
+    try:
+        observed = runner.observe()
+    except RunError as error:
+        if not error.shrinkable:
+            raise
+        return LayerVerdict(f"the candidate does not run with hooks on its modules ({error.reason})")
+    if not any(observation.trace for observation in observed):
+        return LayerVerdict("the candidate showed no module and no intermediate value")
+    try:
+        ours, callers = plain.oracle.boundaries(Adoption(weights))
+    except Exception as error:
+        return LayerVerdict(
+            f"the reference does not run with hooks on its modules ({as_run_error(error, 'It').args[0]})"
+        )
+    renames = case.modules or (case.weights if isinstance(case.weights, Mapping) else {})
+    pairing = pair_boundaries(ours, observed, renames, plain.expected.padding_masks)
+    if not pairing:
+        return LayerVerdict("no module of the candidate pairs with one of the reference, by name or by value")
+
+    def judge() -> list[Pair]:
+        proposals = runner.expected.choices.proposals or None
+        runner.adoption = Adoption(
+            weights, {key: _adopted(replicas[0].value, replicas[0].dtype) for key, replicas in pairing.items()}
+        )
+        runner.oracle = runner.consult(proposals)
+        return run_checks(runner, observed, pairing).pairs
+
+    pairs = judge()
+    for backward in (False, True):
+        if moved := moved_boundaries(runner, pairs, list(pairing), backward):
+            pairing = {
+                key: found
+                for key, found in pairing.items()
+                if key not in moved and not (is_grad(key) and key[5:-1] in moved)
+            }
+            if not pairing:
+                return LayerVerdict("no module's boundary means the same on both sides")
+            pairs = judge()
+    if plain.noise.weights or plain.noise.activations:
+        plain.quantization["layers_that_lose_most"] = _losses(runner)
+    verdict = _placed(pairs, pairing, list(ours), {(module, call): caller for module, call, caller in callers}, runner)
+    verdict.same_program = all(_same_outputs(*runs) for runs in zip(unhooked, observed, strict=True))
+    return verdict
+
+
+def _adopted(value: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
+    """A sum over ranks was taken in float64. The ranks' own sum will be in their dtype."""
+    return value.to(dtype or value.dtype)
+
+
+def _same_outputs(one: Observation, other: Observation) -> bool:
+    values = [
+        [value.local if isinstance(value, Shard) else value for value in o.outputs.values()] for o in (one, other)
+    ]
+    return all(
+        same_values(a, b)
+        for a, b in zip(*values, strict=False)
+        if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor)
+    )
+
+
+def _placed(
+    pairs: list[Pair], pairing: Pairing, order: list[str], callers: Mapping[tuple[str, int], str], runner: Runner
+) -> LayerVerdict:
+    """The verdict, with the code that each tensor answers for."""
+    called = {Boundary.of(key).module for key in order}
+    judged = {b.module for b in map(Boundary.of, pairing) if b.is_leaving and not b.is_gradient}
+    verdict = LayerVerdict(paired=len(judged), modules=len(called), oracle=runner.oracle)
+    leaving = {(b.module, b.call, b.is_gradient) for b in map(Boundary.of, pairing) if b.is_leaving}
+    # A module whose parts were judged adds only its own code to a span.
+    parents = {name.rsplit(".", up)[0] for name in judged for up in range(1, name.count(".") + 1)}
+    spans: dict[str, list[str]] = {}
+    pending: dict[bool, dict[str, None]] = {False: {}, True: {}}
+    for key, boundary in zip(order, map(Boundary.of, order), strict=True):
+        waiting = pending[boundary.is_gradient]
+        if key in pairing and key in runner.expected.trace:
+            spans[key] = list(waiting)
+            waiting.clear()
+        elif (
+            boundary.is_leaving
+            and (boundary.module, boundary.call, boundary.is_gradient) not in leaving
+            and boundary.module not in parents
+        ):
+            waiting[boundary.module] = None
+    parameters = {grad_of(name): name.rpartition(".")[0] for name in runner.reference.parameters}
+    for pair in pairs:
+        key, owner, span = pair.path, "", list(pending[is_grad(pair.path)])
+        if is_boundary(key):
+            boundary = Boundary.of(key)
+            owner, span = boundary.module if boundary.is_leaving else callers[boundary[:2]], spans[key]
+            pair.path = str(boundary)
+            verdict.boundaries[pair.path] = boundary
+        elif key in parameters:
+            owner, span = parameters[key], []
+        pair.check = "layers"
+        verdict.pairs.append(pair)
+        verdict.owners[pair.path], verdict.spans[pair.path] = owner, span
+    return verdict
+
+
+def _losses(runner: Runner) -> dict[str, float]:
+    """The relative errors of the modules whose outputs move most from those that the original weights would give."""
+    assert runner.adoption is not None
+    values = {key: value for key, value in runner.adoption.values.items() if not is_grad(key)}
+    original, losses = runner.oracle.boundaries(Adoption({}, values))[0], dict[str, float]()
+    for key, real in original.items():
+        if (boundary := Boundary.of(key)).is_leaving:
+            valid = token_mask(real.shape, runner.expected.padding_masks)
+            weight = None if valid is None else valid.double()
+            if size := size_of(real, weight=weight).rms:
+                loss = size_of(values[key], [real], weight).rms / size
+                losses[boundary.module] = max(loss, losses.get(boundary.module, 0.0))
+    return dict(sorted(losses.items(), key=lambda item: -item[1])[:_MOST_LOSSES])
