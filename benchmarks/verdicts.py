@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from benchmarks.catalog import Entry, caches, effects, experts, faults, ranks, rewrites, wires
+from benchmarks.catalog import Entry, caches, deep, effects, experts, faults, ranks, rewrites, wires
 from benchmarks.catalog.rules import RIVALS, verdicts
 from parity.dtypes import name_of
 from parity.engine.item import Item, Settings
@@ -27,8 +27,16 @@ from parity.examples.variations import Variation, of_drawn_example
 from parity.reference.expected import Expected
 from parity.running.trial import Trial
 
-REWRITES = rewrites.REWRITES + ranks.REWRITES + experts.REWRITES + caches.REWRITES + wires.REWRITES + effects.REWRITES
-FAULTS = faults.FAULTS + ranks.FAULTS + experts.FAULTS + caches.FAULTS + wires.FAULTS + effects.FAULTS
+REWRITES = (
+    rewrites.REWRITES
+    + ranks.REWRITES
+    + experts.REWRITES
+    + caches.REWRITES
+    + wires.REWRITES
+    + effects.REWRITES
+    + deep.REWRITES
+)
+FAULTS = faults.FAULTS + ranks.FAULTS + experts.FAULTS + caches.FAULTS + wires.FAULTS + effects.FAULTS + deep.FAULTS
 ENTRIES = {entry.name: entry for entry in (*REWRITES, *FAULTS, experts.FLIPS, experts.SCALED_FLIPS)}
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 OURS = "parity"
@@ -92,7 +100,7 @@ def run_examples(name: str, dtype: torch.dtype, count: int, seed: int) -> list[R
 def _error(trial: Trial) -> float:
     if any(comparison.problem not in (None, "values", "replicas") for comparison in trial.verdict.comparisons):
         return math.inf
-    pairs = [pair for pair in trial.verdict.pairs if isinstance(pair.expected, Expected)]
+    pairs = [pair for pair in trial.verdict.pairs if isinstance(pair.expected, Expected) and pair.check != "layers"]
     real = [pair for pair in pairs if pair.expected.own.rms < pair.expected.size.rms and pair.expected.size.rms > 1e-12]
     return max((pair.error.rms / pair.expected.size.rms for pair in real), default=0.0)
 

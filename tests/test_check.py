@@ -146,8 +146,9 @@ def test_only_padding_is_left_out_when_sizes_coincide(reference, fault, caught):
     assert caught or "Padded positions were not compared in output." in result.notes
 
 
-def test_an_overwritten_input_and_frozen_weights_are_noted(model, x):
-    assert "The candidate overwrites input" in check(F.relu, torch.relu_, (x,)).notes[0]
+def test_an_overwritten_input_must_be_declared_and_frozen_weights_are_noted(model, x):
+    assert "say overwrites=['input']" in str(check(F.relu, torch.relu_, (x,)))
+    assert check(F.relu, torch.relu_, (x,), overwrites=["input"]).passed
     assert "Frozen in the reference" in check(model.requires_grad_(False), model, (x,)).notes[0]
 
 

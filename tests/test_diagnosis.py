@@ -81,7 +81,7 @@ def test_an_over_tied_candidate_is_told_so(run, way):
     assert "gradient_missing" not in found
 
 
-def test_a_pass_runs_the_candidate_once_and_without_hooks(model):
+def test_a_float32_pass_runs_the_candidate_without_hooks(model):
     hooks = []
 
     def candidate(x):
@@ -91,7 +91,7 @@ def test_a_pass_runs_the_candidate_once_and_without_hooks(model):
         return model(x)
 
     assert parity.check(model, candidate, (X,)).passed
-    assert hooks == [0]
+    assert set(hooks) == {0}
 
 
 @pytest.fixture

@@ -172,14 +172,14 @@ def test_simulated_rounding_keeps_a_probability_below_one(dtype, largest):
     assert (right.status, right.checks, right.notes) == ("passed", ["forward", "backward"], [])
 
 
-def test_a_tensor_whose_budget_hides_it_sets_the_floor_unless_it_is_zero_in_theory():
+def test_an_output_that_its_budget_hides_is_inconclusive():
     def tiny(x, offset=0):
         return x.sin(), x.sum() - x.flip(0).sum() + offset
 
     x = torch.randint(1, 9, (50,)) * 1001.0
     hidden = parity.check(lambda x: tiny(x, 1e-4), lambda x: tiny(x, -1e-4), (x,), checks=["forward"])
-    assert (hidden.status, hidden.detection_floor) == ("passed", 1)
-    assert parity.check(tiny, lambda x: tiny(x, -1e-4), (x,), checks=["forward"]).detection_floor < 1e-5
+    assert (hidden.status, "Nothing was shown of output[1]" in hidden.reason) == ("inconclusive", True)
+    assert parity.check(tiny, lambda x: tiny(x, -1e-4), (x,), ignore=["output[1]"]).detection_floor < 1e-5
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

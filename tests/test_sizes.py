@@ -201,8 +201,9 @@ case = parity.Case("case", lambda: lambda x: runs.append(1) or -x, lambda: torch
 suite = parity.Suite([case], backends=[parity.Local(), parity.Local("cpu")], dtypes=["fp32", "bf16"], max_examples=3)
 
 def test_afterwards():
+    # In each dtype: three examples, and the rounding samples that measure the floor.
     gc.collect()
-    assert (len(runs), [found for found in gc.get_objects() if type(found) is Oracle]) == (6, [])
+    assert (len(runs), [found for found in gc.get_objects() if type(found) is Oracle]) == (8, [])
 """
     )
     pytester.runpytest_subprocess().assert_outcomes(passed=5)

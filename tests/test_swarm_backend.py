@@ -60,7 +60,7 @@ def failing(result):
 
 
 def test_any_stack_passes_in_one_call_or_streamed(run):
-    result = run(stack, stack, backend=Swarm(), pinned=[{"rows": 50_000, "hidden": 12}], examples=2)
+    result = run(stack, stack, backend=Swarm(), pinned=[{"rows": 50_000, "hidden": 12}], examples=2, vary=[])
     assert (result.status, result.checks) == ("passed", ["forward", "backward"])
     assert {"grad(input)", "grad(3.linear.weight)"} <= {tensor.tensor for tensor in result.tensors}
     assert result.details["calls"] == {"streamed": 8, "unary": 16}
@@ -74,7 +74,7 @@ def test_large_tensors_arrive_whole_and_in_order(dtype):
 
 def test_a_reply_too_large_for_one_call_is_streamed():
     model = nn.Sequential(nn.Linear(2, 3000), nn.Tanh())
-    result = parity.check(model, model, torch.randn(200, 2), backend=Swarm(), checks=["forward"])
+    result = parity.check(model, model, torch.randn(200, 2), backend=Swarm(), checks=["forward"], vary=[])
     assert (result.status, result.details["calls"]) == ("passed", {"streamed": 2})
 
 

@@ -358,7 +358,8 @@ def test_a_dangling_collective_is_noted_and_does_not_reach_the_next_run(run):
 
         return forward
 
-    result = run(linear, candidate, backend=TWO, examples=2)
+    # A second call on the same ranks would hang.
+    result = run(linear, candidate, backend=TWO, examples=2, vary=[])
     assert result.passed, result
     (note,) = result.notes
     assert "at collective 2 of their group: rank 0: all_reduce of (4,) float32" in note

@@ -59,6 +59,13 @@ class RoutedExecution(Execution):
         super().__init__(*args, **kwargs)
         self._routers = routers
 
+    def earlier_calls(self) -> None:
+        """These run with the same hooks as the call that is judged, but their routes are not kept."""
+        with contextlib.ExitStack() as hooks:
+            if self._routers is None or self._routers:
+                self._install(_Log(), hooks)
+            super().earlier_calls()
+
     def forward(self) -> Observation:
         if self._routers is not None and not self._routers:
             return super().forward()

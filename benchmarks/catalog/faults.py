@@ -99,7 +99,7 @@ def under_autocast(reference: nn.Module) -> Callable[[Tensor], Tensor]:
         with torch.autocast("cpu", BF16):
             return reference(x).to(x.dtype)
 
-    return run
+    return run.clone()
 
 
 def without_last_tile(y: Tensor) -> Tensor:

@@ -44,9 +44,13 @@ RIVALS: dict[str, Rule] = {
 
 def verdicts(trial: Trial) -> dict[str, bool]:
     """Whether each rival passes. They get our structure checks, padding masks and near-tie handling for free."""
-    sound = all(comparison.problem in (None, "values", "replicas") for comparison in trial.verdict.comparisons)
+    sound = all(
+        comparison.problem in (None, "values", "replicas")
+        for comparison in trial.verdict.comparisons
+        if comparison.check != "layers"
+    )
     triples = []
-    for pair in trial.verdict.pairs:
+    for pair in (pair for pair in trial.verdict.pairs if pair.check != "layers"):
         expected = pair.expected
         if sound and isinstance(expected, Expected | ExpectedExactly):
             truth = expected.truth if isinstance(expected, Expected) else expected.real.double()

@@ -15,6 +15,7 @@ from parity.suite.case import PASSES
 
 # A budget this many times a tensor's size means that the tensor is zero in theory, unless the reference resolves it.
 _ZERO_IN_THEORY = 100.0
+_SHARP = 0.1
 
 
 class Sight:
@@ -30,7 +31,9 @@ class Sight:
 
     def add(self, trial: Trial) -> None:
         pairs, layers = trial.verdict.pairs, _sharpening(trial)
-        self._resolved |= {p.path for p in pairs if isinstance(p.expected, Expected) and p.expected.is_resolved()}
+        # On the candidate's noisy values, a gradient that is zero in theory no longer looks it.
+        own = [p for p in pairs if p.check != "layers" or (layers and p.path in layers.boundaries)]
+        self._resolved |= {p.path for p in own if isinstance(p.expected, Expected) and p.expected.is_resolved()}
         self.must_be_seen |= {pair.path for pair in pairs if _must_be_seen(pair)}
         self.places |= {pair.path: layers.place(pair.path) for pair in layers.pairs} if layers else {}
         self._examples.add((trial.job.seed, repr(trial.job.options)))
@@ -76,7 +79,9 @@ def _merged(comparisons: Sequence[Comparison], layers: LayerVerdict | None) -> l
     merged = [replace(c) for c in comparisons if c.check != "layers"]
     by_layers = {c.tensor: c for c in comparisons if c.check == "layers"} if layers else {}
     for comparison in merged:
-        if comparison.check in PASSES and (sharper := by_layers.get(comparison.tensor)):
+        sharper = by_layers.get(comparison.tensor)
+        # A gradient that is zero in theory is all noise on both sides, however the span before it was fed.
+        if comparison.check in PASSES and sharper and ((comparison.allowed or 0) < _ZERO_IN_THEORY or (sharper.allowed or 0) < _SHARP):
             comparison.allowed = min((a for a in (comparison.allowed, sharper.allowed) if a is not None), default=None)
             comparison.informative |= sharper.informative
     return [*merged, *(c for c in by_layers.values() if layers and c.tensor in layers.boundaries)]

@@ -6,7 +6,7 @@ from parity.engine.sight import Sight
 from parity.examples.variations import FEATURES
 from parity.results.model import Result
 from parity.results.text import listing, percent
-from parity.running.layers import LayerVerdict
+from parity.running.layers import NO_LAYERS, LayerVerdict
 from parity.running.trial import Trial
 from parity.suite.case import STEPPING, Case
 
@@ -114,7 +114,7 @@ class Summary:
 
     def _describe_layers(self, result: Result) -> None:
         if not (facts := self._layers):
-            result.notes += [f"Not judged layer by layer: {self._no_layers}."] * bool(self._no_layers)
+            result.notes += [f"Not judged layer by layer: {self._no_layers}."] * (self._no_layers not in ("", NO_LAYERS))
             return
         result.checks.append("layers")
         result.layers = facts

@@ -199,10 +199,17 @@ class Model:
         paired |= {name: tensor for name, tensor in free().items() if name in tables[0] and name not in paired}
         for name, wanted in tables[0].items():
             if name not in paired and not any(tables[0].get(other) is wanted for other in paired):
-                twin = next((tensor for tensor in free().values() if _same_values(tensor, wanted)), None)
-                if twin is not None:
-                    paired[name] = twin
+                # Fresh gains are all ones, so among equal values the name that ends most alike decides.
+                equal = {own: tensor for own, tensor in free().items() if _same_values(tensor, wanted)}
+                if equal:
+                    paired[name] = equal[max(equal, key=lambda own: _shared_ending(own, name))]
         return {name: tensor for name, tensor in free().items() if name in self.parameters} | paired
+
+
+def _shared_ending(one: str, other: str) -> int:
+    """How many parts at the end of two names are the same, if one name ends in the whole of the other."""
+    shorter, longer = sorted((one, other), key=len)
+    return shorter.count(".") + 1 if f".{longer}".endswith(f".{shorter}") else 0
 
 
 def _holds_grad(tensor: torch.Tensor) -> bool:

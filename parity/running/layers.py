@@ -29,6 +29,7 @@ from parity.suite.case import PASSES
 # Layers are worth their cost if the plain floor is above this, and above what a single rounding leaves.
 _LOW_FLOOR, _LOW_FLOOR_UNITS = 0.005, 6
 _MOST_LOSSES = 5
+NO_LAYERS = "the candidate showed no module and no intermediate value"
 
 
 @dataclass
@@ -79,7 +80,7 @@ def judge_layers(plain: Runner, unhooked: Sequence[Observation]) -> LayerVerdict
             raise
         return LayerVerdict(f"the candidate does not run with hooks on its modules ({error.reason})")
     if not any(observation.trace for observation in observed):
-        return LayerVerdict("the candidate showed no module and no intermediate value")
+        return LayerVerdict(NO_LAYERS)
     try:
         ours, callers = plain.oracle.boundaries(Adoption(weights))
     except Exception as error:
@@ -156,16 +157,23 @@ def _placed(
             and boundary.module not in parents
         ):
             waiting[boundary.module] = None
+    def owner_of(boundary: Boundary) -> str:
+        return boundary.module if boundary.is_leaving else callers[boundary[:2]]
+
+    # The weights of a module that was not paired answer to the span that it is part of.
+    within = {module: owner_of(Boundary.of(key)) for key, span in reversed(spans.items()) for module in span}
+    within |= dict.fromkeys(pending[False], "")
     parameters = {grad_of(name): name.rpartition(".")[0] for name in runner.reference.parameters}
     for pair in pairs:
         key, owner, span = pair.path, "", list(pending[is_grad(pair.path)])
         if is_boundary(key):
             boundary = Boundary.of(key)
-            owner, span = boundary.module if boundary.is_leaving else callers[boundary[:2]], spans[key]
+            owner, span = owner_of(boundary), spans[key]
             pair.path = str(boundary)
             verdict.boundaries[pair.path] = boundary
         elif key in parameters:
-            owner, span = parameters[key], []
+            module = parameters[key]
+            owner, span = (module, []) if module in judged or module not in within else (within[module], [module])
         pair.check = "layers"
         verdict.pairs.append(pair)
         verdict.owners[pair.path], verdict.spans[pair.path] = owner, span

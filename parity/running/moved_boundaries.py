@@ -22,7 +22,7 @@ from parity.running.runner import Runner
 # Once a module is known to be wrong, further runs only sharpen the diagnosis.
 _MOST_RUNS_AFTER_A_FAULT = 4
 # With this many elements, an error that grows by this factor has not done so by chance.
-_STEADY_ELEMENTS, _WORSE = 256, 1.25
+_STEADY_ELEMENTS, _WORSE, _MUCH_WORSE = 256, 1.25, 3.0
 # Only a difference this large can be shown to have no effect, by trying a fraction of it at random.
 _LARGE, _FRACTION = 0.25, 0.25
 
@@ -61,7 +61,7 @@ def moved_boundaries(runner: Runner, pairs: Sequence[Pair], order: Sequence[str]
     while runs_left and (open_ := [key for key in suspects if key in current.differing and key not in wrong | moved]):
         tested = [key for key in open_ if _kind(key) == _kind(open_[0])]
         forced = run(wrong | {*tested})
-        moved |= {key for key in tested if _does_harm(key, tested, order, current, forced, values)}
+        moved |= {key for key in tested if _does_harm(key, tested, order, current, forced, open_)}
         # A fault of another kind that comes first may hide the harm, so later ones are tried again afterwards.
         first_other = next((n for n, key in enumerate(open_) if key not in tested), len(open_))
         if found := [key for key in open_[:first_other] if key not in moved]:
@@ -106,9 +106,13 @@ def _does_harm(
     order: Sequence[str],
     current: TentativeAdoption,
     forced: TentativeAdoption,
-    values: Mapping[str, torch.Tensor],
+    suspects: Sequence[str],
 ) -> bool:
-    """Whether adopting `key` made a later boundary worse that matches otherwise."""
+    """Whether adopting `key` made a later boundary worse that matches otherwise, or that is only slightly wrong."""
+    values, later = current.values, [other for other in suspects if order.index(other) > order.index(key)]
+    closing = next((other for other in later if other not in tested), None)
+    if closing and forced.errors.get(closing, 0.0) > _MUCH_WORSE * current.errors[closing]:
+        return True
     return any(
         other in forced.differing
         or (

@@ -1,0 +1,259 @@
+"""The verdict layer by layer."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.utils.checkpoint import checkpoint
+
+import parity
+from benchmarks.catalog import deep
+from benchmarks.catalog.model import Experts
+from benchmarks.catalog.rewrites import split_linear
+from parity.adapter import Observation, load_candidate
+from parity_moe import MoE
+from parity_swarm import Swarm
+from parity_tp import TensorParallel
+
+X = torch.randn(2, 8, 32, generator=torch.Generator().manual_seed(0))
+OPTIONS = {"args": X, "dtype": torch.bfloat16, "vary": []}
+
+
+@pytest.fixture
+def sides():
+    model = deep.Deep(32, depth=4)
+    return model, copy.deepcopy(model)
+
+
+def wrong(result):
+    assert result.status == "failed", str(result)
+    return result.failure.modules
+
+
+def test_a_pass_has_a_lower_floor_and_names_its_span(sides):
+    for block in sides[1].blocks:
+        deep.fuse_attention(block)
+    plain, layered = (parity.assert_parity(*sides, **OPTIONS, layers=layers) for layers in (False, None))
+    assert (plain.checks, layered.checks) == (["forward", "backward"], ["forward", "backward", "layers"])
+    assert layered.detection_floor < min(0.04, plain.detection_floor / 1.5)
+    assert (layered.floor_at.startswith("blocks."), layered.layers) == (
+        True,
+        {"paired": 54, "modules": 54, "spans": []},
+    )
+
+
+def test_a_float32_pass_runs_no_hooks_unless_it_is_asked_to(sides):
+    calls = []
+    sides[1].register_forward_hook(lambda *_: calls.append(1))
+    assert ("layers" in parity.assert_parity(*sides, X, vary=[]).checks, len(calls)) == (False, 1)
+    assert "layers" in parity.assert_parity(*sides, X, vary=[], layers=True).checks
+
+
+def test_asking_for_layers_with_nothing_to_pair_is_inconclusive():
+    result = parity.check(torch.sin, torch.sin, X, layers=True)
+    assert (result.status, "there was nothing to pair" in result.reason) == ("inconclusive", True)
+
+
+@pytest.mark.parametrize("plant", [deep.scale_output, deep.scale_gradient])
+@pytest.mark.parametrize("name", ["blocks.1.attention.q", "blocks.2.attention", "blocks.3.mlp.act", "blocks.3.norm2"])
+def test_a_fault_that_the_output_hides_is_found_and_named(sides, plant, name):
+    plant(sides[1].get_submodule(name), 1.03)
+    assert wrong(parity.check(*sides, **OPTIONS)) == [name]
+
+
+def test_without_layers_such_a_fault_passes(sides):
+    deep.scale_output(sides[1].blocks[3].mlp.act, 1.03)
+    results = [parity.check(*sides, **OPTIONS, layers=layers, checks=["forward"]) for layers in (False, None)]
+    assert [result.status for result in results] == ["passed", "failed"]
+
+
+def test_every_wrong_module_is_named_with_its_kind_and_none_that_follows(sides):
+    blocks = sides[1].blocks
+    deep.scale_output(blocks[0].mlp, 1.5)
+    blocks[2].attention.v.register_forward_hook(lambda _, __, output: output + 0.5)
+    deep.scale_gradient(blocks[3].norm1, 2)
+    result = parity.check(*sides, X, vary=[])
+    assert wrong(result) == ["blocks.0.mlp", "blocks.2.attention.v", "blocks.3.norm1"]
+    for words in ("scaled by a constant, 1.5", "constant offset, 0.5", "scaled by a constant, 2"):
+        assert words in str(result)
+
+
+def test_code_between_modules_is_the_callers(sides):
+    sides[1].blocks[1].attention.attend = lambda *args: deep.attention(*args) * 1.06
+    assert wrong(parity.check(*sides, **OPTIONS)) == ["blocks.1.attention"]
+
+
+class Wrapped(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.base_model = nn.ModuleDict({"model": model})
+
+    def forward(self, x):
+        return self.base_model["model"](x)
+
+
+def renamed(model):
+    for block in model.blocks:
+        block.mlp = nn.Sequential(block.mlp)
+    return nn.Sequential(*model.blocks, model.norm)
+
+
+def reentrant(model):
+    for block in model.blocks:
+        block.forward = lambda x, forward=block.forward: checkpoint(forward, x, use_reentrant=True)
+    return model
+
+
+@pytest.mark.parametrize("wrap", [Wrapped, renamed, reentrant, lambda model: torch.compile(model, backend="eager")])
+@pytest.mark.parametrize("plant", [deep.scale_output, deep.scale_gradient])
+def test_modules_pair_through_wrappers_and_by_value(sides, wrap, plant):
+    model, twin = sides
+    assert parity.assert_parity(model, wrap(copy.deepcopy(twin)), **OPTIONS).layers["paired"] >= 53
+    plant(twin.blocks[2].mlp.up, 1.04)
+    assert wrong(parity.check(model, wrap(twin), **OPTIONS)) == ["blocks.2.mlp.up"]
+
+
+def test_a_module_that_is_called_again_is_paired_call_by_call():
+    block, calls = deep.Block(32), []
+    twin = copy.deepcopy(block)
+    twin.mlp.register_forward_hook(lambda _, __, output: output * (1.05 if len(calls) == 2 else 1))
+
+    def repeated(module):
+        return lambda x: (calls.clear(), [x := module(x) if calls.append(1) is None else x for _ in range(3)])[1][-1]
+
+    result = parity.check(repeated(block), repeated(twin), **OPTIONS)
+    assert (wrong(result), "its output in call 2" in str(result)) == (["mlp"], True)
+
+
+@pytest.mark.parametrize(
+    ("change", "span"),
+    [
+        (deep.fuse_projections, "blocks.0.attention.q + blocks.0.attention.k"),
+        (deep.move_a_scale, "blocks.0.mlp.up in blocks.0.mlp.down"),
+    ],
+)
+def test_a_boundary_that_has_moved_is_judged_as_part_of_a_span(sides, change, span):
+    for block in sides[1].blocks:
+        change(block)
+    assert span in parity.assert_parity(*sides, **OPTIONS).layers["spans"][0]
+    deep.scale_output(sides[1].blocks[2].mlp.up, 1.05)
+    result = parity.check(*sides, **OPTIONS)
+    assert (len(wrong(result)), "blocks.2.mlp.up" in result.reason) == (1, True)
+
+
+def test_hooks_that_change_the_program_leave_the_floor_as_it_was(sides):
+    model, twin = sides
+    last = twin.norm
+
+    def fused(x):
+        y = twin(x)
+        return y if last._forward_hooks else y * 1.004
+
+    plain, layered = (parity.assert_parity(model, fused, **OPTIONS, layers=layers) for layers in (False, None))
+    assert (layered.detection_floor, "as they run with hooks" in str(layered)) == (plain.detection_floor, True)
+
+
+def test_each_token_is_judged_at_its_own_scale():
+    model = nn.Sequential(nn.Linear(32, 32, False), nn.Linear(32, 32, False))
+    twin, x = copy.deepcopy(model), X.clone()
+    x[:, 0] *= 3000
+    twin[0].register_forward_hook(lambda _, __, y: torch.cat([y[:, :1], y[:, 1:] * 1.04], 1))
+    assert wrong(parity.check(model, twin, x, dtype=torch.bfloat16, layers=True)) == ["0"]
+
+
+def test_padding_may_hold_anything_inside_the_model(sides):
+    model, twin = sides
+    mask = torch.arange(8) < torch.tensor([[8], [5]])
+    twin.blocks[1].mlp.register_forward_hook(lambda _, __, y: y.where(mask[..., None], 9.0))
+    options = {"kwargs": {"attention_mask": mask}, "call": lambda module, x, attention_mask: module(x)}
+    assert "layers" in parity.assert_parity(model, twin, **OPTIONS, **options).checks
+
+
+SUITE = {"inputs": parity.normal("2 rows 32"), "dims": {"rows": 6}, "dtype": torch.bfloat16, "examples": 1}
+
+
+def three_blocks():
+    return deep.Deep(32, depth=3)
+
+
+@pytest.mark.parametrize("factor", [1, 1.05])
+def test_sharded_activations_are_joined(run, factor):
+    def sharded(reference, mesh):
+        plan = {"gate": ColwiseParallel(), "up": ColwiseParallel(), "down": RowwiseParallel()}
+        for block in reference.blocks:
+            parallelize_module(block.mlp, mesh, plan)
+        deep.scale_output(reference.blocks[1].mlp.act, factor)
+        return reference
+
+    result = run(three_blocks, sharded, backend=TensorParallel(2), **SUITE)
+    if factor == 1:
+        assert (result.status, result.layers["paired"]) == ("passed", 41)
+    else:
+        assert wrong(result) == ["blocks.1.mlp.act"]
+
+
+@pytest.mark.parametrize("factor", [1, 1.05])
+def test_a_swarm_is_judged_block_by_block(run, factor):
+    if why := Swarm(1).unavailable():
+        pytest.skip(why)
+
+    def served(reference):
+        reference.blocks[1].forward = lambda x, forward=reference.blocks[1].forward: forward(x) * factor
+        return reference
+
+    result = run(three_blocks, served, backend=Swarm(1), **SUITE)
+    if factor == 1:
+        assert (result.status, result.layers["paired"]) == ("passed", 5)
+    else:
+        assert wrong(result) == ["blocks.1"]
+
+
+class Sparse(nn.Module):
+    def __init__(self, **options):
+        super().__init__()
+        self.layers = nn.ModuleList(Experts(32, 16, **options) for _ in range(3))
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = x + layer(x)[0]
+        return x
+
+
+@pytest.mark.parametrize("factor", [1, 1.05])
+def test_routes_that_flip_are_followed(run, factor):
+    def candidate():
+        model = Sparse(linear=split_linear)
+        for expert in model.layers[1].experts[:1]:
+            deep.scale_output(expert, factor)
+        return model
+
+    result = run(lambda: Sparse(), candidate, backend=MoE(routers=[]), **SUITE | {"dims": {"rows": 100}})
+    if factor == 1:
+        assert (result.status, "layers" in result.checks, "near-tie" in str(result)) == ("passed", True, True)
+    else:
+        assert wrong(result) == ["layers.1.experts.0"]
+
+
+@pytest.mark.parametrize("names", ["blocks.{}", "hidden state {}"])
+@pytest.mark.parametrize("factor", [1, 1.03])
+def test_another_runtime_hands_in_its_intermediate_values(run, names, factor):
+    class Foreign(parity.Backend):
+        name, checks = "foreign", ("forward",)
+
+        def load_candidate(self, job):
+            return load_candidate(job).target
+
+        def run(self, model, job):
+            (x,), layers = job.inputs.args, {}
+            for number, block in enumerate(model.blocks):
+                x = block(x) * (factor if number == 1 else 1)
+                layers[names.format(number)] = x.detach().flatten(0, 1)
+            return [Observation.of(model.norm(x), layers=layers)]
+
+    result = run(three_blocks, three_blocks, backend=Foreign(), layers=True, **SUITE)
+    if factor == 1:
+        assert (result.status, result.layers["paired"] >= 3) == ("passed", True)
+    else:
+        assert wrong(result) == ["blocks.1"]
