@@ -221,8 +221,6 @@ class Checkpoint:
         text = str(error)
         if "trust_remote_code" in text:
             return "It comes with code of its own. If you have read that code and trust it, add --trust-remote-code."
-        if "gated" in text:
-            return "The hub gives it only to those who were granted access. Ask on its page, then run `hf auth login`."
         if "valid model identifier" in text:
             return "There is no such folder, and the hub has no such model. Check the name, or run `hf auth login`."
         if isinstance(error, ImportError):

@@ -1,12 +1,13 @@
 """`from_pretrained`, for factories that run many times and on machines with no network."""
 
 import contextlib
+import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from importlib import import_module
 from typing import Any
 
-from parity.errors import ParityError, Skip
+from parity.errors import InvalidArgument, ParityError, Skip
 
 PRELOAD = ("transformers.modeling_utils",)
 """Workers start sooner from a process that has imported this."""
@@ -51,47 +52,73 @@ def quietly() -> Iterator[None]:
 def pretrained(name: str, auto_class: str = "AutoModelForCausalLM", **options: Any) -> Any:
     """`transformers.<auto_class>.from_pretrained(name, **options)`, skipping the item where that cannot be had.
 
-    Only a missing package or a hub that cannot be reached skips. A wrong name or a damaged checkpoint is an error.
+    Only a missing package or a hub that cannot be reached skips. A wrong name, a damaged checkpoint or a model that
+    needs a login is an error.
     """
     load = getattr(import_transformers(), auto_class).from_pretrained
-    try:
-        with _without_progress_bars():
-            # Factories run for every example, so the hub is asked only for what the cache lacks.
-            return load(name, **{"local_files_only": _is_cached(name, auto_class), **options})
-    except Exception as error:
-        if cause := _network_failure(error):
-            raise Skip(f"{name} is not in the cache and cannot be downloaded ({cause})") from None
-        raise
+    with _without_progress_bars():
+        # Factories run for every example, so the hub is asked only for what the cache lacks.
+        if _may_be_cached(name, auto_class, options):
+            with contextlib.suppress(Exception):
+                return load(name, **options, local_files_only=True)
+        try:
+            return load(name, **options)
+        except Exception as error:
+            if (explained := _explained(name, error, options)) is not None:
+                raise explained from None
+            raise
 
 
-def _is_cached(name: str, auto_class: str) -> bool:
-    from huggingface_hub import try_to_load_from_cache
-
-    file = (
-        "tokenizer.json"
-        if "Tokenizer" in auto_class
-        else "config.json"
-        if "Config" in auto_class
-        else "model.safetensors"
-    )
-    try:
-        return all(isinstance(try_to_load_from_cache(name, needed), str) for needed in (file, "config.json"))
-    except ValueError:  # A folder, not a name on the hub.
+def _may_be_cached(name: str, auto_class: str, options: Mapping[str, Any]) -> bool:
+    """Whether to try the cache alone first. Only transformers knows which files a model needs, and it says so."""
+    if os.path.exists(name) or options.keys() & {"local_files_only", "force_download"}:
         return False
+    if "Tokenizer" not in auto_class:
+        return True
+    # A tokenizer whose files are missing is built empty, with no error.
+    where = {key: options[key] for key in ("revision", "cache_dir", "subfolder") if key in options}
+    with contextlib.suppress(OSError):
+        return bool(import_transformers().utils.cached_file(name, "tokenizer.json", local_files_only=True, **where))
+    return False
 
 
-def _network_failure(error: BaseException | None) -> str | None:
-    while error is not None:
-        kinds = {kind.__name__ for kind in type(error).__mro__}
-        status = getattr(getattr(error, "response", None), "status_code", 0)
-        if (
-            kinds & {"LocalEntryNotFoundError", "OfflineModeIsEnabled", "TransportError", "ConnectionError"}
-            or status in (403, 429)
-            or status >= 500
-        ):
-            return f"{type(error).__name__}: {str(error).splitlines()[0][:160] if str(error) else ''}"
-        error = error.__cause__ or error.__context__
+def _explained(name: str, error: Exception, options: Mapping[str, Any]) -> ParityError | None:
+    """What to raise in place of `error`, if the hub refused the request or could not be reached."""
+    from huggingface_hub import HfApi, errors
+
+    causes = list(_causes(error))
+    if "does not appear to have" in str(error) and not (os.path.exists(name) or options.get("local_files_only")):
+        # transformers says that too of weights that it was refused or could not fetch.
+        try:
+            HfApi().auth_check(name, token=options.get("token"))
+        except Exception as refusal:
+            causes += [refusal] if isinstance(refusal, errors.GatedRepoError) or _is_unreachable(refusal) else []
+    if any(isinstance(cause, errors.GatedRepoError) or _status(cause) == 403 for cause in causes):
+        return InvalidArgument(
+            f"The hub refuses to hand out {name}, which may be gated. Ask for access on its page, then log in with "
+            "`hf auth login` or set HF_TOKEN, with a token that may read gated models."
+        )
+    for cause in causes:
+        if isinstance(cause, errors.LocalEntryNotFoundError) or _is_unreachable(cause):
+            why = f"{type(cause).__name__}: {next(iter(str(cause).splitlines()), ''):.160}"
+            return Skip(f"{name} is not in the cache and cannot be downloaded ({why})")
     return None
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _status(error: BaseException) -> int:
+    return getattr(getattr(error, "response", None), "status_code", 0)
+
+
+def _is_unreachable(error: BaseException) -> bool:
+    """The hub's releases use different HTTP libraries, so their errors go by name."""
+    kinds = {kind.__name__ for kind in type(error).__mro__}
+    return bool(kinds & {"TransportError", "ConnectionError"}) or _status(error) == 429 or _status(error) >= 500
 
 
 def headline(error: BaseException) -> str:
