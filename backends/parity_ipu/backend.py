@@ -26,19 +26,20 @@ from parity.adapter import (
     require_provided,
     start_seconds,
 )
-from parity_ipu.candidates import Candidate
-from parity_ipu.task import DTYPES, Task
+from parity_ipu.candidates import Candidate, Layer
+from parity_ipu.task import DTYPES, Task, layer_request
 
 _DEVICES = ("ipu_hw", "ipu_model", "emulator")
 _PYTHON_VARIABLE = "PARITY_POPXL_PYTHON"
-# By interpreter and by whether it emulates, so that no process ever holds both the emulator and the real PopXL.
-_warm: Warm[tuple[str, bool], Workers] = Warm(
+# By interpreter and by whether it emulates, so that no process ever holds both the emulator and the real PopXL. And by
+# a layer's root folder, since two applications may each have a `config` or a `utils`.
+_warm: Warm[tuple[str, bool, Path | None], Workers] = Warm(
     lambda key: Workers({"The PopXL worker": {}}, preload=["numpy"], python=key[0]), kept=2
 )
 
 
 class IPU(Backend):
-    """Runs a `Graph` or a `Program` on `shards` replicas, in a worker of the interpreter `python`.
+    """Runs a `Graph`, a `Layer` or a `Program` on `shards` replicas, in a worker of the interpreter `python`.
 
     `device` is "ipu_hw", "ipu_model" or "emulator". `partials="half"` lets float16 products accumulate in float16.
     `attach_timeout` is how many seconds to wait for IPUs that are busy.
@@ -72,6 +73,7 @@ class IPU(Backend):
         self.sizes = {"shards": shards, "world_size": shards}
         self._python, self._partials, self._attach_timeout = python, partials, attach_timeout
         self._workers: Workers | None = None
+        self._layer: Layer | None = None
         self._facts: dict[str, Any] = {}
         self._findings: list[Finding] = []
 
@@ -87,7 +89,7 @@ class IPU(Backend):
         return os.fspath(self._python or sdk or sys.executable)
 
     def _worker(self) -> Workers:
-        self._workers = _warm[self._interpreter(), self.emulated]
+        self._workers = _warm[self._interpreter(), self.emulated, self._layer.root if self._layer else None]
         return self._workers
 
     def _start(self) -> str | None:
@@ -118,12 +120,19 @@ class IPU(Backend):
         self._findings = []
         if job.dtype is None and self._partials == "half":
             raise InvalidArgument("With partials='half' the budget depends on the dtype. Give dtype=.")
-        task = Task(job, _candidate(job), self.shards)
+        candidate = _candidate(job)
+        self._layer = layer = candidate if isinstance(candidate, Layer) else None
+        task = Task(job, candidate, self.shards)
         request = task.request() | {"shards": self.shards, "partials": self._partials}
         if problem := self._start():
             raise RunError(f"{problem}.")
         workers = self._worker()
         workers.clear_logs()
+        if layer is not None:
+            reference = self.load_reference(job)
+            with reference.cleanup:
+                request["layer"] = layer_request(layer, job, reference.modules)
+            self._call(workers, "import_from", str(layer.root), timeout=job.timeout, doing="importing")
         device = "ipu_model" if self.emulated else self.device
         self._facts |= self._call(workers, "build", request, device, timeout=job.timeout, doing="building the Ir")
         return workers, task
@@ -147,6 +156,8 @@ class IPU(Backend):
     def export(
         self, weights: dict[str, torch.Tensor], job: Job
     ) -> tuple[torch.nn.Module | None, dict[str, torch.Tensor]] | None:
+        if self._layer is not None and self._layer.options["to_hf"] is not None:
+            return None, self._call(self._worker(), "export", timeout=job.timeout, doing="to_hf")
         export = _candidate(job).export
         if export is None:
             return None
@@ -164,6 +175,12 @@ class IPU(Backend):
     def findings(self) -> list[Finding]:
         return self._findings
 
+    def not_checked(self) -> dict[str, str]:
+        return {"export": "the Layer has to_hf=None"} if self._layer and self._layer.options["to_hf"] is None else {}
+
+    def finish(self) -> None:
+        self._layer = None
+
     def logs(self) -> dict[str, str]:
         return self._workers.logs() if self._workers else {}
 
@@ -172,7 +189,7 @@ def _candidate(job: Job) -> Candidate:
     if isinstance(job.case.call, Mapping) and "candidate" in job.case.call:
         raise InvalidArgument("call= cannot adapt PopXL code, which runs in the worker. Do that in its own function.")
     provided = {**job.options, "dtype": job.dtype, "device": torch.device("cpu")}
-    fix = "On an IPU the candidate is a parity_ipu.Graph or Program, or a function that returns one."
+    fix = "On an IPU the candidate is a parity_ipu.Graph, Layer or Program, or a function that returns one."
     require_provided(job.case.candidate, provided, "The candidate factory", fix)
     candidate = call_by_name(job.case.candidate, provided)
     if not isinstance(candidate, Candidate):

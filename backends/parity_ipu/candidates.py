@@ -1,4 +1,4 @@
-"""The two ways to hand PopXL code to the backend. Both name a function by its file, which only the worker imports."""
+"""The ways to hand PopXL code to the backend. Each names that code by its file, which only the worker imports."""
 
 from __future__ import annotations
 
@@ -51,6 +51,40 @@ class Program(Candidate):
 
     def __init__(self, function: str, *, export: Callable[..., Any] | None = None) -> None:
         super().__init__(function, export, sys._getframe(1).f_code.co_filename)
+
+
+class Layer(Candidate):
+    """A `popxl_addons.Module`, as "file.py:Class", with its own conversions of the weights.
+
+    `config` names a function that makes the class's first argument. `hf_mapping` and `to_hf` name its static methods,
+    or functions as "file.py:function". With `flatten`, the layer gets its inputs as (batch * seq, ...).
+    """
+
+    def __init__(
+        self,
+        layer: str,
+        *,
+        config: str | None = None,
+        hf_mapping: str = "hf_mapping",
+        to_hf: str | None = "to_hf",
+        flatten: bool = True,
+    ) -> None:
+        caller = sys._getframe(1).f_code.co_filename
+        super().__init__(layer, None, caller)
+        if not isinstance(flatten, bool):
+            raise InvalidArgument(f"flatten={flatten!r} must be True or False.")
+
+        def conversion(name: object) -> str | FileFunction:
+            return name if isinstance(name, str) and name.isidentifier() else _locate(name, caller)
+
+        self.options = {
+            "config": None if config is None else _locate(config, caller),
+            "hf_mapping": conversion(hf_mapping),
+            "to_hf": None if to_hf is None else conversion(to_hf),
+            "flatten": flatten,
+        }
+        self.root = next(folder for folder in self.function.file.parents if not (folder / "__init__.py").exists())
+        """The folder above the layer's package, from which an application's modules import each other."""
 
 
 def _locate(function: object, caller: str) -> FileFunction:

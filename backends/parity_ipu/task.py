@@ -9,7 +9,7 @@ import torch
 
 from parity import Skip
 from parity.adapter import Finding, InvalidArgument, Job, Mesh, Observation, RankShards, matches
-from parity_ipu.candidates import Candidate, Graph
+from parity_ipu.candidates import Candidate, Graph, Layer
 
 DTYPES = (torch.float16, torch.float32)
 
@@ -82,6 +82,8 @@ class Task:
         found = []
         if unused := [name for name in self._ranks[0].weights if name not in results["used"]]:
             found.append(Finding("unused_weight", f"The Ir has nothing for the weights {', '.join(unused)}."))
+        if unset := results.get("unset"):
+            found.append(Finding("weights", f"hf_mapping leaves the variables {', '.join(unset)} as they were drawn."))
         computed = {**results["outputs"], **{f"grad({name})": parts for name, parts in results["grads"].items()}}
         limit = torch.finfo(torch.float16).max
         if overflowed := [
@@ -92,6 +94,33 @@ class Task:
             text = f"There is NaN or +-{limit:.0f} in {', '.join(overflowed)}. On an IPU either is a sign of overflow."
             found.append(Finding("overflow", text))
         return found
+
+
+def layer_request(layer: Layer, job: Job, modules: Mapping[str, torch.nn.Module]) -> dict[str, Any]:
+    """The layer's options, and what its conversions may read of the reference's `modules` beside their weights."""
+    if job.case.weights is not None:
+        raise InvalidArgument("A Layer gets its weights from its own hf_mapping. Leave weights= out of the case.")
+    first: dict[int, str] = {}
+    described = {}
+    for path, module in modules.items():
+        held = [*module.named_parameters(recurse=False, remove_duplicate=False), *module.named_buffers(recurse=False)]
+        config = getattr(module, "config", None)
+        described[path] = {
+            "attributes": _plain_part({"bias": getattr(module, "bias", ...), **vars(module)}),
+            "weights": {name: first.setdefault(id(t), f"{path}.{name}".lstrip(".")) for name, t in held},
+            "config": None if config is None else _fields_of(config),
+        }
+    return layer.options | {"modules": described}
+
+
+def _fields_of(config: object) -> dict[str, Any]:
+    """transformers' configs also answer to common names, such as `hidden_size` for `n_embd`."""
+    aliases = {name: getattr(config, name, ...) for name in getattr(config, "attribute_map", ())}
+    return _plain_part({**getattr(config, "__dict__", {}), **aliases})
+
+
+def _plain_part(attributes: Mapping[str, object]) -> dict[str, Any]:
+    return {name: value for name, value in attributes.items() if not name.startswith("_") and _is_plain(value)}
 
 
 def _is_plain(value: object) -> bool:

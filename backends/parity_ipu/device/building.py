@@ -18,16 +18,16 @@ from parity import InvalidArgument
 from .request import Request, call, grad_of
 
 
-def _identifier(name: str) -> str:
+def identifier(name: str) -> str:
     return re.sub(r"\W+", "_", name).strip("_")
 
 
-def _rebuilt(tree: Any, path: str, change: Callable[[str, Any], Any]) -> Any:
+def rebuilt(tree: Any, path: str, change: Callable[[str, Any], Any]) -> Any:
     """`tree` with each leaf changed. The paths are parity's tensor names."""
     if isinstance(tree, dict) and "parity_ipu.input" not in tree:
-        return {key: _rebuilt(item, f"{path}.{key}", change) for key, item in tree.items()}
+        return {key: rebuilt(item, f"{path}.{key}", change) for key, item in tree.items()}
     if isinstance(tree, (list, tuple)):
-        items = [_rebuilt(item, f"{path}[{i}]", change) for i, item in enumerate(tree)]
+        items = [rebuilt(item, f"{path}[{i}]", change) for i, item in enumerate(tree)]
         return items if isinstance(tree, list) else tuple(items)
     return change(path, tree)
 
@@ -66,7 +66,7 @@ class _Stage:
         def take(name: str) -> Any:
             if name not in self._inputs:
                 spec = before.outputs[name] if before and name in before.outputs else builder.spec(name)
-                self._inputs[name] = popxl.graph_input(spec.shape, spec.dtype, _identifier(name))
+                self._inputs[name] = popxl.graph_input(spec.shape, spec.dtype, identifier(name))
             return self._inputs[name]
 
         def collect(path: str, leaf: Any) -> Any:
@@ -77,20 +77,20 @@ class _Stage:
 
         def stage() -> list[Any]:
             if before is None:
-                args, kwargs = _rebuilt(
+                args, kwargs = rebuilt(
                     (request.args, request.kwargs),
                     "",
                     lambda _, leaf: take(leaf["parity_ipu.input"]) if isinstance(leaf, dict) else leaf,
                 )
             else:
-                args, kwargs = [_rebuilt(before.result, "output", lambda p, t: None if t is None else take(p))], {}
+                args, kwargs = [rebuilt(before.result, "output", lambda p, t: None if t is None else take(p))], {}
             provided = {
                 **request.options,
                 "dtype": getattr(popxl, request.dtype),
                 "weights": _OnDemand("weights", request.weights, take),
                 "inputs": _OnDemand("inputs", request.inputs, take),
             }
-            self.result = _rebuilt(call(function, args, kwargs, provided), "output", collect)
+            self.result = rebuilt(call(function, args, kwargs, provided), "output", collect)
             if not inner:
                 raise InvalidArgument(f"{function.__name__} returned no Tensor. Return the shard's output.")
             return list(inner.values())
@@ -135,15 +135,15 @@ class Builder:
             if name in self.request.weights:
                 grouping = self.ir.replica_grouping(group_size=self.request.shards // len(parts))
                 blank = np.zeros((len(parts),) * (len(parts) > 1) + spec.shape, parts[0].dtype)
-                self.names[name] = popxl.variable(blank, spec.dtype, _identifier(name), replica_grouping=grouping)
+                self.names[name] = popxl.variable(blank, spec.dtype, identifier(name), replica_grouping=grouping)
                 self._sources[name] = self.names[name]
             else:
-                self.names[name] = popxl.h2d_stream(spec.shape, spec.dtype, _identifier(name))
+                self.names[name] = popxl.h2d_stream(spec.shape, spec.dtype, identifier(name))
                 self._sources[name] = ops.host_load(self.names[name])
         return self._sources[name]
 
     def _store(self, name: str, tensor: Any) -> None:
-        self.names[name] = popxl.d2h_stream(tensor.shape, tensor.dtype, _identifier(name))
+        self.names[name] = popxl.d2h_stream(tensor.shape, tensor.dtype, identifier(name))
         ops.host_store(self.names[name], tensor)
 
     def _summed(self, tensor: Any) -> Any:

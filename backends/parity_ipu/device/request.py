@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Callable, Mapping, Sequence
 
@@ -33,10 +34,16 @@ class Request:
     output_grads: dict[str, Parts]
     output_shapes: dict[str, tuple[int, ...]]
     differentiated: list[str]
+    layer: dict[str, Any] | None = None
+    """If `function` is a popxl_addons.Module: the options of its `Layer`, and the reference's `modules`."""
 
     def __post_init__(self) -> None:
         incoming = {grad_of(path): parts for path, parts in self.output_grads.items()}
         self.fed = {name: _for_device(name, p) for name, p in {**self.inputs, **self.weights, **incoming}.items()}
+
+    def is_output(self, name: str) -> bool:
+        """A weight's name may begin as an output's does, as `output.weight` and `output_bias` do."""
+        return name not in self.weights and re.match(r"output($|[.\[])", name) is not None
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """On one replica, of every tensor that the case has."""

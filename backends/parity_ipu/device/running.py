@@ -61,16 +61,12 @@ class Run:
 
     def __init__(self, request: Request, device: str) -> None:
         self._request, self._shapes = request, request.shapes()
-        if request.whole_ir:
-            ir, self._names = _users_ir(request)
-        else:
-            builder = Builder(request)
-            ir, self._names = builder.ir, builder.names
+        ir, self._names = self._build()
         self.options = {name: getattr(ir._pb_ir.getSessionOptions(), name) for name in _OPTIONS}
         self._validate_ir(ir)
         self._validate_names()
         self._streams = {s: self._stream_data(n, s) for n, s in self._of_kind(popxl.HostToDeviceStream).items()}
-        data = {v: self._variable_data(n, v) for n, v in self._of_kind(Variable).items() if n in request.fed}
+        data = self._weights()
         try:
             self._session = popxl.Session(ir, device)
         except RuntimeError as error:
@@ -80,6 +76,17 @@ class Run:
         # PopXL cannot write such a variable, so it must have been made from `weights`.
         self._session.write_variables_data({v: array for v, array in data.items() if not _reads_each_replica(v)})
         self._attached = contextlib.ExitStack()
+
+    def _build(self) -> tuple[Any, Mapping[str, Any]]:
+        """The Ir, and its streams and variables by the names of the case's tensors."""
+        if self._request.whole_ir:
+            return _users_ir(self._request)
+        builder = Builder(self._request)
+        return builder.ir, builder.names
+
+    def _weights(self) -> dict[Any, Array]:
+        """What to write into each variable."""
+        return {v: self._variable_data(n, v) for n, v in self._of_kind(Variable).items() if n in self._request.fed}
 
     def _of_kind(self, kind: type) -> dict[str, Any]:
         return {name: end for name, end in self._names.items() if isinstance(end, kind)}
@@ -101,9 +108,9 @@ class Run:
         request = self._request
         for name, end in self._names.items():
             # An output that the reference lacks is for the forward check to report.
-            if not (name in self._shapes or str(name).startswith("output")):
+            if not (name in self._shapes or request.is_output(str(name))):
                 raise InvalidArgument(f"The case has no tensor {name!r}. Known: {', '.join(self._shapes)}.")
-            is_fed = name in request.fed or name.startswith("grad(output")
+            is_fed = name in request.fed or (name.startswith("grad(") and request.is_output(name[5:-1]))
             stream = popxl.HostToDeviceStream if is_fed else popxl.DeviceToHostStream
             if not isinstance(end, (stream, Variable)):
                 raise InvalidArgument(f"{name} must be a {stream.__name__} or a variable, not {end!r:.80}.")
@@ -149,19 +156,27 @@ class Run:
         self._attached.enter_context(self._session)
 
     def run(self) -> dict[str, Any]:
-        request, variables = self._request, self._of_kind(Variable)
         with self._attached:
-            stored = self._session.run(self._streams)
-            held = self._session.get_tensors_data(list(variables.values()))
-            read = {name: _by_replica(variable, np.array(held[variable])) for name, variable in variables.items()}
+            return self._results(self._session.run(self._streams))
+
+    def _read(self, variables: Mapping[str, Any]) -> dict[str, Array]:
+        held = self._session.get_tensors_data(list(variables.values()))
+        return {name: np.array(held[variable]) for name, variable in variables.items()}
+
+    def _on_replicas(self, stored: Array) -> Parts:
+        shards = self._request.shards
+        return [stored[replica, ...] for replica in range(shards)] if shards > 1 else [stored]
+
+    def _results(self, stored: Mapping[Any, Array]) -> dict[str, Any]:
+        request, variables = self._request, self._of_kind(Variable)
+        read = {name: _by_replica(variables[name], data) for name, data in self._read(variables).items()}
         for name, stream in self._of_kind(popxl.DeviceToHostStream).items():
             if stream not in stored:
                 raise InvalidArgument(f"The Ir never stores to the stream of {name}. Add ops.host_store for it.")
-            parts = [stored[stream][replica, ...] for replica in range(request.shards)] if request.shards > 1 else None
-            read[name] = [self._unflattened(name, part) for part in parts or [stored[stream]]]
+            read[name] = [self._unflattened(name, part) for part in self._on_replicas(stored[stream])]
         backward = all(grad_of(path) in self._names for path in request.output_grads)
         return {
-            "outputs": {name: _for_host(parts) for name, parts in read.items() if name.startswith("output")},
+            "outputs": {name: _for_host(parts) for name, parts in read.items() if request.is_output(name)},
             "grads": {n: read[grad_of(n)] for n in request.differentiated if backward and grad_of(n) in read},
             "weights": {name: _for_host(read[name]) for name in request.weights if name in read},
             "used": list(self._names),

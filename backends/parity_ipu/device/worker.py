@@ -5,16 +5,13 @@ from __future__ import annotations
 import importlib
 import platform
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from .request import Request
 
-if TYPE_CHECKING:
-    from .running import Run
-
-_runs: list[Run] = []
+_runs: list[Any] = []
 
 
 def start(emulated: bool) -> tuple[dict[str, str], str | None]:
@@ -33,11 +30,20 @@ def start(emulated: bool) -> tuple[dict[str, str], str | None]:
     return {**facts, "popxl": str(getattr(popxl, "__version__", "unknown"))}, None
 
 
-def build(request: dict[str, Any], device: str) -> dict[str, Any]:
-    # This imports popxl, which `start` must have chosen first.
-    from .running import Run
+def import_from(folder: str) -> None:
+    if folder not in sys.path:
+        sys.path.insert(0, folder)
 
-    _runs[:] = [Run(Request(**request), device)]
+
+def build(request: dict[str, Any], device: str) -> dict[str, Any]:
+    # These import popxl, which `start` must have chosen first. Only a layer needs popxl_addons and torch.
+    if request.get("layer"):
+        from .layer import LayerRun as Kind
+    else:
+        from .running import Run as Kind  # type: ignore[assignment]
+
+    _runs.clear()
+    _runs.append(Kind(Request(**request), device))
     return {"session_options": _runs[0].options}
 
 
@@ -46,4 +52,8 @@ def attach() -> None:
 
 
 def run() -> dict[str, Any]:
-    return _runs.pop().run()
+    return _runs[0].run()
+
+
+def export() -> Any:
+    return _runs[0].export()

@@ -5,11 +5,16 @@ from __future__ import annotations
 import functools
 from types import ModuleType
 
-from . import calls, collectives, dtypes, errors, graph, ir, ops, session, streams, tensor
+from . import addon_ops, addons, calls, collectives, dtypes, errors, graph, ir, ops, session, streams, tensor
 
 
 def _from(module: ModuleType, names: str) -> dict[str, object]:
     return {name: getattr(module, name) for name in names.split()}
+
+
+def _importable(names: str) -> dict[str, object]:
+    """A layer's file may import these for options that it does not use. Calling one is the error."""
+    return {name: lambda *_, name=name, **__: errors.reject("popxl_addons.layers", name) for name in names.split()}
 
 
 def modules() -> dict[str, ModuleType]:
@@ -20,7 +25,8 @@ def modules() -> dict[str, ModuleType]:
             **dtypes.DTYPES,
             **_from(dtypes, "dtype"),
             **_from(graph, "Graph"),
-            **_from(ir, "Ir Module ReplicaGrouping graph_input variable"),
+            "gcg": graph.current,
+            **_from(ir, "Ir Module ReplicaGrouping gir graph_input variable"),
             **_from(ops, "constant"),
             **_from(session, "Session"),
             **_from(streams, "DeviceToHostStream HostToDeviceStream d2h_stream h2d_stream"),
@@ -36,6 +42,18 @@ def modules() -> dict[str, ModuleType]:
         ),
         "popxl.tensor": _from(tensor, "Constant Tensor TensorSpec Variable"),
         "popxl.transforms": _from(calls, "ExpectedConnection ExpectedConnectionType GradGraphInfo autodiff"),
+        "popxl.utils": _from(addons, "to_numpy"),
+        "popxl_addons": _from(addons, "GraphWithNamedArgs Module NamedTensors autodiff"),
+        "popxl_addons.layers": {**_from(addons, "Linear"), **_importable("Conv2D Embedding GroupNorm LayerNorm")},
+        "popxl_addons.layers.linear_gq": _importable("LinearGQ group_quantize_compress_numpy"),
+        "popxl_addons.named_tensors": _from(addons, "NamedTensorData NamedTensors"),
+        "popxl_addons.ops": {},
+        "popxl_addons.ops.replicated_all_reduce_TP": _from(
+            addon_ops,
+            "replicated_all_reduce replicated_all_reduce_identical_grad_inputs replicated_all_reduce_identical_inputs",
+        ),
+        "popxl_addons.ops.rotary_pos_embed": _from(addon_ops, "rotary_pos_embed trig_table_constants"),
+        "popxl_addons.patterns": _from(addons, "apply_pre_alias_patterns"),
     }
     made = {name: ModuleType(name, __doc__) for name in contents}
     for name, module in made.items():

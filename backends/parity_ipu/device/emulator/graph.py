@@ -39,7 +39,7 @@ class Node:
     callee: Graph | None = None
     stream: Stream | None = None
     unlowered: str | None = None
-    """Why the compiler would refuse it."""
+    """Why the compiler would refuse it, unless the default patterns are applied first."""
 
 
 class Graph(Strict):

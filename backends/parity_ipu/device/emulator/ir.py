@@ -115,6 +115,10 @@ class Ir(Strict):
         return graph
 
 
+def gir() -> Ir:
+    return current().ir
+
+
 def _as_inputs(name: str, value: Any) -> Any:
     if isinstance(value, (Tensor, TensorSpec)):
         return graph_input(value.shape, value.dtype, name)

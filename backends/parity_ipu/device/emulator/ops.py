@@ -250,9 +250,10 @@ def split(t: Tensor, splits: int | Sequence[int], axis: int = 0) -> list[Tensor]
         return [[own[span] for own in operands[0]] for span in _spans(axis, sizes)]
 
     def gradient(grads: list[Any], wanted: list[bool], saved: Saved) -> list[Tensor]:
-        made = record("split's gradient", [grad for grad in grads if grad is not None], [t.spec], run)
-        made.unlowered = f"The gradient of the split at {node.where} cannot be compiled. Slice instead."
-        return made.outputs
+        parts = [constant(np.zeros(s.shape), t.dtype) if grad is None else grad for grad, s in zip(grads, specs)]
+        whole = concat(parts, axis)
+        current()._nodes[-1].unlowered = f"The gradient of the split at {node.where} cannot be compiled. Slice instead."
+        return [whole]
 
     specs = [TensorSpec((*t.shape[:axis], size, *t.shape[axis + 1 :]), t.dtype) for size in sizes]
     node = record("split", [t], specs, run, gradient)

@@ -87,6 +87,10 @@ class Tensor(Strict):
     def transpose(self, permutation: Sequence[int] | None = None) -> Tensor:
         return _op("transpose", self, permutation)
 
+    @property
+    def T(self) -> Tensor:
+        return self.transpose()
+
     def __len__(self) -> int:
         if not self.shape:
             raise ValueError(f"{self} is a scalar, which has no length.")
