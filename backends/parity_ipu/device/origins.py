@@ -1,8 +1,8 @@
 """Which element of the reference's weights each element of a variable holds.
 
 A layer's `hf_mapping` goes through NumPy, so it cannot be differentiated. It is run on weights whose values spell out
-their own positions instead, a few bits at a time so that float16 holds them. `to_hf` has no part in this, and so a fault
-in it can neither hide a wrong gradient nor fail a right one.
+their own positions instead, a few bits at a time so that float16 holds them. `to_hf` has no part in this, so a
+fault in it can neither hide a wrong gradient nor fail a right one.
 """
 
 from __future__ import annotations

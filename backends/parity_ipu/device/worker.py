@@ -51,7 +51,7 @@ def attach() -> None:
     _runs[0].attach()
 
 
-def run() -> dict[str, Any]:
+def run() -> Any:
     return _runs[0].run()
 
 
