@@ -2,6 +2,7 @@
 
 import os
 from typing import Any
+from unittest import mock
 
 import pytest
 import torch
@@ -18,9 +19,10 @@ def specforge(module: str) -> Any:
 
 def init_distributed(world_size: int, device: torch.device, transport: str) -> None:
     os.environ["SPECFORGE_DEVICE"] = device.type
-    if device.type == "cuda" and transport == "gloo":
-        pytest.skip("SpecForge always uses NCCL on CUDA, which needs a GPU for each rank")
-    specforge("distributed").init_distributed(tp_size=world_size)
+    # SpecForge always asks for NCCL on CUDA, which needs a GPU for each rank. Its layers work over any transport.
+    connect = dist.init_process_group
+    with mock.patch.object(dist, "init_process_group", lambda backend, **options: connect(transport, **options)):
+        specforge("distributed").init_distributed(tp_size=world_size)
 
 
 def destroy_distributed() -> None:

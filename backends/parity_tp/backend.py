@@ -102,7 +102,7 @@ class TensorParallel(Backend):
     def _plan(self) -> Plan:
         ranks = Counter(self._hosts) or {hosts_for(1)[0]: self.world_size}
         device = self._device or ("cuda" if torch.cuda.is_available() and all(h.gpus for h in ranks) else "cpu")
-        # NCCL refuses two ranks on one GPU, and gloo can carry CUDA tensors.
+        # NCCL refuses two ranks on one GPU, so there gloo carries the tensors through the host.
         own_gpus = device == "cuda" and all(h.gpus >= count for h, count in ranks.items()) and dist.is_nccl_available()
         return Plan(
             tuple(self._axes.items()),
@@ -152,6 +152,8 @@ class TensorParallel(Backend):
 
     def compare(self, trial: Trial) -> list[Comparison]:
         trial.notes += self._pool.notes if self._pool else []
+        if self._pool and (self._pool.plan.device, self._pool.transport) == ("cuda", "gloo"):
+            trial.notes.append("NCCL did not run. The ranks' CUDA tensors were staged through the host, over gloo.")
         if len(set(self._hosts)) < len(set(hosts_for(self.world_size))):
             trial.notes.append("All ranks ran on this host, since only the cases of suites can reach the others.")
         if self._out_of_step:

@@ -7,7 +7,6 @@ import itertools
 import json
 import os
 import sys
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from types import FrameType
@@ -17,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 import parity
+from parity_tp.staging import POINT_TO_POINT, Staging, tensors_in
 
 LOG = "collectives-{}.jsonl"
 # Every collective goes through one of these operators, whether it starts in Python, DTensor, DDP or FSDP. The flag
@@ -27,6 +27,7 @@ _OPERATORS = {
     "broadcast_": ("broadcast", True),
     "reduce_": ("reduce", True),
     "allgather_": ("all_gather", True),
+    "allgather_coalesced_": ("all_gather_coalesced", False),
     "_allgather_base_": ("all_gather_into_tensor", True),
     "allgather_into_tensor_coalesced_": ("all_gather_into_tensor", True),
     "reduce_scatter_": ("reduce_scatter", False),
@@ -63,20 +64,30 @@ class Collective:
 
 
 class Recorder:
+    """Logs every collective, and has those that gloo cannot do on CUDA tensors staged through the host."""
+
     def __init__(self, folder: Path, rank: int) -> None:
         self._file = os.open(folder / LOG.format(rank), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-        self._library = torch.library.Library("c10d", "IMPL")
-        for name, (operation, even) in _OPERATORS.items():
+        self._library, self._staging = torch.library.Library("c10d", "IMPL"), Staging()
+        for name in (*_OPERATORS, *POINT_TO_POINT):
             # Every call passes the BackendSelect key on its way to the kernel, and these operators leave it unused.
-            kernel = functools.partial(self._record, getattr(torch.ops.c10d, name).default, operation, even)
-            self._library.impl(name, kernel, "BackendSelect", with_keyset=True)
+            self._library.impl(name, functools.partial(self._call, name), "BackendSelect", with_keyset=True)
 
     def clear(self) -> None:
         os.ftruncate(self._file, 0)
+        self._staging.clear()
 
-    def _record(self, operator: Any, operation: str, even: bool, keys: Any, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, name: str, keys: Any, *args: Any, **kwargs: Any) -> Any:
         group = dist.ProcessGroup.unbox(next(arg for arg in args if isinstance(arg, torch.ScriptObject)))
-        tensor = None if operation == "barrier" else next(_tensors(args), None)
+        if name in _OPERATORS:
+            self._record(*_OPERATORS[name], group, args)
+        if self._staging.is_needed(name, group, args):
+            return self._staging.run(name, args, kwargs)
+        operator = getattr(torch.ops.c10d, name).default
+        return operator.redispatch(keys.remove(torch.DispatchKey.BackendSelect), *args, **kwargs)
+
+    def _record(self, operation: str, even: bool, group: dist.ProcessGroup, args: tuple[Any, ...]) -> None:
+        tensor = None if operation == "barrier" else next(tensors_in(args), None)
         try:
             ranks = dist.get_process_group_ranks(group)
         except (KeyError, ValueError):  # The group was not made through torch.distributed.
@@ -84,15 +95,6 @@ class Recorder:
         shape, dtype = (None, "") if tensor is None else (list(tensor.shape), str(tensor.dtype).removeprefix("torch."))
         entry = Collective(operation, group.group_name, ranks, shape, dtype, even, _call_site())
         os.write(self._file, json.dumps(asdict(entry)).encode() + b"\n")
-        return operator.redispatch(keys.remove(torch.DispatchKey.BackendSelect), *args, **kwargs)
-
-
-def _tensors(values: Any) -> Iterator[torch.Tensor]:
-    for value in values:
-        if isinstance(value, torch.Tensor):
-            yield value
-        elif isinstance(value, list):
-            yield from _tensors(value)
 
 
 def _call_site() -> str:
