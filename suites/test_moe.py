@@ -83,7 +83,13 @@ FASTMOE_NAMES = {"router": "gate.gate", "up": "experts.htoh4", "down": "experts.
 IF_INSTALLED = [pytest.mark.skipif(not find_spec("fmoe"), reason=NO_FASTMOE)]
 
 scatter = parity.Suite(cases("scatter", ScatterMoE), **EVERYWHERE)
-fmoe = parity.Suite(cases("fastmoe", fastmoe, weights=FASTMOE_NAMES, marks=IF_INSTALLED), **EVERYWHERE)
+FASTMOE: dict[str, Any] = {"weights": FASTMOE_NAMES, "marks": IF_INSTALLED}
+BUT_FLOAT16: dict[str, Any] = EVERYWHERE | {"dtypes": [dtype for dtype in DTYPES if dtype != torch.float16]}
+fmoe = parity.Suite(cases("fastmoe", fastmoe, **FASTMOE), **BUT_FLOAT16)
+# FastMoE multiplies float16 with cublasHgemm, whose running totals are float16 too. Those of bfloat16 are float32.
+HALF_TOTALS = parity.Noise(accumulate=torch.float16)
+FLOAT16: dict[str, Any] = EVERYWHERE | {"dtypes": [torch.float16]}
+fmoe_float16 = parity.Suite(cases("fastmoe", fastmoe, noise=HALF_TOTALS, **FASTMOE), **FLOAT16)
 
 PAIR = ({"x": TOKENS, "y": TOKENS},)
 # With the top_k of 1 and of all the experts, which the grid above lacks.
