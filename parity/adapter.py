@@ -2,6 +2,7 @@
 
 from parity.codec import Tagged, decode_tree, encode_tree
 from parity.errors import InvalidArgument, RunError
+from parity.execution.devices import unavailable_device
 from parity.execution.execution import Execution
 from parity.execution.job import Job
 from parity.execution.loading import load_candidate
@@ -11,7 +12,7 @@ from parity.execution.shards import Mesh
 from parity.execution.stepping import decode, prompts_of
 from parity.paths import matches
 from parity.results.model import Comparison, Finding
-from parity.running.backend import Backend, unavailable_device
+from parity.running.backend import Backend
 from parity.running.trial import Trial
 from parity.suite.factories import asks_for, call_by_name, require_provided
 from parity.torch_internals import write_count

@@ -10,6 +10,7 @@ from parity.errors import InvalidArgument, TooLarge, suggest
 
 VARIABLE = "PARITY_LIMITS"
 _DEFAULTS = {"elements": 2**32, "depth": 100, "ranks": 64}
+_MEMORIES = ("memory", "gpu_memory")
 _UNITS = {"": 1, "mb": 10**6, "gb": 10**9, "tb": 10**12, "mib": 2**20, "gib": 2**30, "tib": 2**40}
 _CONTAINER_MEMORY = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -20,22 +21,22 @@ def parse(text: str) -> dict[str, int]:
     limits = {}
     for entry in text.replace(",", " ").split():
         name, _, value = entry.lower().partition("=")
-        if name not in (*_DEFAULTS, "memory"):
-            raise InvalidArgument(f"There is no limit {name!r}. {suggest(name, [*_DEFAULTS, 'memory'])}")
+        if name not in (*_DEFAULTS, *_MEMORIES):
+            raise InvalidArgument(f"There is no limit {name!r}. {suggest(name, [*_DEFAULTS, *_MEMORIES])}")
         match = re.fullmatch(r"(\d+\.?\d*(?:e\d\d?)?)([a-z]*)", value)
-        if not (match and match[2] in (_UNITS if name == "memory" else [""]) and float(match[1]) > 0):
-            example = "200GiB" if name == "memory" else 2 * _DEFAULTS[name]
+        if not (match and match[2] in (_UNITS if name in _MEMORIES else [""]) and float(match[1]) > 0):
+            example = "200GiB" if name in _MEMORIES else 2 * _DEFAULTS[name]
             raise InvalidArgument(f"{entry!r} sets no limit. Give a positive number, as in {name}={example}.")
         limits[name] = int(float(match[1]) * _UNITS[match[2]])
     return limits
 
 
-def limit(name: str) -> int:
+def limit(name: str, default: int | None = None) -> int:
     try:
         given = parse(os.environ.get(VARIABLE, ""))
     except InvalidArgument as error:
         raise InvalidArgument(f"{VARIABLE} is {os.environ[VARIABLE]!r}. {error}") from None
-    return given.get(name) or _DEFAULTS.get(name) or _machines_memory()
+    return given.get(name) or default or _DEFAULTS.get(name) or _machines_memory()
 
 
 @functools.cache
@@ -59,11 +60,12 @@ def require_within(name: str, amount: int, what: str, fix: str) -> None:
         raise TooLarge(f"{what}, and the limit is {most:,}. {fix}, or {how_to_raise(name, amount)}.")
 
 
-def require_memory(needed: int, what: str) -> None:
-    """`needed` is a lower bound in bytes, so that only what plainly cannot fit is refused."""
-    if needed > (most := limit("memory")):
+def require_memory(needed: int, what: str, gpu: int | None = None) -> None:
+    """`needed` is a lower bound in bytes, so that only what plainly cannot fit is refused. `gpu` is a card's size."""
+    name, kind = ("memory", "memory") if gpu is None else ("gpu_memory", "GPU memory")
+    if needed > (most := limit(name, gpu)):
         raise TooLarge(
-            f"{what}, so the example needs at least {needed / 2**30:,.1f} GiB of memory, and the limit is "
+            f"{what}, so the example needs at least {needed / 2**30:,.1f} GiB of {kind}, and the limit is "
             f"{most / 2**30:,.1f} GiB. Use smaller dims or fewer layers, or "
-            f"{how_to_raise('memory', f'{-(-needed // 2**30)}GiB')}."
+            f"{how_to_raise(name, f'{-(-needed // 2**30)}GiB')}."
         )

@@ -64,3 +64,32 @@ def cpu_has_products_in(dtype: torch.dtype) -> bool:
     """Whether oneDNN multiplies matrices of this half-precision dtype here. Otherwise torch uses a slow loop."""
     name = "_is_mkldnn_bf16_supported" if dtype == torch.bfloat16 else "_is_mkldnn_fp16_supported"
     return bool(torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, name)())
+
+
+@contextlib.contextmanager
+def own_pending_cuda_seeds() -> Iterator[None]:
+    """For a block that begins before CUDA has started, when torch keeps its seeds until it does.
+
+    The seeds that were pending before the block hold again after it, whether or not it started CUDA.
+    """
+    pending = torch.cuda._lazy_seed_tracker
+    torch.cuda._lazy_seed_tracker = type(pending)()
+    try:
+        yield
+    finally:
+        torch.cuda._lazy_seed_tracker = pending
+        if torch.cuda.is_initialized():
+            torch.cuda.seed_all()
+            for seed, _ in filter(None, pending.get_calls()):
+                seed()
+
+
+@contextlib.contextmanager
+def cpu_as_accelerator() -> Iterator[None]:
+    """transformers shards a model onto the accelerator that torch was built for, whichever device the ranks are on."""
+    ask = torch._C._get_accelerator
+    torch._C._get_accelerator = lambda check=False: torch.device("cpu")
+    try:
+        yield
+    finally:
+        torch._C._get_accelerator = ask

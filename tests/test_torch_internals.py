@@ -114,3 +114,25 @@ def test_products_go_through_float32_on_a_cpu_that_lacks_them(monkeypatch, dtype
     a = torch.randn(128, 128).to(dtype)
     assert torch.equal(products.run_op(torch.ops.aten.mm.default, (a, a), {}), (a.float() @ a.float()).to(dtype))
     assert set(asked) == {dtype}
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA may have started; gpu/test_devices.py covers it there")
+def test_seeds_for_a_cuda_that_has_not_started_are_kept_apart():
+    def pending():
+        return torch.cuda._lazy_seed_tracker.get_calls()
+
+    torch.cuda.manual_seed_all(1)
+    before = pending()
+    with internals.own_pending_cuda_seeds():
+        torch.cuda.manual_seed_all(2)
+        assert [callable(seed) for seed, _ in filter(None, pending())] == [True]
+        assert pending() != before
+    assert pending() == before
+
+
+def test_the_accelerator_that_transformers_asks_for_can_be_the_cpu(monkeypatch):
+    assert isinstance(torch._C._get_accelerator(), torch.device)
+    monkeypatch.setattr(torch._C, "_get_accelerator", lambda: torch.device("cuda"))
+    with internals.cpu_as_accelerator():
+        assert torch._C._get_accelerator().type == "cpu"
+    assert torch._C._get_accelerator().type == "cuda"

@@ -29,6 +29,7 @@ _BOTH = {
     "set": ("NAME=VALUE", "change a field of the config; may be repeated"),
     "trust_remote_code": (None, "run the code that comes with the model"),
     "checks": ("LIST", "some of forward,backward,decode,generate (default: all that apply)"),
+    "reference_device": ("DEVICE", "where the reference and its float64 twin run (default: cpu)"),
     "max_floor": ("SHARE", "make a pass inconclusive if its detection floor is higher than this, as in 5%%"),
     "seq": ("N", f"the longest sequence (default: {Recipe.seq})"),
 }

@@ -57,6 +57,7 @@ def check(
     max_floor: float | None = None,
     layers: bool | None = None,
     dequantize: Callable[[Any], Mapping[str, torch.Tensor]] | None = None,
+    reference_device: torch.device | str | None = None,
 ) -> Result:
     """Compare two modules or functions, forward and backward, with the weights that they have. Neither is modified.
 
@@ -111,6 +112,7 @@ def check(
         max_floor=max_floor,
         layers=layers,
         dequantize=dequantize,
+        reference_device=reference_device,
     )
     floating = (t.dtype for t in (*first.parameters.values(), *inputs.tensors().values()) if t.is_floating_point())
     test = re.sub(r" \(\w+\)$", "", os.environ.get("PYTEST_CURRENT_TEST", ""))

@@ -77,6 +77,14 @@ def why_no_verdict(trial: Trial) -> str | None:
             f"{oracle.unrepeatable}. Remove its source of chance or of state, such as an unseeded generator or a "
             "global counter."
         )
+    theirs = {name.partition(":")[0] for observation in trial.observations for name in observation.devices}
+    ours = {name.partition(":")[0] for name in oracle.devices}
+    if trial.may_be_chance and (other := sorted(theirs - ours)):
+        return (
+            f"The reference draws random numbers ({listing(sorted(oracle.random))}) on {listing(sorted(ours))}, and "
+            f"the candidate runs on {other[0]}, where the same seed gives other numbers. Run both there, with "
+            f"reference_device={other[0]!r}, or turn the randomness off."
+        )
     if trial.may_be_chance:
         return (
             f"The reference is not repeatable: it draws random numbers ({listing(sorted(oracle.random))}), and from "

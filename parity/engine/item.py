@@ -27,8 +27,9 @@ from parity.examples.variations import (
     Variation,
     without,
 )
+from parity.execution.devices import CPU
 from parity.execution.job import Job
-from parity.execution.loading import CPU, Prebuilt
+from parity.execution.loading import Prebuilt
 from parity.paths import Inputs
 from parity.reference.cache import OracleCache
 from parity.reports.files import write_bundle

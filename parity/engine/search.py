@@ -9,6 +9,7 @@ from pathlib import Path
 
 from parity.dtypes import name_of
 from parity.engine import replay
+from parity.engine.devices import Devices
 from parity.engine.failure import Counterexample, report, why_no_verdict
 from parity.engine.item import Item, Settings
 from parity.engine.notes import Notes
@@ -18,7 +19,7 @@ from parity.errors import ExpectedFailure, RunError, Skip
 from parity.examples.example import Example, Space
 from parity.examples.search import Next
 from parity.examples.variations import OF_GIVEN_INPUTS, Variation, of_drawn_example, of_replayed_example
-from parity.execution.loading import CPU, Prebuilt
+from parity.execution.loading import Prebuilt
 from parity.results.model import Failure, Result
 from parity.running.trial import Trial
 from parity.workers.deadline import under_timeout
@@ -39,6 +40,7 @@ class Search:
         self._smallest: Counterexample | None = None
         self._skips: list[Skip] = []
         self._trials = Trials(item, settings, space)
+        self._devices = Devices()
         self._variations: list[Variation] = []
         self._failing: list[Variation] | None = None
         """While a failure is shrunk, the variations that showed it."""
@@ -54,9 +56,7 @@ class Search:
         except Skip as skip:
             result.status, result.reason = "known_fault" if isinstance(skip, ExpectedFailure) else "skipped", str(skip)
         finally:
-            details = dict(self._backend.details())
-            result.device = details.pop("device", result.device)
-            result.details = details
+            self._devices.describe(result, dict(self._backend.details()))
             self._finish()
             self._smallest = None
             del self._summary
@@ -92,7 +92,7 @@ class Search:
         try:
             outcome = self._first_mismatch(example, stored)
         except RunError as error:
-            outcome = error
+            outcome = self._devices.explained(error)
         except Skip as skip:
             # A factory may refuse some shapes and not others.
             self._skips.append(skip)
@@ -124,8 +124,7 @@ class Search:
             self._variations = of_drawn_example(example.seed, self._result.examples)
         for trial in self._trials.of(example, self._variations, stored):
             self._notes.add(trial)
-            if self._result.device == "cpu":
-                self._result.device = str(next((t.device for t in trial.job.inputs.tensors().values()), CPU))
+            self._devices.note(trial)
             if trial.mismatches:
                 return trial
             self._summary.add(trial)

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
+from parity.torch_internals import own_pending_cuda_seeds
+
 
 def generator(seed: int, purpose: str) -> torch.Generator:
     """A stream for one tensor, so that its values do not depend on which other tensors exist."""
@@ -18,15 +20,17 @@ def generator(seed: int, purpose: str) -> torch.Generator:
 def seeded(seed: int) -> Iterator[None]:
     """Seed the global streams of torch, NumPy and Python for user code."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-    try:
-        with torch.random.fork_rng(devices=devices):
-            torch.default_generator.manual_seed(seed)
-            if devices:
-                torch.cuda.manual_seed(seed)
-            random.seed(seed)
-            np.random.seed(seed % 2**32)
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+    started = torch.cuda.is_initialized()
+    with contextlib.ExitStack() as undo:
+        undo.callback(random.setstate, python_state)
+        undo.callback(np.random.set_state, numpy_state)
+        undo.enter_context(torch.random.fork_rng(devices=range(torch.cuda.device_count() if started else 0)))
+        if torch.cuda.is_available():
+            # Code that stays on the CPU must not have CUDA started for it.
+            if not started:
+                undo.enter_context(own_pending_cuda_seeds())
+            torch.cuda.manual_seed_all(seed)
+        torch.default_generator.manual_seed(seed)
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        yield

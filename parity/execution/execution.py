@@ -14,9 +14,13 @@ from parity.examples.strides import is_packed, laid_out, strided_like
 from parity.examples.variations import TWO_PASSES, strides_of
 from parity.examples.weights import renamed
 from parity.execution import stepping
+from parity.execution.cuda_settings import cuda_settings
+from parity.execution.devices import as_current, names_of
 from parity.execution.effects import Watched, shared_memory
+from parity.execution.hub_kernels import hub_kernels
 from parity.execution.job import Job
 from parity.execution.model import Model, is_plain
+from parity.execution.moving import moved
 from parity.execution.observation import Observation, output_leaves
 from parity.execution.probes import Probe, StepProbe
 from parity.execution.quantized import dequantized_weights
@@ -59,6 +63,7 @@ class Execution:
     def __init__(
         self, subject: Model, job: Job, *, device: torch.device | None = None, mesh: Mesh | None = None
     ) -> None:
+        self._destination = device
         if device is None and not subject.given:
             device = next((parameter.device for parameter in subject.parameters.values()), None)
         self.subject, self.job, self.device, self.mesh = subject, job, device, mesh
@@ -76,17 +81,16 @@ class Execution:
         subject, job = self.subject, self.job
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(as_current(self.device))
             stack.enter_context(subject.borrowed(self.spared) if subject.shared else subject.cleanup)
             if subject.given or (subject.shared and job.cast_buffers):
                 subject.cast(job.dtype, job.cast_buffers)
-            subject.prepare(self.device, job.case.train)
+            stack.enter_context(moved(subject, self._destination))
+            subject.set_mode(job.case.train)
             stack.enter_context(seeded(job.seed + job.attempt))
             stack.enter_context(torch.set_grad_enabled("backward" in job.checks))
             stack.enter_context(without_recompile_limit())
-            if torch.cuda.is_initialized() and torch.backends.cudnn.allow_tf32 and not job.case.noise.tf32:
-                # cuDNN alone uses TF32 without being asked.
-                stack.callback(setattr, torch.backends.cudnn, "allow_tf32", True)
-                torch.backends.cudnn.allow_tf32 = False
+            stack.enter_context(cuda_settings(subject, job, self.side))
             self._weights.add(self._observable_state())
             self._stack = stack.pop_all()
         return self
@@ -158,6 +162,8 @@ class Execution:
         choices = sorted(probe.choices, key=lambda indices: id(indices) not in probe.of_scores)
         observation.choices, observation.dtypes = [indices.cpu() for indices in choices], probe.dtypes
         observation.outputs = {path: self._export(path, path, value) for path, value in self._outputs.items()}
+        observation.devices = names_of([*self.subject.parameters.values(), *self._outputs.values()])
+        observation.kernels = hub_kernels(self.subject.modules.values())
         observation.aliases = shared_memory(self._outputs, self._fed | self._observable_state())
         observation.detached = [
             path for path in job.output_grads if not getattr(self._outputs.get(path), "requires_grad", True)

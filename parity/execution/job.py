@@ -43,6 +43,8 @@ class Job:
     """The floating inputs by which torch cannot differentiate the reference."""
     conventions: Mapping[str, str] | None = None
     """Which of the valid gradients the reference takes at kinks and tied maxima, if not torch's own."""
+    reference_device: str | None = None
+    """Where the reference is moved for its runs. With None it stays where its factory put it."""
     cast_buffers: bool = False
     cached_reference: bool = False
     """The reference factory returns the same object each time, so a private one must be copied."""

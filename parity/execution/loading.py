@@ -13,19 +13,21 @@ from torch.overrides import TorchFunctionMode
 from parity.errors import RunError, suggest
 from parity.examples.seeds import seeded
 from parity.examples.weights import is_blank, redrawn, replaceable, to_candidate
+from parity.execution.devices import CPU, as_current
 from parity.execution.job import Job
 from parity.execution.model import Model, is_plain
+from parity.execution.moving import moved
 from parity.execution.shards import Mesh, distributed_like, is_dtensor
 from parity.limits import require_memory
 from parity.paths import grad_of, matches
 from parity.suite.case import Case, Side, StateDict
 from parity.suite.factories import asks_for, call_by_name
 from parity.suite.layouts import layout_of
+from parity.torch_internals import cpu_as_accelerator
 
 _NORM_STATE = ("running_mean", "running_var", "weight", "bias")
 # The upper half of a seed, by which `_OtherSeeds` knows its own.
 _RESEEDED = 0x5EED
-CPU = torch.device("cpu")
 
 
 class Prebuilt:
@@ -64,9 +66,9 @@ def _refusing_what_cannot_fit() -> Iterator[None]:
 
 def _build(job: Job, side: Side, provided: Mapping[str, Any], seed: int) -> Model:
     factory = getattr(job.case, side)
-    provided = {**job.options, "dtype": job.dtype, "device": CPU, **provided}
+    provided = {**job.options, "dtype": job.dtype, "device": torch.device(job.reference_device or CPU), **provided}
     with contextlib.ExitStack() as cleanup:
-        with seeded(seed), _refusing_what_cannot_fit():
+        with as_current(provided["device"]), seeded(seed), _refusing_what_cannot_fit():
             if inspect.isgeneratorfunction(factory):
                 target = cleanup.enter_context(call_by_name(contextlib.contextmanager(factory), provided))
             else:
@@ -153,12 +155,18 @@ def load_candidate(
     case, provided = job.case, {**(offers or {}), "device": device}
     if isinstance(case.candidate, Prebuilt):
         return case.candidate.model
+    with cpu_as_accelerator() if mesh is not None and device.type == "cpu" else contextlib.nullcontext():
+        return _candidate(job, provided, mesh)
+
+
+def _candidate(job: Job, provided: Mapping[str, Any], mesh: Mesh | None) -> Model:
+    case = job.case
     if not asks_for(case.candidate, "reference"):
         model = _build(job, "candidate", provided, job.seed)
         _cast(model, job, "candidate")
         _load_by_name(model, job, mesh)
         return model
-    before = _private_reference(job, device)
+    before = _private_reference(job, provided["device"])
     model = _build(job, "candidate", {**provided, "reference": before.target}, job.seed)
     model.cleanup.enter_context(before.cleanup)
     # The factory may have replaced the reference's parameters in place, as parallelize_module does.
@@ -174,7 +182,8 @@ def _private_reference(job: Job, device: torch.device) -> Model:
         model = Model(copy.deepcopy(model.target))
     _cast(model, job, "reference")
     _copy_in(model.weights(), job.weights)
-    model.prepare(device, job.case.train)
+    model.cleanup.enter_context(moved(model, device))
+    model.set_mode(job.case.train)
     return model
 
 

@@ -47,10 +47,10 @@ class Model:
         self.renames: dict[str, str] = {}
         """The reference's names for the modules that hold its paired parameters."""
         roots, self._bindings = captured(target)
-        self._roots = [root for root in roots.values() if isinstance(root, nn.Module)]
+        self.roots = [root for root in roots.values() if isinstance(root, nn.Module)]
         for name, root in roots.items():
             if isinstance(root, nn.Module):
-                self._add_module("" if len(self._roots) == 1 else name, root)
+                self._add_module("" if len(self.roots) == 1 else name, root)
         for name, root in roots.items():
             if isinstance(root, torch.Tensor) and not any(root is held for held in self.state().values()):
                 trained = (root.requires_grad and (given or root.is_leaf)) or isinstance(root, nn.Parameter)
@@ -122,21 +122,19 @@ class Model:
                 if (cast := rounded(data, dtype)) is not data:
                     tensor.data = cast
 
-    def prepare(self, device: torch.device | None, train: bool) -> None:
-        for tensor in self.state().values():
-            if device is not None and is_plain(tensor) and tensor.device.type != device.type:
-                tensor.data = tensor.detach().to(device)
-        for root in self._roots:
+    def set_mode(self, train: bool) -> None:
+        for root in self.roots:
             with contextlib.suppress(NotImplementedError):  # An exported program has its mode built in.
-                # A model that is in training mode already may have parts that were frozen on purpose.
-                if not (train and root.training):
+                # A model that is in training mode already may have parts that were frozen on purpose. One
+                # that is in eval mode already may have been given kernels that `eval` would swap.
+                if not root.training if train else any(getattr(m, "training", True) for m in root.modules()):
                     root.train(train)
 
     @contextlib.contextmanager
     def borrowed(self, spared: Collection[torch.Tensor] = ()) -> Iterator[None]:
         """Work on copies of all but the `spared` tensors, then put back values, gradients, modes and caches."""
         tensors = {id(t): (t, t.detach(), t.grad if _holds_grad(t) else None) for t in self.state().values()}
-        modules = [module for root in self._roots for module in root.modules()]
+        modules = [module for root in self.roots for module in root.modules()]
         attributes = [(module, module.training, dict(vars(module))) for module in modules]
         containers = [
             (value, copy.copy(value))

@@ -74,6 +74,10 @@ class Observation:
     """For each traced call, the module, the number of the call, and the module that made it."""
     dequantized: dict[str, Any] = field(default_factory=dict)
     """The values of its weight matrices by the reference's names, if they are declared to be quantized."""
+    devices: list[str] = field(default_factory=list)
+    """Where its weights and outputs were."""
+    kernels: list[str] = field(default_factory=list)
+    """The kernels from the hub that stood in for its layers."""
 
     @property
     def ranks(self) -> list[int]:

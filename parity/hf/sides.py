@@ -10,7 +10,9 @@ import torch
 from parity.errors import InvalidArgument
 from parity.examples.inputs import require_room_for_inputs
 from parity.examples.seeds import generator
+from parity.execution.devices import CPU
 from parity.hf.checkpoint import EAGER, Checkpoint, reloaded
+from parity.hf.loading import quietly
 from parity.results.text import listing
 
 _TEXT = (
@@ -25,12 +27,12 @@ _TEXT = (
 
 @dataclass(frozen=True)
 class Reference:
-    """The model with eager attention and eager experts."""
+    """The model with eager attention and eager experts, and with no kernels from the hub."""
 
     checkpoint: Checkpoint
 
     def __call__(self, dtype: torch.dtype) -> Any:
-        model, faults = self.checkpoint.load(dtype, **EAGER)
+        model, faults = self.checkpoint.load(dtype, **EAGER, use_kernels=False)
         if faults:
             problems = listing([f"{name} {fault}" for name, fault in faults.items()])
             raise InvalidArgument(
@@ -48,23 +50,34 @@ class Candidate:
     attn: str | None = None
     experts: str | None = None
     compile: bool = False
+    backward: bool = False
+    """Whether its gradients are checked. transformers gives a model in eval mode kernels that may have none."""
 
     @property
     def kernels(self) -> dict[str, str]:
         chosen = {"attn_implementation": self.attn, "experts_implementation": self.experts}
         return {option: kernel for option, kernel in chosen.items() if kernel is not None}
 
-    def __call__(self, reference: Any, dtype: torch.dtype, mesh: Any = None) -> Any:
+    def __call__(self, reference: Any, dtype: torch.dtype, mesh: Any = None, device: torch.device = CPU) -> Any:
         """Asking for `reference` also keeps its weights from being loaded over those of a converted checkpoint."""
-        return self.load(reference, dtype, mesh)[0]
+        # The reference was moved to the device, where it would only take the candidate's room.
+        return self.load(reference.cpu(), dtype, mesh, device)[0]
 
-    def load(self, reference: Any, dtype: torch.dtype, mesh: Any = None) -> tuple[Any, dict[str, str]]:
+    def load(
+        self, reference: Any, dtype: torch.dtype, mesh: Any = None, device: torch.device = CPU
+    ) -> tuple[Any, dict[str, str]]:
         """The model, and the weights that its checkpoint failed to supply."""
         options: dict[str, Any] = self.kernels | ({} if mesh is None else _sharding(mesh))
+        if device.type != "cpu" and (mesh is None or mesh.size() == 1):
+            # transformers picks kernels for the device that it loads to, and keeps them if the model is moved later.
+            options["device_map"] = {"": device}
         if self.checkpoint.tiny:
             model, faults = reloaded(reference, dtype=dtype, **options), dict[str, str]()
         else:
             model, faults = self.checkpoint.load(dtype, **options)
+        if self.backward and getattr(model, "use_kernels", False) and hasattr(model, "kernels_mode"):
+            with quietly():
+                model.kernels_mode = import_module("kernels").Mode.TRAINING
         if self.compile:
             # Wrapping the module would leave out `generate`, which calls the module inside.
             model.forward = torch.compile(model.forward)

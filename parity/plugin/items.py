@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import shlex
 from collections import Counter
@@ -14,6 +15,7 @@ import pytest
 import torch
 
 from parity.dtypes import name_of
+from parity.engine.devices import require_device
 from parity.engine.item import Item, Settings
 from parity.engine.suite import Suite
 from parity.errors import InvalidArgument, ParityError
@@ -23,6 +25,7 @@ from parity.plugin.session import NEXT_ITEM, RESULT
 from parity.recipes.toml import load_suites
 from parity.reference.cache import OracleCache
 from parity.results.model import ParityFailure
+from parity.running.local import Local
 
 
 class TomlFile(pytest.File):
@@ -55,6 +58,10 @@ class SuiteCollector(pytest.Collector):
 class SuiteItem(pytest.Item):
     def __init__(self, *, suite: Suite, item: Item, shared: OracleCache, **kwargs: Any) -> None:
         super().__init__(**kwargs)
+        self._device = self.config.stash[OPTIONS].device
+        if self._device and isinstance(item.backend, Local) and item.backend.device is None:
+            item.backend = copy.copy(item.backend)
+            item.backend.device = torch.device(self._device)
         self.suite, self.item, self.shared = suite, item, shared
         self._told = getattr(self.config, "workerinput", {}).get(FOR_WORKERS, {})
         self.stash[RESULT] = item.blank_result()
@@ -71,6 +78,8 @@ class SuiteItem(pytest.Item):
             result = self.stash[RESULT] = self.suite.run(self.item, self._settings())
         finally:
             torch.set_num_threads(threads)
+        if self._device:
+            require_device(result, self._device)
         if result.status == "skipped":
             pytest.skip(result.reason)
         if result.status == "known_fault":
@@ -95,6 +104,7 @@ class SuiteItem(pytest.Item):
             file = os.path.relpath(self.path, config.invocation_params.dir)
         kept = [f"--parity-limit={limit}" for limit in config.getoption("parity_limit") or ()]
         kept += [f"--parity-timeout={options.timeout:g}"] * bool(config.getoption("parity_timeout"))
+        kept += [f"--parity-device={self._device}"] * bool(config.getoption("parity_device"))
         settings = Settings(
             timeout=options.timeout,
             seed=options.seed,

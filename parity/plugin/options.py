@@ -29,6 +29,7 @@ class Options:
     timeout: float = 120.0
     replay: dict[str, int] | Path | None = None
     max_floor: float | None = None
+    device: str | None = None
     torchrun: bool = False
 
 
@@ -44,8 +45,9 @@ _HELP = {
     "seed": ("SEED", "a whole number, or 'random' (default: 0)"),
     "timeout": ("SECONDS", "the limit for each phase of a candidate (default: 120)"),
     "replay": ("EXAMPLE", "run only this example: a replay bundle's path, or sizes as in batch=1,seq=3,seed=7"),
+    "device": ("DEVICE", "give Local() this device, and fail any item whose candidate passes on another"),
     "max_floor": ("SHARE", "make a pass inconclusive if its detection floor is higher than this, as in 0.05"),
-    "limit": ("NAME=N", "change the limit on elements, depth, ranks or memory, as in ranks=128 or memory=200GiB"),
+    "limit": ("NAME=N", "change the limit on elements, depth, ranks, memory or gpu_memory, as in memory=200GiB"),
 }
 
 
@@ -112,6 +114,7 @@ def read_options(config: pytest.Config) -> Options:
             "seed": readers.seed,
             "timeout": readers.seconds,
             "max_floor": readers.share,
+            "device": _device,
             "limit": functools.partial(_set_limits, config),
             "replay": functools.partial(_replay, base),
         }
@@ -129,6 +132,15 @@ def read_options(config: pytest.Config) -> Options:
     except ValueError as error:
         raise pytest.UsageError(str(error)) from None
     return Options(**values, torchrun=_under_torchrun(config))
+
+
+def _device(text: str) -> str:
+    import torch
+
+    try:
+        return str(torch.device(text.lower()))
+    except RuntimeError:
+        raise ValueError("Give a torch device, such as cuda.") from None
 
 
 def _set_limits(config: pytest.Config, text: str) -> None:

@@ -45,6 +45,7 @@ def readers(folder: Path) -> dict[str, Callable[[Any], Any]]:
         "vary": lambda value: several(one_of("kind of variation", lambda: VARIED))(value) if value != [] else (),
         "max_floor": READERS["max_floor"],
         "layers": switch,
+        "reference_device": READERS["reference_device"],
         "dims": lambda value: {name: _dim(sizes) for name, sizes in _table(value).items()},
         "grid": _table,
         "examples": lambda value: [_table(one) for one in (value if isinstance(value, list) else [value])],

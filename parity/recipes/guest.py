@@ -25,14 +25,16 @@ def versions(device: str) -> dict[str, str]:
             ) from None
     import torch
 
-    from parity.running.backend import unavailable_device
+    from parity.execution.devices import unavailable_device
 
     if why := unavailable_device(torch.device(device)):
         raise RunError(f"In {sys.executable}, {why}.")
     return found
 
 
-def load(described: dict[str, Any], dtype_name: str, seed: int) -> dict[str, str]:
+def load(described: dict[str, Any], dtype_name: str, seed: int, device: str) -> dict[str, str]:
+    import torch
+
     from parity.dtypes import resolve
     from parity.examples.seeds import seeded
     from parity.hf.checkpoint import Checkpoint
@@ -40,7 +42,7 @@ def load(described: dict[str, Any], dtype_name: str, seed: int) -> dict[str, str
 
     candidate = Candidate(Checkpoint(**described.pop("checkpoint")), **described)
     with seeded(seed):
-        model, faults = candidate.load(None, resolve(dtype_name))
+        model, faults = candidate.load(None, resolve(dtype_name), device=torch.device(device))
     _loaded.update(candidate=candidate, dtype=resolve(dtype_name), model=model)
     return faults
 

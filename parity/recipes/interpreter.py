@@ -71,7 +71,7 @@ class OtherInterpreter(Backend):
             saved = dataclasses.replace(candidate.checkpoint, name=str(folder), tiny=False, overrides={})
             candidate = dataclasses.replace(candidate, checkpoint=saved)
         load = FileFunction(f"{_GUEST}:load")
-        arguments = dataclasses.asdict(candidate), name_of(job.dtype), job.seed
+        arguments = dataclasses.asdict(candidate), name_of(job.dtype), job.seed, self._device
         self._faults = workers.call(load, *arguments, timeout=job.timeout, doing="loading")[0]
         return workers
 

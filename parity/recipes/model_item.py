@@ -9,6 +9,7 @@ from parity.dtypes import name_of
 from parity.engine.item import Item
 from parity.errors import InvalidArgument, Skip
 from parity.examples.seeds import seeded
+from parity.execution.devices import unavailable_device
 from parity.execution.stepping import Prompts
 from parity.hf.checkpoint import EAGER, Outline, Unjoinable
 from parity.hf.conversion import Difference, differences, misfits
@@ -50,6 +51,8 @@ class ModelItem(Item):
         backend, candidate = self.backend, self.case.candidate
         if why := backend.unavailable():
             raise Skip(f"The backend {backend.name} cannot run here: {why}")
+        if why := unavailable_device(torch.device(self.case.reference_device or "cpu")):
+            raise Skip(f"The reference cannot run here: {why}")
         if self.dtype not in backend.dtypes:
             raise Skip(f"The backend {backend.name} has no {name_of(self.dtype)}. Choose another dtype.")
         original = self.case.reference.checkpoint.outline(**EAGER)
@@ -153,7 +156,7 @@ class ModelItem(Item):
             result.details |= {"attention": outline.attention} | (
                 {"experts": outline.experts} if outline.experts else {}
             )
-        if self._is_the_reference(outline):
+        if self._is_the_reference(outline, result):
             own = "Only the cache was put to the test." if STEPPING & {*self.checks} else "Nothing was put to the test."
             notes.append(f"The candidate is eager too, so its full passes run the reference's own code. {own}")
             if result.passed and not STEPPING & {*self.checks}:
@@ -166,10 +169,11 @@ class ModelItem(Item):
             result.reason += f". {ranks} ranks do not divide its {heads} key-value heads, so change --world-size."
         result.notes[:0] = notes
 
-    def _is_the_reference(self, outline: Outline) -> bool:
+    def _is_the_reference(self, outline: Outline, result: Result) -> bool:
         backend, candidate = self.backend, self.case.candidate
         alone = isinstance(backend, Local) or (backend.mixture_of_experts and "mesh" not in backend.offers)
-        here = alone and backend.details().get("device", "cpu") == "cpu"
+        kinds = {name.partition(":")[0] for name in (result.device, result.details.get("reference_device", "cpu"))}
+        here = alone and len(kinds) == 1 and "kernels" not in result.details
         same = candidate.checkpoint == self.case.reference.checkpoint and not candidate.compile
         return here and same and {outline.attention, outline.experts} <= {"eager", None}
 

@@ -85,7 +85,7 @@ def _case(recipe: Recipe, model: str, parts: int) -> Case:
     return ModelCase(
         ", ".join(words),
         Reference(original),
-        Candidate(converted, recipe.attn, recipe.experts, recipe.compile),
+        Candidate(converted, recipe.attn, recipe.experts, recipe.compile, "backward" in (recipe.checks or usual)),
         Prompts(original),
         checks=recipe.checks or usual,
         call=logits,
@@ -93,6 +93,7 @@ def _case(recipe: Recipe, model: str, parts: int) -> Case:
         known_fault=recipe.known_fault,
         max_floor=recipe.max_floor,
         layers=recipe.layers,
+        reference_device=recipe.reference_device,
     )
 
 

@@ -42,6 +42,7 @@ class Recipe(Placement):
     known_fault: str | None = None
     max_floor: float | None = None
     layers: bool | None = None
+    reference_device: str | None = None
 
 
 def backend_names() -> list[str]:
@@ -92,4 +93,5 @@ READERS: dict[str, Callable[[Any], Any]] = {
     "known_fault": text,
     "max_floor": share,
     "layers": switch,
+    "reference_device": lambda value: text(value).lower(),
 }

@@ -42,7 +42,7 @@ class OracleCache:
         backend_sizes: Collection[str] = (),
         adoption: Adoption | None = None,
     ) -> Oracle:
-        key = _key(job, backend_sizes), noise.output_dtype
+        key = _key(job, backend_sizes), noise.output_dtype, job.reference_device
         given = {f"weight {name}": t for name, t in reference.state().items()} | dict(job.inputs.leaves())
         given |= {f"earlier {path}": leaf for path, leaf in (job.earlier.leaves() if job.earlier else ())}
         # A run that follows one candidate is of no use to the next.

@@ -69,6 +69,9 @@ class Call:
         name = self.op.name
         for label in _WIDENINGS if self.may_narrow else ["float64"]:
             args, kwargs = self._arguments(_WIDENINGS[label], values)
+            # On CUDA the op would not raise, but fail an assert that no later op of this process survives.
+            if self.op.takes_probabilities and not all(((t >= 0) & (t <= 1)).all() for t in args[:2]):
+                continue
             try:
                 results = list(tensors_in(self.func(*args, **kwargs))) or [values[id(t)] for t in self.written]
             except (RuntimeError, TypeError, ValueError, AssertionError) as error:

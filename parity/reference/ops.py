@@ -79,6 +79,8 @@ class Op:
     gated: bool
     normalizes: bool
     """It may be computed from its scores less their logsumexp, as fused attention does going backward."""
+    takes_probabilities: bool
+    """It insists that its first two operands lie between 0 and 1."""
     product: bool
     seeded: bool
 
@@ -117,6 +119,7 @@ def describe(func: Any) -> Op:
         saturates=aten and name in _SATURATING,
         gated=aten and name in _GATED,
         normalizes=aten and name in ("_log_softmax", "_softmax", "_safe_softmax"),
+        takes_probabilities=aten and name == "binary_cross_entropy",
         product=name in _PRODUCTS or "convolution" in name,
         seeded=torch.Tag.nondeterministic_seeded in func.tags,
     )

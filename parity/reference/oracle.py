@@ -82,6 +82,8 @@ class Oracle:
         """A tensor that differed between two runs of the reference by more than rounding."""
         self.random: set[str] = set()
         """The ops with which the reference draws random numbers."""
+        self.devices: list[str] = []
+        """Where the reference's weights and outputs were."""
         self._masks = padding_masks(job.inputs, job.padding)
         self._narrow: set[str] = set()
         self._shadowed = self._reduces_early = True
@@ -304,6 +306,7 @@ class Oracle:
             observation = run.observe(self._tokens, reduce)
         except BaseException as error:
             raise as_run_error(error, "The reference") from None
+        self.devices = observation.devices
         self._reduces_early &= not run.reduced_too_early
         self.job = dataclasses.replace(self.job, output_grads=self.job.output_grads or run.job.output_grads)
         return observation

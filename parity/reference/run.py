@@ -32,7 +32,7 @@ class ReferenceRun(Execution):
     def __init__(
         self, model: Model, job: Job, shadow: Shadow | None, noise: Noise, adoption: Adoption | None = None
     ) -> None:
-        super().__init__(model, job)
+        super().__init__(model, job, device=torch.device(job.reference_device) if job.reference_device else None)
         self._shadow, self._noise = shadow, noise
         self._adoption = adoption or Adoption()
         self._reduction: Reduce | None = None
@@ -147,9 +147,8 @@ class ReferenceRun(Execution):
         noise, call = self._noise, super()._call
         if self._shadow is None or not self._shadow.samples:
             return call(args, kwargs)
-        device = next(
-            iter([*self.subject.parameters.values(), *self.job.inputs.tensors().values(), torch.empty(0)])
-        ).device
+        tensors = [*self.subject.parameters.values(), *self.job.inputs.tensors().values(), torch.empty(0)]
+        device = self.device or tensors[0].device
         autocast = torch.autocast(device.type, noise.autocast) if noise.autocast else contextlib.nullcontext()
         with autocast, quantizing_inputs(self.subject, self._shadow) if noise.activations else contextlib.nullcontext():
             return wired(call, args, kwargs, self.subject, self._shadow, noise) if noise.wire else call(args, kwargs)

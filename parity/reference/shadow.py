@@ -13,6 +13,7 @@ from typing import Any
 import psutil
 import torch
 
+from parity.execution.devices import require_gpu_memory
 from parity.execution.model import is_plain
 from parity.limits import require_memory
 from parity.reference import ops
@@ -192,6 +193,10 @@ class Shadow(DispatchMode):
 
     def _require_room(self, op: ops.Op, results: Twins) -> None:
         for result in results:
-            if result.is_cpu and is_plain(result) and result.numel() >= _HUGE:
-                needed = psutil.Process().memory_info().rss + 8 * result.numel() * self.twins.count
-                require_memory(needed, f"The reference's {op.name} gives a tensor of shape {tuple(result.shape)}")
+            if is_plain(result) and result.numel() >= _HUGE:
+                needed = 8 * result.numel() * self.twins.count
+                what = f"The reference's {op.name} gives a tensor of shape {tuple(result.shape)}"
+                if result.is_cuda:
+                    require_gpu_memory(torch.cuda.memory_allocated(result.device) + needed, what, result.device)
+                elif result.is_cpu:
+                    require_memory(psutil.Process().memory_info().rss + needed, what)

@@ -94,17 +94,3 @@ class Backend(ABC):
 
     def finish(self) -> None:  # noqa: B027
         """Called at the end of each test item, to release whatever must not reach the next."""
-
-
-def unavailable_device(device: torch.device) -> str | None:
-    """Why torch cannot use `device` here, or None if it can."""
-    if device.type == "cpu":
-        return None
-    module = getattr(torch, device.type, None)
-    count = module.device_count() if module is not None and module.is_available() else 0
-    if (device.index or 0) < count:
-        return None
-    return (
-        f"the device {device} was asked for, but torch {torch.__version__} finds {count} {device.type.upper()} "
-        "devices here"
-    )

@@ -23,6 +23,7 @@ from parity.reference.oracle import Oracle
 from parity.reference.record import Expectations
 from parity.reference.softmax_inputs import masked_inputs
 from parity.running.backend import Backend
+from parity.running.placement import reference_device, require_room_on_gpus
 
 _LARGE_BYTES = 2**27
 
@@ -39,6 +40,7 @@ class Runner:
         """What a quantized candidate loses against the original weights."""
         self.adoption: Adoption | None = None
         """The candidate's values that the reference goes on from."""
+        job = replace(job, reference_device=reference_device(backend, job))
         try:
             self._run_reference(job)
         except RunError as error:
@@ -61,6 +63,7 @@ class Runner:
         except BaseException as error:
             raise as_run_error(error, "The reference's factory") from None
         require_room_for(self.reference.parameters.values(), "backward" in job.checks)
+        require_room_on_gpus(self.backend, job, self.reference)
         self.noise = self.backend.noise_for(job, self.reference.modules) | job.case.noise
         if MINUS_INFINITY in job.variation:
             try:
@@ -142,6 +145,9 @@ class Runner:
     def observe(self, **changes: Any) -> list[Observation]:
         """Load and run a fresh candidate."""
         job, backend = replace(self.job, **changes), self.backend
+        if job.reference_device is not None and self.is_large:
+            # The candidate may run in another process, to which this one's cached memory is lost.
+            torch.cuda.empty_cache()
         with code_unchanged(self.reference):
             try:
                 candidate = backend.load_candidate(job)

@@ -53,6 +53,7 @@ class Case:
     max_floor: float | None = None
     layers: bool | None = None
     dequantize: Callable[[Any], Mapping[str, torch.Tensor]] | None = None
+    reference_device: torch.device | str | None = None
 
     def __post_init__(self) -> None:
         __tracebackhide__ = True
@@ -120,6 +121,12 @@ class Case:
                 raise InvalidArgument(f"vary names {kind!r}. {suggest(kind, VARIED)}")
         if not (self.max_floor is None or (isinstance(self.max_floor, int | float) and 0 < self.max_floor <= 1)):
             raise InvalidArgument(f"max_floor={self.max_floor!r} must be above 0 and at most 1. For 5%, write 0.05.")
+        try:
+            torch.device("cpu" if self.reference_device is None else self.reference_device)
+        except (RuntimeError, TypeError) as error:
+            raise InvalidArgument(
+                f"reference_device={self.reference_device!r} is not a torch device: {error}"
+            ) from None
         as_tolerances(self.tolerance)
         validate_layouts(self.layout)
 
