@@ -5,7 +5,7 @@ INSTALLED := $(VENV)/.installed
 # Huge pages spare large tensors most of their page faults.
 report test: export GLIBC_TUNABLES ?= glibc.malloc.hugetlb=1
 
-.PHONY: report test lint package browser bench
+.PHONY: report test lint package browser bench gpu gpu-emulated
 
 # Run the shipped suites, and write reports/index.html and reports/report.json.
 report: $(INSTALLED)
@@ -24,6 +24,14 @@ lint: $(INSTALLED)
 # Install from a wheel and from git into a new environment, and use that outside the checkout.
 package: $(INSTALLED)
 	$(BIN)/pytest --noconftest tests/test_packaging.py $(ARGS)
+
+# On one GPU, with the torch that $(PYTHON) has and no network. It writes reports/gpu. docs/gpus.md has the details.
+gpu:
+	$(PYTHON) tests/gpu/run.py $(if $(WHEELS),--wheels $(WHEELS)) $(ARGS)
+
+# The same on a stand-in for CUDA, which needs g++. It writes reports/gpu-emulated.
+gpu-emulated: $(INSTALLED)
+	$(BIN)/python tests/gpu/run.py --stand-in $(ARGS)
 
 browser: $(INSTALLED)
 	$(BIN)/playwright install chromium

@@ -86,7 +86,7 @@ def own_pending_cuda_seeds() -> Iterator[None]:
 
 @contextlib.contextmanager
 def cpu_as_accelerator() -> Iterator[None]:
-    """transformers shards a model onto the accelerator that torch was built for, whichever device the ranks are on."""
+    """transformers shards a model onto the machine's accelerator, whichever device the ranks are on."""
     ask = torch._C._get_accelerator
     torch._C._get_accelerator = lambda check=False: torch.device("cpu")
     try:

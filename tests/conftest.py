@@ -7,7 +7,8 @@ import parity
 from parity.engine.item import Item, Settings
 
 # It builds environments of its own, so it runs only when it is named. The released suite is data for a test.
-collect_ignore = ["test_packaging.py", "released"]
+# The tests in gpu/ need a GPU or the stand-in for one, and gpu/run.py runs them.
+collect_ignore = ["test_packaging.py", "released", "gpu"]
 
 
 @pytest.fixture(autouse=True)
