@@ -44,6 +44,10 @@ def main(descriptor: str, folder: str, codec: str, *preload: str) -> None:
         # A worker that needs a module that cannot be imported will say so itself.
         with contextlib.suppress(Exception):
             importlib.import_module(name)
+        if name in preload and _has_started_cuda():
+            # CUDA does not survive a fork. So start afresh without this module, and let each worker import it.
+            dropped = len(preload) - preload.index(name)
+            os.execv(sys.executable, sys.orig_argv[:-dropped])
     # A worker's collector would walk all these objects again and again, and copy each page that it touches.
     gc.freeze()
     gc.enable()
@@ -71,6 +75,11 @@ def main(descriptor: str, folder: str, codec: str, *preload: str) -> None:
         for child in children:
             _end(child)
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def _has_started_cuda() -> bool:
+    """Some packages start it when they are imported, as torchao does. transformers imports that if it is installed."""
+    return "torch.cuda" in sys.modules and bool(sys.modules["torch.cuda"].is_initialized())
 
 
 def _trim(log: str) -> None:

@@ -1,5 +1,7 @@
 """More ranks than GPUs, and ranks that are to stay off the GPU."""
 
+import os
+
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -61,3 +63,12 @@ def test_every_collective_carries_cuda_tensors(run):
     result = run(lambda: torch.sin, lambda: lambda x: through_every_collective(x.sin()), **options)
     assert result.passed, result
     assert run(lambda: torch.sin, lambda: lambda x: through_every_collective(x.cos()), **options).status == "failed"
+
+
+def test_a_preloaded_module_may_start_cuda(run, tmp_path, monkeypatch):
+    (tmp_path / "starts_cuda.py").write_text("import torch\ntorch.cuda.init()")
+    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}{os.pathsep}{os.environ.get('PYTHONPATH', '')}")
+    monkeypatch.syspath_prepend(tmp_path)
+    backend = TensorParallel(1, device="cuda", preload=["json", "starts_cuda"])
+    result = run(linear, linear, backend=backend, dims=DIMS, examples=1)
+    assert (result.status, any("preload=" in note for note in result.notes)) == ("passed", False), result
