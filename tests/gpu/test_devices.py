@@ -218,6 +218,22 @@ def test_a_reference_on_the_gpu_gives_the_same_verdicts(run, device, dtype):
     assert (wrong.status, bool(wrong.failure.findings)) == ("failed", True)
 
 
+@pytest.mark.parametrize("reference_device", ["cpu", "cuda"])
+def test_layers_are_judged_across_devices(run, reference_device):
+    def deep(hidden):
+        return nn.Sequential(nn.Linear(hidden, 16), nn.GELU(), nn.Linear(16, 16), nn.LayerNorm(16))
+
+    def with_relu(reference):
+        reference[1] = nn.ReLU()
+        return reference
+
+    options = {"backend": CUDA, "reference_device": reference_device, "dtype": torch.bfloat16, "examples": 1}
+    options |= {"layers": True, "dims": {"rows": 8, "hidden": 8}}
+    result = run(deep, same, **options)
+    assert (result.status, "layers" in result.checks) == ("passed", True), result
+    assert run(deep, with_relu, **options).status == "failed"
+
+
 def test_check_puts_its_reference_back():
     model = normed(4)
     result = parity.check(model, copy.deepcopy(model), torch.randn(5, 4), reference_device="cuda")
