@@ -132,7 +132,9 @@ def test_torchao_with_a_wrong_scale_fails_and_a_pass_says_what_it_costs():
     with torch.no_grad():
         divergence = F.kl_div(twin(ids).log_softmax(-1), model(ids).softmax(-1), reduction="sum") / ids.numel()
         agreement = (twin(ids).argmax(-1) == model(ids).argmax(-1)).double().mean()
-    assert (cost["kl_divergence"], cost["top_token_agreement"]) == pytest.approx((float(divergence), float(agreement)), rel=0.01)
+    assert (cost["kl_divergence"], cost["top_token_agreement"]) == pytest.approx(
+        (float(divergence), float(agreement)), rel=0.01
+    )
     assert "1.blocks.1.mlp.up" in cost["layers_that_lose_most"]
     twin[1].blocks[0].attention.k.weight.scale *= 1.1
     assert parity.check(model, twin, ids, **options).failure.modules == ["1.blocks.0.attention.k"]

@@ -81,7 +81,11 @@ def _merged(comparisons: Sequence[Comparison], layers: LayerVerdict | None) -> l
     for comparison in merged:
         sharper = by_layers.get(comparison.tensor)
         # A gradient that is zero in theory is all noise on both sides, however the span before it was fed.
-        if comparison.check in PASSES and sharper and ((comparison.allowed or 0) < _ZERO_IN_THEORY or (sharper.allowed or 0) < _SHARP):
+        if (
+            comparison.check in PASSES
+            and sharper
+            and ((comparison.allowed or 0) < _ZERO_IN_THEORY or (sharper.allowed or 0) < _SHARP)
+        ):
             comparison.allowed = min((a for a in (comparison.allowed, sharper.allowed) if a is not None), default=None)
             comparison.informative |= sharper.informative
     return [*merged, *(c for c in by_layers.values() if layers and c.tensor in layers.boundaries)]

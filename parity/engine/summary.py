@@ -114,7 +114,9 @@ class Summary:
 
     def _describe_layers(self, result: Result) -> None:
         if not (facts := self._layers):
-            result.notes += [f"Not judged layer by layer: {self._no_layers}."] * (self._no_layers not in ("", NO_LAYERS))
+            result.notes += [f"Not judged layer by layer: {self._no_layers}."] * (
+                self._no_layers not in ("", NO_LAYERS)
+            )
             return
         result.checks.append("layers")
         result.layers = facts

@@ -157,6 +157,7 @@ def _placed(
             and boundary.module not in parents
         ):
             waiting[boundary.module] = None
+
     def owner_of(boundary: Boundary) -> str:
         return boundary.module if boundary.is_leaving else callers[boundary[:2]]
 
