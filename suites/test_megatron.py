@@ -52,7 +52,15 @@ def loss_case(name: str, smoothing: float, known_fault: str | None = None) -> pa
 
     inputs = parity.normal("seq batch wide"), parity.token_ids("seq batch", vocab="wide")
     layout = {"input[0]": parity.Sharded(-1)}
-    return parity.Case(name, lambda: reference, lambda: candidate, inputs, layout=layout, known_fault=known_fault)
+    return parity.Case(
+        name,
+        lambda: reference,
+        lambda: candidate,
+        inputs,
+        layout=layout,
+        overwrites=["input[0]"],  # Megatron turns the logits into probabilities in place, to save memory.
+        known_fault=known_fault,
+    )
 
 
 # The linears return their output and a bias that is yet to be added.

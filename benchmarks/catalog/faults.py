@@ -77,7 +77,7 @@ def two_pass_variance(x: Tensor) -> Tensor:
 
 
 def narrow_running_sum(x: Tensor) -> Tensor:
-    return sum(x.unbind(-1)[1:], x[..., 0])
+    return sum(x.unbind(-1)[1:], x[..., 0].clone())
 
 
 def narrow_angles(x: Tensor, positions: Tensor, frequencies: Tensor) -> Tensor:
@@ -99,7 +99,7 @@ def under_autocast(reference: nn.Module) -> Callable[[Tensor], Tensor]:
         with torch.autocast("cpu", BF16):
             return reference(x).to(x.dtype)
 
-    return run.clone()
+    return run
 
 
 def without_last_tile(y: Tensor) -> Tensor:

@@ -223,8 +223,8 @@ REWRITES = [
     functions(
         "torch.compile",
         norm_and_gate,
-        # torch 2.13 compiles a wrong gradient of `rms_norm` for a transposed input, which is a real fault.
-        lambda x, gate: COMPILED(x.contiguous(), gate),
+        # torch 2.13 compiles a wrong gradient of this function where an input is transposed, which is a real fault.
+        lambda x, gate: COMPILED(x.contiguous(), gate.contiguous()),
         inputs=(parity.normal("rows hidden"),) * 2,
         dims={"rows": (2, 99)},
     ),
