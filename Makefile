@@ -36,8 +36,8 @@ gpu-emulated: $(INSTALLED)
 browser: $(INSTALLED)
 	$(BIN)/playwright install chromium
 
-# All of them take about half an hour. Choose some, as in `make bench BENCHMARKS=speed`.
-BENCHMARKS ?= speed sizes soak reports verdicts operators
+# All of them take over an hour. Choose some, as in `make bench BENCHMARKS=speed`.
+BENCHMARKS ?= speed sizes soak reports verdicts operators layers
 bench: $(INSTALLED)
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name $(ARGS) || exit; done
 

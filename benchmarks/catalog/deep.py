@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.hooks import RemovableHandle
 
 from benchmarks.catalog import Entry
 from benchmarks.catalog.model import attention, causal, fused_attention, rms_norm
@@ -136,12 +137,12 @@ def recompute(block: Any) -> None:
     block.forward = lambda x: checkpoint(forward, x, use_reentrant=False)
 
 
-def scale_output(module: nn.Module, factor: float) -> None:
-    module.register_forward_hook(lambda _, __, output: output * factor)
+def scale_output(module: nn.Module, factor: float) -> RemovableHandle:
+    return module.register_forward_hook(lambda _, __, output: output * factor)
 
 
-def scale_gradient(module: nn.Module, factor: float) -> None:
-    module.register_forward_hook(lambda _, __, output: output + (factor - 1) * (output - output.detach()))
+def scale_gradient(module: nn.Module, factor: float) -> RemovableHandle:
+    return module.register_forward_hook(lambda _, __, output: output + (factor - 1) * (output - output.detach()))
 
 
 def changed(
