@@ -73,7 +73,8 @@ def test_a_folder_passes_and_float32_is_always_checked(parity, original):
     run = parity(f"check {original} --dtype BF16 {QUICK}")
     assert run.status == 0
     assert sorted(result["dtype"] for result in run.results) == ["bfloat16", "float32"]
-    assert [result["checks"] for result in run.results] == [["forward", "backward", "decode", "generate"]] * 2
+    checks = ["forward", "backward", "decode", "generate"]
+    assert {r["dtype"]: r["checks"] for r in run.results} == {"float32": checks, "bfloat16": [*checks, "layers"]}
     assert run.results[0]["details"]["attention"] == "sdpa"
     assert "Token ids were drawn" in run.out
     assert "batch=1,seq=6" in run.err

@@ -34,7 +34,7 @@ def test_the_first_diverging_module_is_named(model):
     other[1][1].weight.data = other[1][1].weight.data.T.contiguous()
     found = findings(parity.check(model, other, (X,)))
     assert "diverges is 1.1 (Linear)" in found["first_forward"]
-    assert "last to match before it is 1.0" in found["first_forward"]
+    assert "wrong_module" not in found
 
 
 def test_the_first_diverging_gradient_is_named(model):
@@ -42,7 +42,7 @@ def test_the_first_diverging_gradient_is_named(model):
     other[1][0] = WrongGradient()
     found = findings(parity.check(model, other, (X,)))
     assert "first_forward" not in found
-    assert "that of the input of 1.0 (Tanh)" in found["first_backward"]
+    assert "1.0 (Tanh): the gradient of its input" in found["first_backward"]
 
 
 def test_modules_are_matched_by_a_mapping(model):

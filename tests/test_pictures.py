@@ -85,7 +85,7 @@ def test_pooled_layers_keep_the_name_of_the_first_to_diverge():
     layers = profile(result, "forward")
     assert (wrong(layers)[0], layers.pooled) == ("130: output", 4)
     assert len(layers.points) <= pictures.MOST_POINTS
-    assert wrong(profile(result, "backward"))[0] == "130: input"
+    assert wrong(profile(result, "backward"))[0] == "130: grad(input)"
 
 
 @pytest.mark.parametrize("sharded", [False, True])

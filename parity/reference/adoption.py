@@ -42,6 +42,8 @@ class TentativeAdoption(Adoption):
     forced: frozenset[str] = frozenset()
     disturbed: Mapping[str, float] = field(default_factory=dict)
     """At these boundaries the reference goes on from its own value, with a random error of this relative size."""
+    amplified: Mapping[str, float] = field(default_factory=dict)
+    """At these it goes on from a value that differs from its own so many times as much as the candidate's does."""
     errors: dict[str, float] = field(default_factory=dict)
     differing: set[str] = field(default_factory=set)
 
@@ -53,6 +55,8 @@ class TentativeAdoption(Adoption):
         self.errors[key] = error / size if size else float(error > 0)
         if error > max(self.tolerances[key] * size, 3 * size_of(own.real, [truth], weight).rms):
             self.differing.add(key)
+        if key in self.amplified:
+            return truth + self.amplified[key] * (value - truth)
         if key in self.disturbed:
             noise = torch.randn(truth.shape, generator=generator(0, key))
             return truth + self.disturbed[key] * noise * truth.square().mean(-1, True).sqrt().nan_to_num(0, 0, 0)

@@ -13,6 +13,9 @@ from parity.reference.norms import CHUNK, Size, as_real, line_sizes, size_of
 _ULP_MARGIN = 2.0
 _OWN_MARGIN = 2.5
 _SAMPLE_MARGIN = 3.0
+# Within one span, rounding samples already err two to three times as much as real kernels do, and the RMS of many
+# elements is steady. That does not hold for declared noise, whose samples are of just the declared size.
+_SPAN_SAMPLE_MARGIN = 1.5
 # The worst element is a noisier statistic than the RMS.
 _PEAK_MARGIN = 1.5
 # How much rounding samples typically widen a budget, in half and in full precision.
@@ -60,7 +63,7 @@ class Expected:
     ) -> None:
         self.number, self._finite_only = number, finite_only
         self.spans_one_module = False
-        """The reference computed it from values that it had adopted from the candidate."""
+        """The reference computed it from values that it had adopted from the candidate, with no declared noise."""
         self.constant = False
         """No op of the reference computed it."""
         self.real, self.dtype = real, dtype or real.dtype
@@ -131,7 +134,7 @@ class Expected:
         """Where `actual` has a NaN or infinity that the reference lacks, or lacks one that it has. None if nowhere."""
         actual = as_real(actual)
         if self.weight is None and math.isfinite(
-            float(actual.sum(dtype=torch.promote_types(actual.dtype, torch.float32)))
+            float(actual.detach().sum(dtype=torch.promote_types(actual.dtype, torch.float32)))
         ):
             return None
         real = as_real(self.real)
@@ -157,8 +160,10 @@ class Expected:
         }
         if self.samples:
             worst = Size(max(sample.rms for sample in self.samples), max(sample.peak for sample in self.samples))
-            budgets[f"{_SAMPLE_MARGIN:g}x the worst of {len(self.samples)} runs with simulated rounding"] = (
-                worst * _SAMPLE_MARGIN
+            steady = self.spans_one_module and self.dtype.itemsize == 2 and self.real.numel() >= _STEADY_ELEMENTS
+            margin = _SPAN_SAMPLE_MARGIN if steady and self.own.rms * 10 < self.size.rms else _SAMPLE_MARGIN
+            budgets[f"{margin:g}x the worst of {len(self.samples)} runs with simulated rounding"] = Size(
+                worst.rms * margin, worst.peak * _SAMPLE_MARGIN
             )
         return budgets
 

@@ -195,7 +195,7 @@ class Oracle:
         )
         hard = bool(HARD_VALUES & {*self.job.variation})
         expected = Expected(value.real, value.twins[0], valid, coarsest, by_lines=by_lines, finite_only=hard)
-        expected.spans_one_module = self.job.trace
+        expected.spans_one_module = self.job.trace and not self._noise
         expected.constant = value.constant
         return expected
 

@@ -50,7 +50,8 @@ class ReferenceRun(Execution):
         only one are held at a time.
         """
         shadowed = self._shadow.sparing(self.spared) if self._shadow else contextlib.nullcontext()
-        with self, torch.compiler.set_stance("force_eager"), shadowed:
+        # The stance comes first, since a traced run sets one too, and each restores what it found.
+        with torch.compiler.set_stance("force_eager"), self, shadowed:
             self._reduction = reduce
             with without_dispatch_modes():
                 self._take_weights()
@@ -151,7 +152,9 @@ class ReferenceRun(Execution):
         device = self.device or tensors[0].device
         autocast = torch.autocast(device.type, noise.autocast) if noise.autocast else contextlib.nullcontext()
         with autocast, quantizing_inputs(self.subject, self._shadow) if noise.activations else contextlib.nullcontext():
-            return wired(call, args, kwargs, self.subject, self._shadow, noise) if noise.wire else call(args, kwargs)
+            if not noise.wire:
+                return call(args, kwargs)
+            return wired(call, args, kwargs, self.subject, self._shadow, noise, self.job.trace)
 
     def _snapshot(self, value: Any, copy: bool = True) -> Any:
         shadow = self._shadow

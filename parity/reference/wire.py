@@ -21,6 +21,7 @@ def wired(
     model: Model,
     shadow: Shadow,
     noise: Noise,
+    traced: bool,
 ) -> Any:
     def sent(tensor: torch.Tensor) -> torch.Tensor:
         received = tensor.clone()
@@ -42,9 +43,11 @@ def wired(
         for name in noise.wire_after:
             if name not in model.modules:
                 raise RunError(f"Noise(wire_after=...) names the module {name!r}. {suggest(name, model.modules)}")
-            hooks.enter_context(
-                model.modules[name].register_forward_hook(lambda _, __, output: cross_all(output), prepend=True)
-            )
+            # The candidate's value at this boundary may be from before the wire or from after it.
+            for first in (True, False) if traced else (True,):
+                hooks.enter_context(
+                    model.modules[name].register_forward_hook(lambda _, __, output: cross_all(output), prepend=first)
+                )
         inputs = Inputs(args, kwargs).map(cross)
         return cross_all(call(inputs.args, inputs.kwargs))
 

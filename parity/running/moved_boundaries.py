@@ -5,9 +5,10 @@ afterwards, while going on from a value that only means something else takes it 
 """
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -23,8 +24,8 @@ from parity.running.runner import Runner
 _MOST_RUNS_AFTER_A_FAULT = 4
 # With this many elements, an error that grows by this factor has not done so by chance.
 _STEADY_ELEMENTS, _WORSE, _MUCH_WORSE = 256, 1.25, 3.0
-# Only a difference this large can be shown to have no effect, by trying a fraction of it at random.
-_LARGE, _FRACTION = 0.25, 0.25
+# A difference is shown to have no effect by amplifying it until it is large, and by trying a part of that at random.
+_LARGE, _MOST_AMPLIFIED, _FRACTION = 0.5, 8.0, 0.25
 
 
 def _kind(key: str) -> str:
@@ -51,8 +52,8 @@ def moved_boundaries(runner: Runner, pairs: Sequence[Pair], order: Sequence[str]
     fixed = frozenset(key for key in values if is_grad(key) != backward)
     start = TentativeAdoption(runner.adoption.weights, values, tolerances, runner.expected.padding_masks)
 
-    def run(forced: set[str], disturbed: Mapping[str, float] | None = None) -> TentativeAdoption:
-        adoption = replace(start, forced=fixed | forced, disturbed=disturbed or {}, errors={}, differing=set())
+    def run(forced: set[str], **changes: Any) -> TentativeAdoption:
+        adoption = replace(start, forced=fixed | forced, errors={}, differing=set(), **changes)
         runner.oracle.try_out(adoption, backward)
         return adoption
 
@@ -126,23 +127,22 @@ def _without_effect(
     keys: Sequence[str],
     order: Sequence[str],
     current: TentativeAdoption,
-    run: Callable[[Mapping[str, float]], TentativeAdoption],
+    run: Callable[..., TentativeAdoption],
 ) -> list[str]:
-    """Those of `keys` whose large difference changes nothing later, as that of a key's bias before a softmax does not.
+    """Those of `keys` whose difference changes nothing later, as that of a key's bias before a softmax does not.
 
     That counts only if a much smaller random error there would have been seen, or if no error at all can be.
     """
-    large = [key for key in keys if _LARGE <= current.errors[key] < float("inf")]
+    large = [key for key in keys if _LARGE / _MOST_AMPLIFIED <= current.errors[key] < float("inf")]
     if not large or not all(map(is_boundary, current.differing)):
         return []
-    slight, huge = (
-        run({key: _FRACTION * min(current.errors[key], 1) for key in large}),
-        run(dict.fromkeys(large, 100.0)),
-    )
+    amplified = run(amplified={key: max(_LARGE / current.errors[key], 1) for key in large})
+    slight, huge = (run(disturbed=dict.fromkeys(large, size)) for size in (_FRACTION * _LARGE, 100.0))
     return [
         key
         for key in large
         if (later := _following(key, large, order, current))
+        and amplified.differing.isdisjoint(later)
         and (
             any(other in slight.differing for other in later)
             or all(huge.errors.get(other) == current.errors[other] for other in later)
