@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from benchmarks.catalog import Entry, caches, deep, effects, experts, faults, ranks, rewrites, wires
+from benchmarks.catalog import Entry, caches, deep, effects, experts, faults, held_out, ranks, rewrites, wires
 from benchmarks.catalog.rules import RIVALS, verdicts
 from parity.dtypes import name_of
 from parity.engine.item import Item, Settings
@@ -37,7 +37,10 @@ REWRITES = (
     + deep.REWRITES
 )
 FAULTS = faults.FAULTS + ranks.FAULTS + experts.FAULTS + caches.FAULTS + wires.FAULTS + effects.FAULTS + deep.FAULTS
-ENTRIES = {entry.name: entry for entry in (*REWRITES, *FAULTS, experts.FLIPS, experts.SCALED_FLIPS)}
+ENTRIES = {
+    entry.name: entry
+    for entry in (*REWRITES, *FAULTS, *held_out.REWRITES, *held_out.FAULTS, experts.FLIPS, experts.SCALED_FLIPS)
+}
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 OURS = "parity"
 KINDS = {
@@ -204,10 +207,12 @@ def main(arguments: Iterable[str]) -> int:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--only", default="", help="run the entries whose name contains this")
     parser.add_argument("--parts", default="rewrites,faults,suites,flips")
+    parser.add_argument("--held-out", action="store_true", help="run the entries that no margin was tuned on")
     options = parser.parse_args(list(arguments))
+    harmless, harmful = (held_out.REWRITES, held_out.FAULTS) if options.held_out else (REWRITES, FAULTS)
     right, wrong, suites = (
         [entry.name for entry in entries if options.only in entry.name and part in options.parts]
-        for part, entries in (("rewrites", REWRITES), ("faults", FAULTS), ("suites", FAULTS))
+        for part, entries in (("rewrites", harmless), ("faults", harmful), ("suites", harmful))
     )
     with ProcessPoolExecutor(
         mp_context=multiprocessing.get_context("spawn"), initializer=torch.set_num_threads, initargs=(1,)
@@ -224,7 +229,7 @@ def main(arguments: Iterable[str]) -> int:
         flips = [
             [pool.submit(run_examples, entry.name, torch.bfloat16, 125, options.seed * 4 + part) for part in range(4)]
             for entry in (experts.FLIPS, experts.SCALED_FLIPS)
-            if "flips" in options.parts and options.only in experts.FLIPS.name
+            if "flips" in options.parts and options.only in experts.FLIPS.name and not options.held_out
         ]
         runs = [[run for job in jobs for run in job.result()] for jobs in (correct, faulty)]
         met = report(runs[0], runs[1], [job.result() for job in judged])

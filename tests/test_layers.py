@@ -140,7 +140,7 @@ def test_a_boundary_that_has_moved_is_judged_as_part_of_a_span(sides, change, sp
     assert span in parity.assert_parity(*sides, **OPTIONS).layers["spans"][0]
     deep.scale_output(sides[1].blocks[2].mlp.up, 1.05)
     result = parity.check(*sides, **OPTIONS)
-    assert (len(wrong(result)), "blocks.2.mlp.up" in result.reason) == (1, True), result
+    assert (len(wrong(result)), "blocks.2.mlp.up" in result.reason) == (1, True)
 
 
 def test_torch_compile_still_compiles_after_layers_were_judged(sides):

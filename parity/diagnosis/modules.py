@@ -24,15 +24,21 @@ def goes_backward(layers: LayerVerdict, pair: Pair) -> bool:
 
 
 def wrong_modules(layers: LayerVerdict) -> dict[str, Pair]:
-    """The first wrong tensor of each module. One that is wrong going forward has wrong gradients too."""
+    """The first wrong tensor of each module. A span that is wrong going forward has wrong gradients too."""
     found: dict[str, Pair] = {}
+    within_wrong_spans: set[str] = set()
     for pair in sorted(layers.pairs, key=lambda pair: goes_backward(layers, pair)):
         if (
             isinstance(pair.expected, Expected)
             and usage(pair) > 1
             and (pair.structure or ("nonfinite",))[0] == "nonfinite"
         ):
-            found.setdefault(layers.owners[pair.path], pair)
+            owner, span = layers.owners[pair.path], layers.spans[pair.path]
+            if not goes_backward(layers, pair):
+                within_wrong_spans |= {*span, *(module.rpartition(".")[0] for module in span)}
+            elif owner in within_wrong_spans:
+                continue
+            found.setdefault(owner, pair)
     return found
 
 
