@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -141,14 +140,11 @@ def fsdp_over_column_row(reference: MLP, mesh: DeviceMesh) -> nn.Module:
     return fsdp(column_row(reference, mesh), mesh)  # type: ignore[arg-type]
 
 
-def ddp(reference: MLP) -> nn.Module:
-    def add_up(_: object, bucket: Any) -> Any:
-        return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda done: done.value()[0])
-
-    add_up.__annotations__.clear()  # DDP refuses annotations other than its own.
-    wrapped = nn.parallel.DistributedDataParallel(reference)
-    wrapped.register_comm_hook(None, add_up)
-    return wrapped
+def ddp(reference: MLP, world_size: int) -> nn.Module:
+    # DDP averages. A communication hook that sums would add earlier passes' gradients again, once for each rank.
+    for parameter in reference.parameters():
+        parameter.register_hook(lambda grad: grad * world_size)  # type: ignore[no-untyped-call]
+    return nn.parallel.DistributedDataParallel(reference)
 
 
 def data_parallel(candidate: Callable[..., nn.Module], **mesh: int) -> parity.Suite:

@@ -27,7 +27,8 @@ def packed(x: Tensor, y: Tensor, form: str) -> Pair:
 def cases(name: str, candidate: Callable[..., Any], **options: Any) -> list[parity.Case]:
     def equal_inputs(form: str) -> Callable[..., Any]:
         def call(layer: nn.Module, x: Tensor) -> Any:
-            outputs = layer(packed(x, x.clone(), form))
+            # Both are copies, since a product's last bits may depend on how its input lies in memory.
+            outputs = layer(packed(x.clone(), x.clone(), form))
             return outputs, torch.equal(*(outputs.values() if form == "dict" else outputs))
 
         return call

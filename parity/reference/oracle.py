@@ -190,9 +190,9 @@ class Oracle:
             declared = self._adoption.values[path].dtype
         coarsest = max(filter(None, (value.real.dtype, declared)), key=dtypes.rounding_unit)
         # Looking at each row of a large weight's gradient would take as long as all the rest of the verdict.
-        by_lines = not (
-            is_grad(path) and is_large(value.real) and not (path.startswith("grad(input") or is_boundary(path))
-        )
+        by_lines = not (is_grad(path) and is_large(value.real) and not path.startswith("grad(input"))
+        # Ranks may add up a gradient inside the model in parts, whose rounding shows wherever the parts cancel.
+        by_lines &= not (is_grad(path) and is_boundary(path))
         hard = bool(HARD_VALUES & {*self.job.variation})
         expected = Expected(value.real, value.twins[0], valid, coarsest, by_lines=by_lines, finite_only=hard)
         expected.spans_one_module = self.job.trace and not self._noise
