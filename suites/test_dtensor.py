@@ -143,7 +143,7 @@ def fsdp_over_column_row(reference: MLP, mesh: DeviceMesh) -> nn.Module:
 def ddp(reference: MLP, world_size: int) -> nn.Module:
     # DDP averages. A communication hook that sums would add earlier passes' gradients again, once for each rank.
     for parameter in reference.parameters():
-        parameter.register_hook(lambda grad: grad * world_size)  # type: ignore[no-untyped-call]
+        parameter.register_hook(lambda grad: grad * world_size)
     return nn.parallel.DistributedDataParallel(reference)
 
 
