@@ -150,6 +150,17 @@ def test_torch_compile_still_compiles_after_layers_were_judged(sides):
     assert len(graphs) == 1
 
 
+def test_hard_values_leave_a_float32_floor_low(run):
+    def attention(hidden):
+        return deep.Attention(hidden)
+
+    result = run(
+        attention, attention, inputs=parity.normal("2 rows hidden"), dims={"rows": (2, 9), "hidden": [8]}, examples=15
+    )
+    assert ("large values" in result.variations, "layers" in result.checks) == (True, False)
+    assert result.detection_floor < 1e-3
+
+
 def test_hooks_that_change_the_program_leave_the_floor_as_it_was(sides):
     model, twin = sides
     last = twin.norm

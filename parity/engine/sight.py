@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from parity.compare.pair import Pair
 from parity.errors import RunError
+from parity.examples.variations import HARD_VALUES
 from parity.paths import AFTER_CALL
 from parity.reference.expected import Expected
 from parity.results.model import Comparison
@@ -27,7 +28,7 @@ class Sight:
         """For a tensor that was judged layer by layer, the span of modules that computed it."""
         self._resolved: set[str] = set()
         self._examples: set[object] = set()
-        self._best: tuple[tuple[bool, int, float], Trial] | None = None
+        self._best: tuple[tuple[bool, bool, int, float], Trial] | None = None
 
     def add(self, trial: Trial) -> None:
         pairs, layers = trial.verdict.pairs, _sharpening(trial)
@@ -45,7 +46,13 @@ class Sight:
             old.allowed = min((a for a in (old.allowed, new.allowed) if a is not None), default=None)
             old.informative |= new.informative
         floors = [c.allowed for c in comparisons if c.informative and c.allowed]
-        sharpness = layers is not None, len(floors), -max(floors, default=0.0)
+        # Hard values can saturate a model, which leaves little of its gradients to be seen.
+        sharpness = (
+            HARD_VALUES.isdisjoint(trial.job.variation),
+            layers is not None,
+            len(floors),
+            -max(floors, default=0.0),
+        )
         if floors and trial.runner.oracle.is_small and (self._best is None or sharpness > self._best[0]):
             self._best = sharpness, trial
 
