@@ -13,13 +13,12 @@ from parity.reference.norms import CHUNK, Size, as_real, line_sizes, size_of
 _ULP_MARGIN = 2.0
 _OWN_MARGIN = 2.5
 _SAMPLE_MARGIN = 3.0
-# Within one span, rounding samples already err two to three times as much as real kernels do, and the RMS of many
-# elements is steady. That does not hold for declared noise, whose samples are of just the declared size.
-_SPAN_SAMPLE_MARGIN = 1.5
 # The worst element is a noisier statistic than the RMS.
 _PEAK_MARGIN = 1.5
 # How much rounding samples typically widen a budget, in half and in full precision.
 _UNSAMPLED_HALF, _UNSAMPLED_FULL = 2.0, 10.0
+# Within one span, such as attention, samples err up to this many times as much as the reference itself.
+_SPAN_SAMPLE_OVER_OWN = 2.8
 # The samples of a tensor with few elements vary so much that further ones may widen its budget by this factor.
 _STEADY_ELEMENTS, _UNSTEADY = 256, 1.5
 MOST_SAMPLES = 32
@@ -63,7 +62,7 @@ class Expected:
     ) -> None:
         self.number, self._finite_only = number, finite_only
         self.spans_one_module = False
-        """The reference computed it from values that it had adopted from the candidate, with no declared noise."""
+        """The reference computed it from values that it had adopted from the candidate."""
         self.constant = False
         """No op of the reference computed it."""
         self.real, self.dtype = real, dtype or real.dtype
@@ -160,10 +159,8 @@ class Expected:
         }
         if self.samples:
             worst = Size(max(sample.rms for sample in self.samples), max(sample.peak for sample in self.samples))
-            steady = self.spans_one_module and self.dtype.itemsize == 2 and self.real.numel() >= _STEADY_ELEMENTS
-            margin = _SPAN_SAMPLE_MARGIN if steady and self.own.rms * 10 < self.size.rms else _SAMPLE_MARGIN
-            budgets[f"{margin:g}x the worst of {len(self.samples)} runs with simulated rounding"] = Size(
-                worst.rms * margin, worst.peak * _SAMPLE_MARGIN
+            budgets[f"{_SAMPLE_MARGIN:g}x the worst of {len(self.samples)} runs with simulated rounding"] = (
+                worst * _SAMPLE_MARGIN
             )
         return budgets
 
@@ -177,7 +174,8 @@ class Expected:
         A larger error would have led to more rounding samples, whose effect on the budget is estimated.
         """
         if not self.samples:
-            return self.allowed().rms * (_UNSAMPLED_HALF if self.dtype.itemsize <= 2 else _UNSAMPLED_FULL)
+            usual = self.allowed().rms * (_UNSAMPLED_HALF if self.dtype.itemsize <= 2 else _UNSAMPLED_FULL)
+            return max(usual, self.own.rms * _SPAN_SAMPLE_OVER_OWN * _SAMPLE_MARGIN) if self.spans_one_module else usual
         unsteady = self.real.numel() < _STEADY_ELEMENTS and len(self.samples) < MOST_SAMPLES
         return self.allowed().rms * (_UNSTEADY if unsteady else 1)
 

@@ -195,7 +195,7 @@ class Oracle:
         by_lines &= not (is_grad(path) and is_boundary(path))
         hard = bool(HARD_VALUES & {*self.job.variation})
         expected = Expected(value.real, value.twins[0], valid, coarsest, by_lines=by_lines, finite_only=hard)
-        expected.spans_one_module = self.job.trace and not self._noise
+        expected.spans_one_module = self.job.trace
         expected.constant = value.constant
         return expected
 
