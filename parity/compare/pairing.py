@@ -46,7 +46,7 @@ def pair_boundaries(
                 distance, best = min(((_distance(o[0].value, real, valid), o) for o in options), key=lambda d: d[0])
                 is_main = boundary.tensor in ("input", "output", "output[0]")
                 options = [best] if distance <= (most if same or is_main else _NEAR) else []
-            if options and not _is_private(options[0]):
+            if options:
                 found[boundary.key] = options[0]
         return found
 
@@ -64,7 +64,7 @@ def pair_boundaries(
     return {key: pairing[key] for key in ours if key in pairing}
 
 
-def _is_private(replicas: Sequence[Replica]) -> bool:
+def is_private(replicas: Sequence[Replica]) -> bool:
     """Whether each rank works on something else here, as on the tokens of its own experts."""
     return any(_distance(other.value, replicas[0].value, None) > _NEAR for other in replicas[1:])
 

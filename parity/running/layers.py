@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from parity.compare.pair import Pair
-from parity.compare.pairing import Pairing, pair_boundaries
+from parity.compare.pairing import Pairing, is_private, pair_boundaries
 from parity.compare.sharding import same_values
 from parity.dtypes import rounding_unit
 from parity.errors import RunError, as_run_error
@@ -70,7 +70,8 @@ def would_help(runner: Runner, comparisons: Sequence[Comparison]) -> bool:
     return bool(quantized) or max(floors, default=0.0) > max(_LOW_FLOOR, _LOW_FLOOR_UNITS * rounding_unit(runner.dtype))
 
 
-def judge_layers(plain: Runner, unhooked: Sequence[Observation]) -> LayerVerdict:
+def judge_layers(plain: Runner, unhooked: Sequence[Observation], passed: bool) -> LayerVerdict:
+    """`passed` says that the run without hooks did. Then ranks that differ widely at a boundary do so by design."""
     runner, case = copy.copy(plain), plain.job.case
     runner.job = replace(
         plain.job, trace=True, checks=tuple(check for check in plain.job.checks if check in PASSES) or ("forward",)
@@ -93,6 +94,7 @@ def judge_layers(plain: Runner, unhooked: Sequence[Observation]) -> LayerVerdict
         )
     renames = case.modules or (case.weights if isinstance(case.weights, Mapping) else {})
     pairing = pair_boundaries(ours, observed, renames, plain.expected.padding_masks)
+    pairing = {key: replicas for key, replicas in pairing.items() if not (passed and is_private(replicas))}
     if not pairing:
         return LayerVerdict("no module of the candidate pairs with one of the reference, by name or by value")
 

@@ -67,7 +67,7 @@ class Trial:
     def judge_layers(self) -> LayerVerdict:
         """Run both sides again with hooks, and add the comparisons at each module to the verdict."""
         if self.layers is None:
-            self.layers = judge_layers(self.runner, self.observations)
+            self.layers = judge_layers(self.runner, self.observations, passed=not self.mismatches)
             if not self.mismatches:
                 self.verdict.pairs += self.layers.pairs
                 self.verdict.comparisons += [pair.comparison() for pair in self.layers.pairs]
