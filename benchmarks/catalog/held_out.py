@@ -112,8 +112,10 @@ FAULTS = [
     changed("held out: a norm that centres", fault=centre_the_norm, **HALF),
     changed("held out: a norm's scale detached", fault=detach_the_scale, **HALF),
     changed("held out: one channel lost", fault=lose_a_channel, **HALF),
-    changed("held out: a bias added twice", fault=add_a_bias_twice, **HALF),
+    changed("held out: a bias added twice", fault=add_a_bias_twice, kinds=("offset",), **HALF),
     changed("held out: one activation in float8", fault=through_float8, **HALF),
     changed("held out: quick GELU for SiLU", fault=quick_gelu, **HALF),
-    functions("held out: softplus that overflows", F.softplus, lambda x: x.exp().log1p(), inputs=ROWS),
+    functions(
+        "held out: softplus that overflows", F.softplus, lambda x: x.exp().log1p(), inputs=ROWS, kinds=("nonfinite",)
+    ),
 ]
