@@ -102,12 +102,13 @@ def sweep(share: int, shares: int, only: str) -> list[Outcome]:
         if only not in name:
             continue
         try:
-            reference(*copy.deepcopy(args), **copy.deepcopy(kwargs))
+            # A call may update a module's running statistics, so it is made on a copy.
+            output = copy.deepcopy(reference)(*copy.deepcopy(args), **copy.deepcopy(kwargs))
         except Exception:  # torch itself cannot run this sample here.
             continue
         trials = {"itself": (candidate, None), "its decomposition": (candidate, Decomposed())}
         with contextlib.suppress(Exception):
-            returned = [t for _, t in leaves(reference(*copy.deepcopy(args), **kwargs), "") if torch.is_tensor(t)]
+            returned = [t for _, t in leaves(output, "") if torch.is_tensor(t)]
             if "float32" in name and any(t.is_floating_point() and t.nan_to_num(0, 0, 0).any() for t in returned):
                 trials["1% more"] = scaled(candidate), None
         for against, (other, backend) in trials.items():

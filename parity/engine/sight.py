@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from parity.compare.pair import Pair
 from parity.errors import RunError
-from parity.examples.variations import HARD_VALUES
 from parity.paths import AFTER_CALL
 from parity.reference.expected import Expected
 from parity.results.model import Comparison
@@ -48,7 +47,7 @@ class Sight:
         floors = [c.allowed for c in comparisons if c.informative and c.allowed]
         # Hard values can saturate a model, which leaves little of its gradients to be seen.
         sharpness = (
-            HARD_VALUES.isdisjoint(trial.job.variation),
+            not trial.job.has_hard_values,
             layers is not None,
             len(floors),
             -max(floors, default=0.0),

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from parity.examples.variations import Variation
+from parity.examples.variations import HARD_VALUES, Variation
 from parity.paths import Inputs
 from parity.suite.case import Case, StateDict
 
@@ -54,3 +54,7 @@ class Job:
     """Record the candidate's discrete choices and the dtypes that it computes in."""
     trace: bool = False
     """Record what goes into and out of each module, for the verdict layer by layer."""
+
+    @property
+    def has_hard_values(self) -> bool:
+        return not HARD_VALUES.isdisjoint(self.variation)

@@ -11,6 +11,7 @@ import torch
 from parity.errors import TooLarge
 from parity.execution.model import is_plain
 from parity.reference import ops
+from parity.reference.products import wide_product
 from parity.reference.rounding import RoundingSample
 from parity.reference.twins import Twins, is_inexact, widest
 
@@ -58,6 +59,8 @@ class Call:
     written: list[torch.Tensor]
     results: list[torch.Tensor]
     may_narrow: bool
+    narrow_weight: torch.Tensor | None = None
+    """An operand whose twins have been left in its own dtype."""
 
     @property
     def jumps(self) -> bool:
@@ -73,7 +76,7 @@ class Call:
             if self.op.takes_probabilities and not all(((t >= 0) & (t <= 1)).all() for t in args[:2]):
                 continue
             try:
-                results = list(tensors_in(self.func(*args, **kwargs))) or [values[id(t)] for t in self.written]
+                results = list(tensors_in(self._run(args, kwargs))) or [values[id(t)] for t in self.written]
             except (RuntimeError, TypeError, ValueError, AssertionError) as error:
                 if is_out_of_memory(error):
                     raise TooLarge(
@@ -88,11 +91,18 @@ class Call:
                 return self._within_domain(results) if self.op.partial else results, label
         return [], "its own dtype"
 
+    def _run(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self.narrow_weight is None or not self.op.product:
+            return self.func(*args, **kwargs)
+        product = wide_product(*args[-2:])
+        return product.add_(args[0]) if self.op.name == "addmm" else product
+
     def _arguments(self, widen: Callable[[torch.dtype], torch.dtype], values: Operands) -> tuple[Any, dict[str, Any]]:
         def change(value: Any) -> Any:
             if isinstance(value, torch.dtype):
                 return widen(value)
-            return values[id(value)].to(widen(value.dtype)) if id(value) in values else value
+            is_followed = id(value) in values and value is not self.narrow_weight
+            return values[id(value)].to(widen(value.dtype)) if is_followed else value
 
         args = _substitute(self.args, change)
         if self.bound.get("half_to_float"):

@@ -15,7 +15,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from parity import dtypes
 from parity.errors import RunError, TooLarge, as_run_error
 from parity.examples.inputs import rounded_inputs
-from parity.examples.variations import HARD_VALUES
 from parity.execution.job import Job
 from parity.execution.model import Model, is_large
 from parity.execution.observation import Observation
@@ -193,8 +192,9 @@ class Oracle:
         by_lines = not (is_grad(path) and is_large(value.real) and not path.startswith("grad(input"))
         # Ranks may add up a gradient inside the model in parts, whose rounding shows wherever the parts cancel.
         by_lines &= not (is_grad(path) and is_boundary(path))
-        hard = bool(HARD_VALUES & {*self.job.variation})
-        expected = Expected(value.real, value.twins[0], valid, coarsest, by_lines=by_lines, finite_only=hard)
+        expected = Expected(
+            value.real, value.twins[0], valid, coarsest, by_lines=by_lines, finite_only=self.job.has_hard_values
+        )
         expected.spans_one_module = self.job.trace
         expected.constant = value.constant
         return expected

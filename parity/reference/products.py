@@ -1,4 +1,4 @@
-"""Half-precision products of the reference on a CPU that has no instructions for them."""
+"""The reference's large products: in half precision on a CPU that lacks the instructions, and in float64."""
 
 from typing import Any
 
@@ -9,6 +9,8 @@ from parity.torch_internals import DispatchMode, cpu_has_products_in
 
 # For fewer elements than this, torch's own loop is quick enough.
 _FEWEST = 2**13
+# So many elements of a weight are widened at a time. On a CPU they stay in its cache.
+_PIECE, _GPU_PIECE = 2**17, 2**24
 
 
 def run_op(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -28,6 +30,20 @@ def run_op(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return func(*args, **kwargs)
     result = func(*(arg.float() if isinstance(arg, torch.Tensor) else arg for arg in args), **kwargs)
     return result.to(dtype) if torch.is_tensor(result) else tuple(t if t is None else t.to(dtype) for t in result)
+
+
+def wide_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """`left @ right` in float64, without a float64 copy of the whole of the larger matrix."""
+    if left.numel() > right.numel():
+        return wide_product(right.T, left.T).T
+    left, piece = left.double(), _PIECE if right.is_cpu else _GPU_PIECE
+    inner, columns = right.shape
+    if right.stride(0) < right.stride(1):
+        return torch.cat([left @ part.double() for part in right.split(max(piece // inner, 64), 1)], 1)
+    result, rows = left.new_zeros(len(left), columns), max(piece // columns, 64)
+    for factor, part in zip(left.split(rows, 1), right.split(rows), strict=True):
+        result.addmm_(factor, part.double())
+    return result
 
 
 class QuickProducts(DispatchMode):

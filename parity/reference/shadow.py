@@ -14,7 +14,7 @@ import psutil
 import torch
 
 from parity.execution.devices import require_gpu_memory
-from parity.execution.model import is_plain
+from parity.execution.model import is_large, is_plain
 from parity.limits import require_memory
 from parity.reference import ops
 from parity.reference.calls import Call, tensors_in
@@ -97,6 +97,8 @@ class Shadow(DispatchMode):
             self.twins.resync(written)
             return result
         twins = {id(t): self.twins.writable(t) for t in written if is_inexact(t) or op.follows_twin}
+        if (weight := self._weight_to_leave_narrow(op, operands, kwargs)) is not None:
+            twins[id(weight)] = [weight.detach()] * self.twins.count
         for t in operands:
             if id(t) not in twins and (is_inexact(t) or (op.follows_twin and self.twins.find(t))):
                 twins[id(t)] = self.twins.read(t)
@@ -116,8 +118,18 @@ class Shadow(DispatchMode):
             self.twins.store(result[0], [twin * scale for twin in twins[id(args[0])]])
         elif twins:
             results = list(tensors_in(result)) or written
-            self._follow(Call(func, op, args, kwargs, bound, operands, written, results, self._may_narrow), twins)
+            call = Call(func, op, args, kwargs, bound, operands, written, results, self._may_narrow, weight)
+            self._follow(call, twins)
         return result
+
+    def _weight_to_leave_narrow(self, op: ops.Op, operands: Twins, kwargs: dict[str, Any]) -> torch.Tensor | None:
+        """A large matrix that no op has rounded is its own truth, and these ops can do without a float64 copy of it."""
+        if op.name not in ("mm", "addmm", "embedding") or op.written or kwargs:
+            return None
+        *_, second, largest = sorted(operands, key=torch.Tensor.numel)
+        others = max(second.numel(), len(operands[-2]) * operands[-1].shape[1] if op.product else 0)
+        is_weight = largest.is_floating_point() and is_large(largest) and largest.numel() > others
+        return largest if is_weight and not self.twins.find(largest) else None
 
     def _choose(self, op: ops.Op, bound: dict[str, Any], result: Any, scores: Twins) -> Any:
         """Top-k and the like: all twins take the same indices, which may be the candidate's at a near-tie."""

@@ -11,7 +11,6 @@ from parity.compare.pairing import Pairing, is_private, pair_boundaries
 from parity.compare.sharding import same_values
 from parity.dtypes import rounding_unit
 from parity.errors import RunError, as_run_error
-from parity.examples.variations import HARD_VALUES
 from parity.execution.observation import Observation
 from parity.execution.shards import Shard
 from parity.execution.tracing import Boundary, is_boundary
@@ -61,7 +60,7 @@ def would_help(runner: Runner, comparisons: Sequence[Comparison]) -> bool:
     if runner.job.case.tolerance is not None or len(runner.reference.modules) < 2:
         return False
     # In full precision only the hard values make such a floor high, and the other examples have a low one.
-    if rounding_unit(runner.dtype) < rounding_unit(torch.float16) and HARD_VALUES & {*runner.job.variation}:
+    if rounding_unit(runner.dtype) < rounding_unit(torch.float16) and runner.job.has_hard_values:
         return False
     floors = [
         c.allowed for c in comparisons if c.check in PASSES and c.allowed and (c.allowed < 100 or not is_grad(c.tensor))
