@@ -23,7 +23,7 @@ from parity.engine.item import Item, Settings
 from parity.engine.trials import Trials
 from parity.examples.example import Example, Space
 from parity.examples.search import Next, search
-from parity.examples.variations import Variation, of_drawn_example
+from parity.examples.variations import LARGE, Variation, of_drawn_example
 from parity.reference.expected import Expected
 from parity.running.trial import Trial
 
@@ -190,13 +190,16 @@ def report(correct: list[Run], faulty: list[Run], suites: list[tuple[str, str, s
 
 
 def report_flips(correct: list[Run], scaled: list[Run]) -> bool:
+    """With inputs in the hundreds, a router's logits round by whole units, and right outputs are far off."""
+    large, scaled = ([run for run in scaled if (LARGE in run.variation) == wanted] for wanted in (True, False))
     alarms, misses = [run for run in correct if not run.passes[OURS]], [run for run in scaled if run.passes[OURS]]
     for run in (*alarms, *misses):
-        print(f"Wrong verdict: {run.entry}, {run.example.as_dict()}: {run.usage:.2f}x the budget")
+        print(f"Wrong verdict: {run}: {run.usage:.2f}x the budget")
     print(
         f"64 experts in bfloat16: {len(correct)} examples, {sum(run.flips for run in correct)} excused flips in "
         f"{sum(run.flips > 0 for run in correct)} of them, {len(alarms)} false alarms (target: 0). Scaled by 10%: "
-        f"{len(scaled) - len(misses)} of {len(scaled)} caught (target: all)"
+        f"{len(scaled) - len(misses)} of {len(scaled)} caught (target: all), and with inputs in the hundreds "
+        f"{sum(not run.passes[OURS] for run in large)} of {len(large)}"
     )
     return not (alarms or misses)
 

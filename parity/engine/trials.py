@@ -11,6 +11,7 @@ from parity.errors import RunError, Skip
 from parity.examples.example import Example, Space
 from parity.examples.variations import (
     FEATURES,
+    HARSH,
     NO_GRADIENTS,
     OTHER_VALUES,
     REPEATED_CALLS,
@@ -86,6 +87,9 @@ class Trials:
     def _wants_layers(self, trial: Trial) -> bool:
         asked = self._item.case.layers
         if asked is False or not {*PASSES} & {*trial.job.checks}:
+            return False
+        # Such inputs hide what a module's error does further on, which is what tells it from a moved boundary.
+        if HARSH.intersection(trial.job.variation):
             return False
         hopeless = self._tried_layers >= _MOST_IDLE_TRIES and not self._has_layers
         return asked or (not hopeless and would_help(trial.runner, trial.verdict.comparisons))

@@ -43,7 +43,7 @@ _VALUE_CYCLE: tuple[Variation, ...] = (
 _STRIDE_CYCLE = (None, "transposed", "sliced", "offset", "transposed", "expanded", "sliced")
 _CALL_CYCLE: tuple[Variation, ...] = ((), (AFTER_SHORTER,), (SECOND_CALL, TWO_PASSES), (AFTER_LONGER,))
 # These leave less of an ordinary fault to be seen, so the first few examples of an item go without them.
-_HARSH = HARD_VALUES | {"expanded inputs", "expanded gradients"}
+HARSH = HARD_VALUES | {"expanded inputs", "expanded gradients"}
 _GENTLE_EXAMPLES = 3
 
 OF_GIVEN_INPUTS: tuple[Variation, ...] = (
@@ -62,7 +62,7 @@ def of_drawn_example(seed: int, position: int) -> list[Variation]:
     for shift, tensors in ((0, "inputs"), (3, "gradients")):
         how = _STRIDE_CYCLE[(seed + shift) % len(_STRIDE_CYCLE)]
         features += [f"{how} {tensors}"] if how else []
-    variation = without(features, _HARSH if position < _GENTLE_EXAMPLES else ())
+    variation = without(features, HARSH if position < _GENTLE_EXAMPLES else ())
     calls = _CALL_CYCLE[seed % len(_CALL_CYCLE)]
     return [(*variation, *calls)] if calls else [variation, (*variation, SECOND_CALL, NO_GRADIENTS)]
 

@@ -20,6 +20,8 @@ Operands = dict[int, torch.Tensor]
 # Only the rare large error crosses a jump, such as that in a ReLU's gradient. A sample's error is multiplied by this
 # where it meets one, so that a few samples cross every jump that a correct candidate might cross.
 _REACH = 3.0
+# A softmax's error grows faster than that of its scores once that is above this, so the rest is multiplied too.
+_LINEAR_SCORES = 0.25
 _LARGE = 2**16
 _WIDENINGS: dict[str, Callable[[torch.dtype], torch.dtype]] = {
     "float64": widest,
@@ -140,6 +142,10 @@ class Call:
                 values[id(t)] = sample.round(values[id(t)], dtype, unit)
             if self.jumps:
                 self._reach_jumps(truths, values, -1 if index % 2 else 1)
+            elif op.normalizes:
+                scores = id(floats[0])
+                error = (values[scores] - truths[scores]).nan_to_num(0.0, 0.0, 0.0)
+                values[scores] = values[scores] + (_REACH - 1) * torch.nn.functional.softshrink(error, _LINEAR_SCORES)
             # An op may refuse perturbed operands, such as a probability above 1.
             found = self.repeat(values)[0] or self.repeat(given)[0] or exact
             if op.name == "_log_softmax":

@@ -11,6 +11,7 @@ from parity.compare.pairing import Pairing, is_private, pair_boundaries
 from parity.compare.sharding import same_values
 from parity.dtypes import rounding_unit
 from parity.errors import RunError, as_run_error
+from parity.examples.variations import TWO_PASSES, without
 from parity.execution.observation import Observation
 from parity.execution.shards import Shard
 from parity.execution.tracing import Boundary, is_boundary
@@ -59,9 +60,6 @@ def would_help(runner: Runner, comparisons: Sequence[Comparison]) -> bool:
     """Whether a pass with these `comparisons` would have a lower floor layer by layer."""
     if runner.job.case.tolerance is not None or len(runner.reference.modules) < 2:
         return False
-    # In full precision only the hard values make such a floor high, and the other examples have a low one.
-    if rounding_unit(runner.dtype) < rounding_unit(torch.float16) and runner.job.has_hard_values:
-        return False
     floors = [
         c.allowed for c in comparisons if c.check in PASSES and c.allowed and (c.allowed < 100 or not is_grad(c.tensor))
     ]
@@ -76,6 +74,9 @@ def judge_layers(plain: Runner, unhooked: Sequence[Observation], passed: bool) -
         plain.job, trace=True, checks=tuple(check for check in plain.job.checks if check in PASSES) or ("forward",)
     )
     runner.job = runner.job if "backward" in runner.job.checks else replace(runner.job, output_grads={})
+    if passed:
+        # Only the last pass has hooks, so the reference could not follow the rounding of a gradient that two add up to.
+        runner.job = replace(runner.job, variation=without(runner.job.variation, [TWO_PASSES]))
     runner.notes, weights = [], plain.adoption.weights if plain.adoption else {}
     try:
         observed = runner.observe()
