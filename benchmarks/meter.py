@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import psutil
@@ -28,8 +28,17 @@ def memory() -> tuple[int, int]:
     return once, summed
 
 
+def anonymous_memory() -> int:
+    """What the processes below this one hold and the system cannot take back, as it can the pages of a mapped file."""
+    total = 0
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(OSError):
+            total += sum(_kib(f"/proc/{process.pid}/status", field) for field in ("RssAnon", "RssShmem"))
+    return total
+
+
 @contextlib.contextmanager
-def peak(every: float = 0.1) -> Iterator[list[int]]:
+def peak(every: float = 0.1, memory: Callable[[], tuple[int, ...]] = memory) -> Iterator[list[int]]:
     """The highest of each figure of `memory` while the block runs, from a sample `every` so many seconds."""
     highest, over = list(memory()), threading.Event()
 

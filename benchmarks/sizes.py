@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 import parity
+from benchmarks.checkpoints import SHAPES, streaming
 from benchmarks.meter import memory, peak
 from benchmarks.speed import sharded_head
 from parity.engine.item import Item, Settings
@@ -115,12 +116,18 @@ def growth() -> Iterator[str]:
             yield f"| {title} | {row[0]:.1f} s | {ratio} | {row[1] >> 20} MiB | {row[2] >> 20} MiB |"
 
 
-PARTS = {part.__name__: part for part in (bloom, growth)}
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=PARTS)
-    only = parser.parse_args().only
-    for name in [only] if only else PARTS:
-        for line in itertools.chain(PARTS[name](), [""]):
+    parser.add_argument("--only", choices=["bloom", "growth", "streaming"])
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES), help="the checkpoints to stream")
+    parser.add_argument("--most-blocks", type=int, help="give them no more blocks than this")
+    parser.add_argument("--examples", type=int, help="the command's option of that name")
+    given = parser.parse_args()
+    parts = {
+        "bloom": bloom(),
+        "growth": growth(),
+        "streaming": streaming(given.shapes, given.most_blocks, given.examples),
+    }
+    for name in [given.only] if given.only else parts:
+        for line in itertools.chain(parts[name], [""]):
             print(line, flush=True)

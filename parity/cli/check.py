@@ -50,6 +50,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
                 )
     text = "always, or never, judge module by module (default: where that lowers the detection floor)"
     group.add_argument("--layers", action=argparse.BooleanOptionalAction, help=text)
+    text = "always, or never, hold only one block of the model in memory (default: where it would not fit whole)"
+    group.add_argument("--stream", action=argparse.BooleanOptionalAction, help=text)
     group = parser.add_argument_group("the run")
 
     def add(name: str, metavar: str, read: Callable[[str], Any], default: Any, text: str) -> None:
@@ -82,7 +84,7 @@ def _explaining(read: Callable[[str], Any]) -> Callable[[str], Any]:
 
 def recipe_of(arguments: argparse.Namespace) -> Recipe:
     values = {}
-    for name in ("model", *_CANDIDATE, *_BOTH, "layers"):
+    for name in ("model", *_CANDIDATE, *_BOTH, "layers", "stream"):
         given = getattr(arguments, name)
         try:
             if given is not None:

@@ -37,6 +37,15 @@ def check(recipe: Recipe, arguments: argparse.Namespace) -> int:
     if isinstance(arguments.replay, Path):
         items = _of_bundle(items, arguments.replay)
     _require_writable(folder)
+    results: list[Result] = []
+    running: list[Result] = []
+    autosave = Autosave(folder, environment(arguments.seed))
+
+    def on_progress(item: Item, news: str, so_far: Result) -> None:
+        running[:] = [so_far]
+        autosave.save([*results, so_far])
+        _say(item, news)
+
     settings = Settings(
         timeout=arguments.timeout,
         seed=arguments.seed,
@@ -44,21 +53,23 @@ def check(recipe: Recipe, arguments: argparse.Namespace) -> int:
         replay_folder=folder / "replays",
         command=shlex.join(["parity", *arguments.argv]),
         on_example=lambda item, example: _say(item, example_text(example.as_dict())),
+        on_progress=on_progress,
     )
     for item in items if len(recipe.model) == 1 else ():
         _prepare_alone(item)
-    results: list[Result] = []
-    autosave = Autosave(folder, environment(arguments.seed))
     try:
         for item in items:
             if len(recipe.model) > 1:
                 _say(item, "loading")
             results.append(suite.run(item, settings))
+            running.clear()
             autosave.save(results)
             print(f"\n{_brief(results[-1])}\n", flush=True)
     finally:
-        if results:
-            _report(results, folder, arguments.seed, complete=len(results) == len(items))
+        for result in running:
+            print(f"\n{_brief(result)}\n")
+        if results or running:
+            _report([*results, *running], folder, arguments.seed, complete=len(results) == len(items))
     statuses = {result.status for result in results}
     return FAILED if "failed" in statuses else PASSED if statuses == {"passed"} else NO_VERDICT
 

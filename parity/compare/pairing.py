@@ -4,6 +4,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 
@@ -41,7 +42,11 @@ def pair_boundaries(
             real, valid = ours[boundary.key], token_mask(ours[boundary.key].shape, masks)
             # A module may return its result alone on one side, and in a tuple on the other.
             same = [b for b in alike if b.tensor == boundary.tensor]
-            options = [o for b in same or alike for o in _layouts(replicas_of(observed, "trace", b.key), real.shape)]
+            options = [
+                [replace(replica, name=b.key) for replica in option]
+                for b in same or alike
+                for option in _layouts(replicas_of(observed, "trace", b.key), real.shape)
+            ]
             if len(options) > 1 or (options and (most < math.inf or not same)):
                 distance, best = min(((_distance(o[0].value, real, valid), o) for o in options), key=lambda d: d[0])
                 is_main = boundary.tensor in ("input", "output", "output[0]")
@@ -67,6 +72,11 @@ def pair_boundaries(
 def is_private(replicas: Sequence[Replica]) -> bool:
     """Whether each rank works on something else here, as on the tokens of its own experts."""
     return any(_distance(other.value, replicas[0].value, None) > _NEAR for other in replicas[1:])
+
+
+def whole_values(found: list[Replica], shape: torch.Size) -> list[Replica]:
+    """What the ranks hold, taken as replicas or else as shards of a tensor of `shape`. Empty if it is neither."""
+    return next(_layouts(found, shape), [])
 
 
 def _by_call(keys: Sequence[str] | Mapping[str, object]) -> dict[Call, list[Boundary]]:

@@ -77,7 +77,7 @@ def gradients(expected: Expectations, observed: Sequence[Observation], rules: Ru
     trained = {name for name, parameter in expected.parameters.items() if parameter.requires_grad}
     if idle := [name for name, due in expected.weight_grads.items() if due is None and name in trained]:
         yield f"The reference gave no gradient to {listing(idle)}."
-    grads = _weight_grads(expected, observed, rules)
+    grads = weight_gradients(expected, observed, rules)
     for name in expected.weight_grads:
         # A tied parameter's summed gradient is due under each of its names that the candidate trains.
         aliases = next((names for names in expected.ties if name in names), [name])
@@ -103,7 +103,7 @@ def _why_missing(observation: Observation, rules: Rules, name: str, size: float,
     return f"the candidate has no gradient, where the reference has one of RMS {size:.3g}"
 
 
-def _weight_grads(expected: Expectations, observed: Sequence[Observation], rules: Rules) -> dict[str, list[Replica]]:
+def weight_gradients(expected: Expectations, observed: Sequence[Observation], rules: Rules) -> dict[str, list[Replica]]:
     """The candidate's gradients, gathered over ranks and by the reference's names."""
     mapping = rules.weights
     gathered = {name: replicas_of(observed, "weight_grads", name) for name in names_in(observed, "weight_grads")}

@@ -196,7 +196,7 @@ def _from_reruns(trial: Trial, larger: Trial | None, failure: Failure) -> Iterat
         trial, at = larger, f"At {example_text(sizes)}: "
     precise = None
     with contextlib.suppress(RunError, Skip):
-        if dtype in _HALF:
+        if dtype in _HALF and not trial.reference.is_streamed:
             widened = trial.variant(dtype=torch.float32)
             widened.judge()
             if trial.layers is not None and not widened.mismatches:

@@ -16,7 +16,7 @@ from torch.nn.parameter import is_lazy
 
 from parity import dtypes
 from parity.engine.item import Item, Settings
-from parity.engine.search import Search
+from parity.engine.running import run_item
 from parity.errors import InvalidArgument
 from parity.examples.example import Example, Space
 from parity.execution.loading import Prebuilt
@@ -129,7 +129,7 @@ def check(
     settings = Settings(
         timeout=timeout, replay_folder=folder, command=command, can_replay=False, shared=OracleCache(keeping=True)
     )
-    result = Search(item, settings, Space({}, {})).run(lambda search: search.attempt(Example({}, seed)))
+    result = run_item(item, settings, Space({}, {}), lambda attempt: attempt(Example({}, seed)))
     if result.failure is not None:
         with contextlib.suppress(OSError):
             for stale in sorted(folder.iterdir(), key=lambda path: -path.stat().st_mtime)[_KEPT_REPLAYS:]:

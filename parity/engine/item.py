@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -41,6 +42,13 @@ from parity.suite.inputs import Spec
 
 # Added to an example's seed, this gives the seed of the call before it.
 _EARLIER_SEED = 1_000_003
+SLOW_SECONDS = 10.0
+"""Progress is shown once an item has run for this long."""
+
+
+def _print_if_slow(item: Item, news: str, so_far: Result) -> None:
+    if so_far.seconds > SLOW_SECONDS:
+        print(f"{item.case.name}: {news}", file=sys.stderr, flush=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +68,8 @@ class Settings:
     shared: OracleCache | None = None
     """The reference's runs for the same case on the suite's other backends."""
     on_example: Callable[[Item, Example], None] = lambda item, example: None
+    on_progress: Callable[[Item, str, Result], None] = _print_if_slow
+    """Called after each stage of a streamed item, with a line of news and the result so far."""
 
 
 @dataclass
@@ -72,6 +82,8 @@ class Item:
     point: Mapping[str, Any] = field(default_factory=dict)
     native_dtype: torch.dtype = torch.float32
     """What the models compute in when `dtype` is None."""
+    tries_layers: bool = False
+    """Judge layer by layer even where the plain floor is low."""
 
     @property
     def checks(self) -> tuple[str, ...]:

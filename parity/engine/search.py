@@ -26,6 +26,8 @@ from parity.workers.deadline import under_timeout
 
 _MOST_SHAPES = 100
 _MOST_FIRST_SKIPS = 5
+Attempt = Callable[..., Next]
+"""Judges an example, with the replay bundle that it comes from if there is one."""
 
 
 class Search:
@@ -45,12 +47,12 @@ class Search:
         self._failing: list[Variation] | None = None
         """While a failure is shrunk, the variations that showed it."""
 
-    def run(self, explore: Callable[[Search], object]) -> Result:
+    def run(self, explore: Callable[[Attempt], object]) -> Result:
         result, started = self._result, time.monotonic()
         try:
             with under_timeout(self._settings.timeout):
                 self._require_runnable()
-                explore(self)
+                explore(self._attempt)
                 self._conclude()
             result.not_checked |= self._backend.not_checked()
         except Skip as skip:
@@ -85,7 +87,7 @@ class Search:
             else:
                 self._result.notes.append(f"Afterwards: {error.reason}")
 
-    def attempt(self, example: Example, stored: replay.Replay | None = None) -> Next:
+    def _attempt(self, example: Example, stored: replay.Replay | None = None) -> Next:
         result, best = self._result, self._smallest
         self._settings.on_example(self._item, example)
         outcome: Trial | RunError | None
@@ -132,7 +134,7 @@ class Search:
         return None
 
     def _conclude(self) -> None:
-        result, smallest, known_fault = self._result, self._smallest, self._case.known_fault
+        result, smallest = self._result, self._smallest
         if self._skips and not result.examples:
             raise self._skips[0]
         self._notes.write(result)
@@ -150,10 +152,12 @@ class Search:
             variation = smallest.outcome.job.variation if isinstance(smallest.outcome, Trial) else ()
             larger = functools.partial(self._trials.judged, roomy, variation)
             report(result, smallest, self._settings, None if roomy == smallest.example else larger)
-        if known_fault and result.status == "failed":
-            result.status, result.reason = "known_fault", f"{known_fault.rstrip('.')}. {result.reason}"
-        elif known_fault and result.status == "passed":
-            result.status = "failed"
-            result.reason = (
-                f"The case passed, but is marked known_fault={known_fault!r}. If it is mended, remove the mark."
-            )
+        apply_known_fault(result, self._case.known_fault)
+
+
+def apply_known_fault(result: Result, known_fault: str | None) -> None:
+    if known_fault and result.status == "failed":
+        result.status, result.reason = "known_fault", f"{known_fault.rstrip('.')}. {result.reason}"
+    elif known_fault and result.status == "passed":
+        result.status = "failed"
+        result.reason = f"The case passed, but is marked known_fault={known_fault!r}. If it is mended, remove the mark."

@@ -9,7 +9,8 @@ from pathlib import Path
 from parity.dtypes import name_of
 from parity.engine import replay
 from parity.engine.item import Item, Settings, option_text
-from parity.engine.search import Search
+from parity.engine.running import run_item
+from parity.engine.search import Attempt
 from parity.examples.example import Space
 from parity.examples.search import profile_examples, search
 from parity.results.model import Result
@@ -47,10 +48,10 @@ class Suite(Declaration[Backend]):
             # The bundle's own incoming gradients must not be taken for those that another backend drew.
             settings = replace(settings, shared=None)
 
-        def explore(run: Search) -> None:
+        def explore(attempt: Attempt) -> None:
             if settings.replay is None:
-                search(space, self.examples, count, settings.seed, run.attempt)
+                search(space, self.examples, count, settings.seed, attempt)
             else:
-                run.attempt(*replay.resume(settings.replay, space, item.id))
+                attempt(*replay.resume(settings.replay, space, item.id))
 
-        return Search(item, settings, space).run(explore)
+        return run_item(item, settings, space, explore)

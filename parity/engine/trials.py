@@ -92,7 +92,8 @@ class Trials:
         if HARSH.intersection(trial.job.variation):
             return False
         hopeless = self._tried_layers >= _MOST_IDLE_TRIES and not self._has_layers
-        return asked or (not hopeless and would_help(trial.runner, trial.verdict.comparisons))
+        helps = self._item.tries_layers or would_help(trial.runner, trial.verdict.comparisons)
+        return asked or (helps and not hopeless)
 
     def _judged(self, job: Job, layers: bool = True) -> Trial:
         trial = Trial(self._item.backend, job, self._settings.shared)

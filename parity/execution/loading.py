@@ -15,6 +15,7 @@ from parity.examples.seeds import seeded
 from parity.examples.weights import is_blank, redrawn, replaceable, to_candidate
 from parity.execution.devices import CPU, as_current
 from parity.execution.job import Job
+from parity.execution.lazy import LazyWeights
 from parity.execution.model import Model, is_plain
 from parity.execution.moving import moved
 from parity.execution.shards import Mesh, distributed_like, is_dtensor
@@ -64,7 +65,7 @@ def _refusing_what_cannot_fit() -> Iterator[None]:
         yield
 
 
-def _build(job: Job, side: Side, provided: Mapping[str, Any], seed: int) -> Model:
+def _build(job: Job, side: Side, provided: Mapping[str, Any], seed: int, may_be_lazy: bool = False) -> Model:
     factory = getattr(job.case, side)
     provided = {**job.options, "dtype": job.dtype, "device": torch.device(job.reference_device or CPU), **provided}
     with contextlib.ExitStack() as cleanup:
@@ -78,6 +79,10 @@ def _build(job: Job, side: Side, provided: Mapping[str, Any], seed: int) -> Mode
                 f"The {side} factory returned a {type(target).__name__}. It must return the module or function to call."
             )
         model = Model(target)
+        if not may_be_lazy and (lazy := LazyWeights.of(model.modules)):
+            cleanup.enter_context(lazy.computing_in(job.dtype, CPU))
+            cleanup.enter_context(lazy.holding())
+            model = Model(target)
         model.cleanup = cleanup.pop_all()
     return model
 
@@ -133,7 +138,9 @@ def load_reference(job: Job) -> Model:
     """The reference, on the CPU in the tested dtype, with the job's weights or else with newly drawn ones."""
     if isinstance(job.case.reference, Prebuilt):
         return job.case.reference.model
-    model = _build(job, "reference", {}, job.seed)
+    model = _build(job, "reference", {}, job.seed, may_be_lazy=True)
+    if LazyWeights.of(model.modules):
+        return model
     chosen, cached = survey(job, model)
     if cached:
         model = Model(copy.deepcopy(model.target))
@@ -154,9 +161,28 @@ def load_candidate(
     """The candidate with the job's weights. Its factory may ask for any of the `offers` by name."""
     case, provided = job.case, {**(offers or {}), "device": device}
     if isinstance(case.candidate, Prebuilt):
+        if not case.candidate.model.is_streamed and LazyWeights.of(case.candidate.model.modules):
+            raise RunError(
+                "A lazy candidate runs only beside a lazy reference that has the same blocks, in this process and on "
+                "the CPU. Load it without lazy=True."
+            )
         return case.candidate.model
     with cpu_as_accelerator() if mesh is not None and device.type == "cpu" else contextlib.nullcontext():
         return _candidate(job, provided, mesh)
+
+
+def lazy_candidate(job: Job) -> Model | None:
+    """The candidate, if it is lazy. It has the weights of its own checkpoint."""
+    factory = job.case.candidate
+    if asks_for(factory, "reference"):
+        return None
+    model = (
+        factory.model if isinstance(factory, Prebuilt) else _build(job, "candidate", {"device": CPU}, job.seed, True)
+    )
+    if LazyWeights.of(model.modules):
+        return model
+    model.cleanup.close()
+    return None
 
 
 def _candidate(job: Job, provided: Mapping[str, Any], mesh: Mesh | None) -> Model:
@@ -164,7 +190,8 @@ def _candidate(job: Job, provided: Mapping[str, Any], mesh: Mesh | None) -> Mode
     if not asks_for(case.candidate, "reference"):
         model = _build(job, "candidate", provided, job.seed)
         _cast(model, job, "candidate")
-        _load_by_name(model, job, mesh)
+        if not (getattr(case.candidate, "has_own_weights", False) or LazyWeights.of(model.modules)):
+            _load_by_name(model, job, mesh)
         return model
     before = _private_reference(job, provided["device"])
     model = _build(job, "candidate", {**provided, "reference": before.target}, job.seed)
@@ -181,7 +208,8 @@ def _private_reference(job: Job, device: torch.device) -> Model:
     if job.cached_reference:
         model = Model(copy.deepcopy(model.target))
     _cast(model, job, "reference")
-    _copy_in(model.weights(), job.weights)
+    if not LazyWeights.of(model.modules):
+        _copy_in(model.weights(), job.weights)
     model.cleanup.enter_context(moved(model, device))
     model.set_mode(job.case.train)
     return model

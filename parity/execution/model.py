@@ -31,11 +31,14 @@ class Model:
     """A module or function with its modules, parameters and buffers by name. A tied parameter has all its names.
 
     A `given` one is the user's own object, which is cast anew for each run. A `shared` one outlives a run, so each
-    run must leave it as it was.
+    run must leave it as it was. `parts` are the modules of a lazy model that hold their weights for now, by name.
     """
 
-    def __init__(self, target: Callable[..., Any], given: bool = False) -> None:
-        self.target, self.given, self.shared = target, given, given
+    def __init__(
+        self, target: Callable[..., Any], given: bool = False, parts: dict[str, nn.Module | torch.Tensor] | None = None
+    ) -> None:
+        self.is_streamed = parts is not None
+        self.target, self.given, self.shared = target, given, given or self.is_streamed
         self.cleanup = contextlib.ExitStack()
         self.modules: dict[str, nn.Module] = {}
         self.parameters: dict[str, torch.Tensor] = {}
@@ -46,11 +49,11 @@ class Model:
         self._holders: dict[str, tuple[nn.Module, str]] = {}
         self.renames: dict[str, str] = {}
         """The reference's names for the modules that hold its paired parameters."""
-        roots, self._bindings = captured(target)
+        roots, self._bindings = captured(target) if parts is None else (parts, [])
         self.roots = [root for root in roots.values() if isinstance(root, nn.Module)]
         for name, root in roots.items():
             if isinstance(root, nn.Module):
-                self._add_module("" if len(self.roots) == 1 else name, root)
+                self._add_module("" if len(self.roots) == 1 and parts is None else name, root)
         for name, root in roots.items():
             if isinstance(root, torch.Tensor) and not any(root is held for held in self.state().values()):
                 trained = (root.requires_grad and (given or root.is_leaf)) or isinstance(root, nn.Parameter)
@@ -142,7 +145,8 @@ class Model:
             for value in held.values()
             if isinstance(value, dict | list | set)
         ]
-        uncopied = set(map(id, spared))
+        # The large weights of a streamed model are read anew for each stage, so nobody sees what a run does to them.
+        uncopied = set(map(id, (*spared, *filter(is_large, self.parameters.values() if self.is_streamed else ()))))
         try:
             for tensor, data, _ in tensors.values():
                 if _holds_grad(tensor):

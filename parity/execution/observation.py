@@ -118,6 +118,8 @@ class Replica:
     dtype: torch.dtype | None = None
     shards: tuple[Shard, ...] = ()
     absent: bool = False
+    name: str = ""
+    """The candidate's own name for it, where that had to be looked for."""
 
 
 def names_in(observations: Iterable[Observation], table: str) -> list[str]:

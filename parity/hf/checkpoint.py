@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import inspect
+import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -11,9 +12,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 
+from parity.dtypes import name_of
 from parity.errors import InvalidArgument, Skip, suggest
+from parity.execution.lazy import blocks_of
 from parity.hf.loading import headline, import_transformers, pretrained, quietly
+from parity.hf.shards import Stored, stored_in
 from parity.hf.sizes import Fields, depth_of, kind_of, shallower
 from parity.hf.tiny import shrunk
 from parity.results.text import listing
@@ -38,6 +43,14 @@ class Outline:
     """How its experts are computed. None for a dense model."""
     positions: int | None
     key_value_heads: int | None
+    vocab: int
+    hidden: int
+    heads: int
+    block_parameters: int
+    largest_in_block: int
+    block_width: int
+    """About how many values pass between the modules of one block for each token."""
+    stored_dtype: str
     plans: frozenset[str]
     """The axes, "tp" and "ep", that transformers knows how to shard it along."""
 
@@ -56,10 +69,27 @@ class Checkpoint:
     def config(self) -> Any:
         return self._config_of(self._fields)
 
-    def load(self, dtype: torch.dtype, **options: Any) -> tuple[Any, dict[str, str]]:
-        """Return the model, and what is wrong with each weight that the checkpoint failed to supply."""
+    def stored(self) -> dict[str, Stored]:
+        """The weights in its safetensors files. Those of a model on the hub must have been fetched."""
+        with contextlib.suppress(OSError):
+            return stored_in(
+                Path(import_transformers().utils.cached_file(self.name, "config.json", local_files_only=True)).parent
+            )
+        return {}
+
+    def require_sound_files(self) -> None:
+        """What the cache lacks of a model on the hub is still to be fetched, so only a folder is looked at."""
+        if not self.tiny and Path(self.name).is_dir():
+            stored_in(Path(self.name))
+
+    def load(self, dtype: torch.dtype | None, **options: Any) -> tuple[Any, dict[str, str]]:
+        """Return the model, and what is wrong with each weight that the checkpoint failed to supply.
+
+        With no `dtype`, it has that of its checkpoint.
+        """
         if self.tiny:
             with quietly():
+                options.pop("lazy", None)
                 return reloaded(self._build(self._fields, **EAGER), dtype=dtype, **options), {}
         config = {"config": self.config()} if self.overrides else {}
         # The argument was renamed, and --python may lead to an older release.
@@ -70,7 +100,7 @@ class Checkpoint:
                 trust_remote_code=self.trust_remote_code,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
-                **{spelling: dtype, **config, **options},
+                **{spelling: dtype or self._stored_dtype(), **config, **options},
             )
         return model, _faults(report)
 
@@ -93,6 +123,7 @@ class Checkpoint:
             raise InvalidArgument(f"transformers cannot build {self.name} as asked. {headline(error)}\n{fix}") from None
         routed = any("expert" in name or "router" in name for name, _ in model.named_parameters())
         text = model.config.get_text_config(decoder=True)
+        blocks = [list(block.parameters()) for block in blocks_of(model).values()]
         return Outline(
             architecture=type(model).__name__,
             parameters=model.num_parameters(),
@@ -101,8 +132,21 @@ class Checkpoint:
             experts=(getattr(model.config, "_experts_implementation", None) or "eager") if routed else None,
             positions=getattr(text, "max_position_embeddings", None),
             key_value_heads=getattr(text, "num_key_value_heads", None) or getattr(text, "num_attention_heads", None),
+            vocab=self.vocab,
+            hidden=getattr(model.get_input_embeddings(), "embedding_dim", 0),
+            heads=_largest(getattr(text, "num_attention_heads", None)),
+            block_parameters=max((sum(weight.numel() for weight in block) for block in blocks), default=0),
+            largest_in_block=max((weight.numel() for block in blocks for weight in block), default=0),
+            block_width=max((sum(sum(weight.shape[-2:]) for weight in block) for block in blocks), default=0),
+            stored_dtype=name_of(self._stored_dtype()),
             plans=frozenset(axis for axis in ("tp", "ep") if _has_plan(model.config, axis)),
         )
+
+    def _stored_dtype(self) -> torch.dtype:
+        """By the files where they are at hand, since a config may say otherwise."""
+        weights = sorted(self.stored().values() if Path(self.name).is_dir() else (), key=lambda w: math.prod(w.shape))
+        claimed = self._stored.to_dict().get("dtype") or self._stored.to_dict().get("torch_dtype")
+        return (weights[-1].dtype if weights else None) or getattr(torch, str(claimed), torch.float32)
 
     @cached_property
     def vocab(self) -> int:
@@ -215,6 +259,8 @@ class Checkpoint:
                     f"{self.name}: weights that transformers joins as it loads, such as a layer's experts, are missing "
                     "or misshapen. Download or save the model again."
                 ) from None
+            if isinstance(error, SafetensorError):
+                self.stored()  # This names the file.
             raise InvalidArgument(f"{self.name}: {what} cannot be loaded. {self._advice(error)}") from None
 
     def _advice(self, error: Exception) -> str:
@@ -255,6 +301,10 @@ def _faults(report: Mapping[str, Any]) -> dict[str, str]:
 def wrong_shape(stored: tuple[int, ...], due: tuple[int, ...]) -> str:
     transposed = ", so it is transposed" * (stored == (*due[:-2], *due[:-3:-1]))
     return f"has the shape {stored} where the model needs {due}{transposed}"
+
+
+def _largest(sizes: int | list[int] | None) -> int:
+    return max(sizes) if isinstance(sizes, list) else sizes or 1
 
 
 def _has_plan(config: Any, axis: str) -> bool:

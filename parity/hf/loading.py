@@ -1,13 +1,17 @@
 """`from_pretrained`, for factories that run many times and on machines with no network."""
 
 import contextlib
+import functools
 import os
 import warnings
 from collections.abc import Iterator, Mapping
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 from parity.errors import InvalidArgument, ParityError, Skip
+from parity.hf.offloading import load_lazily
+from parity.hf.shards import stored_in
 
 PRELOAD = ("transformers.modeling_utils",)
 """Workers start sooner from a process that has imported this."""
@@ -49,12 +53,16 @@ def quietly() -> Iterator[None]:
         logging.set_verbosity(level)
 
 
-def pretrained(name: str, auto_class: str = "AutoModelForCausalLM", **options: Any) -> Any:
+def pretrained(name: str, auto_class: str = "AutoModelForCausalLM", *, lazy: bool = False, **options: Any) -> Any:
     """`transformers.<auto_class>.from_pretrained(name, **options)`, skipping the item where that cannot be had.
 
     Only a missing package or a hub that cannot be reached skips. A wrong name, a damaged checkpoint or a model that
-    needs a login is an error.
+    needs a login is an error. A `lazy` model leaves its weights on disk, and is checked a block at a time.
     """
+    if lazy:
+        if os.path.isdir(name):
+            stored_in(Path(name, options.get("subfolder", "")))
+        return load_lazily(functools.partial(pretrained, name, auto_class), options)
     load = getattr(import_transformers(), auto_class).from_pretrained
     with _without_progress_bars():
         # Factories run for every example, so the hub is asked only for what the cache lacks.

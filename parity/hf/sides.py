@@ -11,6 +11,7 @@ from parity.errors import InvalidArgument
 from parity.examples.inputs import require_room_for_inputs
 from parity.examples.seeds import generator
 from parity.execution.devices import CPU
+from parity.hf.attention import attend_in_pieces
 from parity.hf.checkpoint import EAGER, Checkpoint, reloaded
 from parity.hf.loading import quietly
 from parity.results.text import listing
@@ -30,15 +31,19 @@ class Reference:
     """The model with eager attention and eager experts, and with no kernels from the hub."""
 
     checkpoint: Checkpoint
+    lazy: bool = False
 
-    def __call__(self, dtype: torch.dtype) -> Any:
-        model, faults = self.checkpoint.load(dtype, **EAGER, use_kernels=False)
+    def __call__(self, dtype: torch.dtype | None) -> Any:
+        model, faults = self.checkpoint.load(dtype, lazy=self.lazy, **EAGER, use_kernels=False)
         if faults:
-            problems = listing([f"{name} {fault}" for name, fault in faults.items()])
+            files = {name: f" in {stored.file.name}" for name, stored in self.checkpoint.stored().items()}
+            problems = listing([f"{name}{files.get(name, '')} {fault}" for name, fault in faults.items()])
             raise InvalidArgument(
                 f"The checkpoint {self.checkpoint.name} does not fit {type(model).__name__}: {problems}. Download or "
                 "save it again. If it is a conversion to be checked, give it as --candidate."
             )
+        if not self.lazy:
+            attend_in_pieces(model)
         return model
 
 
@@ -52,6 +57,7 @@ class Candidate:
     compile: bool = False
     backward: bool = False
     """Whether its gradients are checked. transformers gives a model in eval mode kernels that may have none."""
+    lazy: bool = False
 
     @property
     def kernels(self) -> dict[str, str]:
@@ -74,7 +80,7 @@ class Candidate:
         if self.checkpoint.tiny:
             model, faults = reloaded(reference, dtype=dtype, **options), dict[str, str]()
         else:
-            model, faults = self.checkpoint.load(dtype, **options)
+            model, faults = self.checkpoint.load(dtype, lazy=self.lazy, **options)
         if self.backward and getattr(model, "use_kernels", False) and hasattr(model, "kernels_mode"):
             with quietly():
                 model.kernels_mode = import_module("kernels").Mode.TRAINING
@@ -82,6 +88,15 @@ class Candidate:
             # Wrapping the module would leave out `generate`, which calls the module inside.
             model.forward = torch.compile(model.forward)
         return model, faults
+
+
+class StandaloneCandidate(Candidate):
+    """For a streamed check, where no whole reference is to be built beside it."""
+
+    has_own_weights = True
+
+    def __call__(self, dtype: torch.dtype, mesh: Any = None, device: torch.device = CPU) -> Any:  # type: ignore[override]
+        return self.load(None, dtype, mesh, device)[0]
 
 
 def _sharding(mesh: Any) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from parity.plugin.options import OPTIONS, add_options, read_options
-from parity.plugin.session import Reporter
+from parity.plugin.session import REPORTER, Reporter
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -16,7 +16,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "parity(backend, dtype): an item of a parity suite")
     config.stash[OPTIONS] = read_options(config)
-    config.pluginmanager.register(Reporter(config), "parity-reporter")
+    config.stash[REPORTER] = Reporter(config)
+    config.pluginmanager.register(config.stash[REPORTER], "parity-reporter")
     if config.stash[OPTIONS].torchrun:
         from parity.plugin.hosts import Hosts
 

@@ -21,7 +21,7 @@ from parity.engine.suite import Suite
 from parity.errors import InvalidArgument, ParityError
 from parity.plugin import bundles
 from parity.plugin.options import FOR_WORKERS, OPTIONS
-from parity.plugin.session import NEXT_ITEM, RESULT
+from parity.plugin.session import NEXT_ITEM, REPORTER, RESULT
 from parity.recipes.toml import load_suites
 from parity.reference.cache import OracleCache
 from parity.results.model import ParityFailure
@@ -113,6 +113,7 @@ class SuiteItem(pytest.Item):
             replay=options.replay,
             command=shlex.join(["pytest", f"{file}::{names}", *kept]),
             shared=self.shared,
+            on_progress=config.stash[REPORTER].on_progress,
         )
         if self._told:
             return replace(settings, replay_folder=Path(self._told["replays"]), save_bundle=self._send_later)

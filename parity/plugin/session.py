@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Generator
 from dataclasses import replace
@@ -16,10 +17,12 @@ from parity.plugin import bundles
 from parity.plugin.options import FOR_WORKERS, OPTIONS
 
 if TYPE_CHECKING:
+    from parity.engine.item import Item
     from parity.reports.autosave import Autosave
     from parity.results.model import Result
 
 RESULT: pytest.StashKey[Result] = pytest.StashKey()
+REPORTER = pytest.StashKey["Reporter"]()
 NEXT_ITEM: pytest.StashKey[pytest.Item | None] = pytest.StashKey()
 _COLOURS = {
     "passed": "green",
@@ -157,6 +160,21 @@ class Reporter:
             (self._running.add if report.when == "setup" and report.passed else self._running.discard)(report.nodeid)
             if self._options.report is not None:
                 self._save_so_far(self._options.report)
+
+    def on_progress(self, item: Item, news: str, so_far: Result) -> None:
+        """A streamed item may run for an hour, so what it has found is shown, and kept in case it is interrupted."""
+        from parity.engine.item import SLOW_SECONDS
+
+        if not self._leads:
+            return
+        terminal, capture = map(self._config.pluginmanager.get_plugin, ("terminalreporter", "capturemanager"))
+        if terminal is not None and so_far.seconds > SLOW_SECONDS:
+            with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
+                terminal.write_line(f"{item.case.name}: {news}")
+        for nodeid in self._running:
+            self._results[nodeid] = so_far
+        if self._options.report is not None:
+            self._save_so_far(self._options.report)
 
     def _save_so_far(self, folder: Path) -> None:
         from parity.reports.autosave import Autosave

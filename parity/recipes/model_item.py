@@ -1,7 +1,8 @@
 """A run of a named model: what is refused before it, and what is added to its result after it."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from types import MappingProxyType
 
 import torch
 
@@ -14,34 +15,28 @@ from parity.execution.stepping import Prompts
 from parity.hf.checkpoint import EAGER, Outline, Unjoinable
 from parity.hf.conversion import Difference, differences, misfits
 from parity.hf.loading import headline, quietly
-from parity.hf.sides import Candidate, Reference
+from parity.hf.sides import Candidate, Reference, StandaloneCandidate
 from parity.hf.stepping import hands_out_its_cache, looks_ahead
-from parity.limits import how_to_raise, limit
 from parity.recipes.interpreter import OtherInterpreter
+from parity.recipes.memory import must_stream
+from parity.recipes.options import Recipe
 from parity.results.model import Failure, Finding, Result
 from parity.results.text import listing
 from parity.running.local import Local
 from parity.suite.case import STEPPING, Case
 
-# Peak bytes per parameter, without and with a backward pass: both sides, and the reference's float64 twin.
-_FORWARD_BYTES, _BACKWARD_BYTES = 20, 40
-# Each rank also gets the weights, and loads a reference of its own.
-_RANK_BYTES = 8
 
-
+@dataclass(frozen=True, eq=False)
 class ModelCase(Case):
     reference: Reference
     candidate: Candidate
-
-
-class DefaultChecks(tuple[str, ...]):
-    """Checks that nobody asked for by name, so that one which a model cannot do is left out and is no error."""
+    recipe: Recipe = field(kw_only=True)
 
 
 class ModelItem(Item):
     case: ModelCase
     _outline: Outline | None = None
-    _cacheless = False
+    _not_checked: Mapping[str, str] = MappingProxyType({})
     _misfits: Sequence[Difference] = ()
 
     def prepare(self) -> Outline:
@@ -55,11 +50,13 @@ class ModelItem(Item):
             raise Skip(f"The reference cannot run here: {why}")
         if self.dtype not in backend.dtypes:
             raise Skip(f"The backend {backend.name} has no {name_of(self.dtype)}. Choose another dtype.")
+        for checkpoint in (self.case.reference.checkpoint, candidate.checkpoint):
+            checkpoint.require_sound_files()
         original = self.case.reference.checkpoint.outline(**EAGER)
         # Only the other environment knows which kernels it has.
         outline = candidate.checkpoint.outline(**({} if isinstance(backend, OtherInterpreter) else candidate.kernels))
         self._require_suited(outline)
-        self._require_memory(original)
+        self._stream_if_needed(original)
         self._require_sound()
         self._outline = outline
         return outline
@@ -74,25 +71,30 @@ class ModelItem(Item):
                 "suite of your own, or choose another backend."
             )
 
-    def _require_memory(self, outline: Outline) -> None:
-        backward, room = "backward" in self.checks, limit("memory")
+    def _stream_if_needed(self, outline: Outline) -> None:
+        case, recipe = self.case, self.case.recipe
         ranks = self.backend.sizes.get("world_size", 1) if "mesh" in self.backend.offers else 0
-        needed = outline.parameters * ((_BACKWARD_BYTES if backward else _FORWARD_BYTES) + _RANK_BYTES * ranks)
-        if needed > room:
-            lighter = " --checks forward,decode,generate," * (outline.parameters * _FORWARD_BYTES < room)
-            raise InvalidArgument(
-                f"{self.case.reference.checkpoint.name} has {outline.parameters:,} parameters, so checking it takes "
-                f"about {needed / 1e9:,.0f} GB of memory, and the limit is {room / 1e9:,.0f} GB. Use{lighter} --tiny, "
-                "or its first layers only, as with --set num_hidden_layers=2, or "
-                f"{how_to_raise('memory', f'{-(-needed // 10**9)}GB')}."
-            )
+        if not must_stream(recipe, outline, ranks):
+            return
+        if recipe.checks is None:
+            why = "a streamed check would read the checkpoint again for each token. Name it in --checks to have it"
+            self._not_checked = {check: why for check in self.checks if check in STEPPING}
+        self.case = replace(
+            case,
+            reference=replace(case.reference, lazy=True),
+            candidate=replace(StandaloneCandidate(**vars(case.candidate)), lazy=recipe.streams_the_candidate),
+            checks=[check for check in self.checks if check not in self._not_checked],
+        )
 
     def _require_sound(self) -> None:
         original, converted = self.case.reference.checkpoint, self.case.candidate.checkpoint
+        lazy = self.case.reference.lazy
         self.case.inputs(batch=1, seq=1, padding=0, seed=0)
         if converted != original:
             try:
-                converted.load(torch.float32, **EAGER)
+                faults = converted.load(None, lazy=lazy, **EAGER)[1]
+                # A weight that is not on disk cannot be read when its block is reached.
+                self._misfits = [Difference(name, how, fault=True) for name, how in faults.items() if lazy]
             except Unjoinable:
                 self._misfits = misfits(original, converted)
                 if not self._misfits:
@@ -102,22 +104,30 @@ class ModelItem(Item):
                     f"{converted.name} has {converted.vocab} tokens, and {original.name} has {original.vocab}. The "
                     "candidate must be a conversion of the same model."
                 )
+        if lazy and not STEPPING & {*self.checks}:
+            self.case.reference(None)
+        else:
+            self._require_decodable()
+
+    def _require_decodable(self) -> None:
+        original = self.case.reference.checkpoint
         with seeded(0), quietly():
             model = self.case.reference(torch.float32)
             try:
                 acausal = looks_ahead(model, original.vocab)
             except Exception as error:
                 raise InvalidArgument(f"{original.name} cannot run on token ids alone. {headline(error)}") from None
-            self._cacheless = "decode" in self.checks and not hands_out_its_cache(model)
+            cacheless = "decode" in self.checks and not hands_out_its_cache(model)
         if acausal and STEPPING & {*self.checks}:
             fix = "--set is_decoder=true, or " * (getattr(model.config, "is_decoder", None) is False)
             raise InvalidArgument(
                 f"{original.name} is not causal: a token changes the logits before it, so it cannot be decoded step "
                 f"by step. Use {fix}--checks forward,backward."
             )
-        if self._cacheless and not isinstance(self.case.checks, DefaultChecks):
+        if cacheless and self.case.recipe.checks is not None:
             raise InvalidArgument(f"{original.name} returns no cache, so it cannot decode. Leave that check out.")
-        if self._cacheless:
+        if cacheless:
+            self._not_checked = {"decode": f"{type(model).__name__} returns no cache"}
             self.case = replace(self.case, checks=[check for check in self.checks if check != "decode"])
 
     def run(self, search: Callable[[], Result]) -> Result:
@@ -139,17 +149,18 @@ class ModelItem(Item):
         self._describe(result, outline)
         original, converted = self.case.reference.checkpoint, self.case.candidate.checkpoint
         if converted != original and result.status in ("passed", "failed", "known_fault"):
-            _add_differences(result, differences(original, converted))
+            _add_differences(result, differences(original, converted, self.case.reference.lazy))
         return result
 
     def _describe(self, result: Result, outline: Outline) -> None:
         candidate = self.case.candidate
         result.details |= {"architecture": outline.architecture, "parameters": outline.parameters}
-        if self._cacheless:
-            result.not_checked["decode"] = f"{outline.architecture} returns no cache"
+        result.not_checked |= self._not_checked
         notes = []
         if candidate.checkpoint.tiny:
             notes.append(f"A tiny {outline.architecture} with drawn weights: {outline.layers} layers.")
+        if candidate.checkpoint.tiny and self.case.recipe.stream:
+            notes.append("A tiny model has no checkpoint to stream, so it was held whole.")
         if self.case.inputs.text is None and not candidate.checkpoint.tiny:
             notes.append("Token ids were drawn, since the model has no tokenizer that fits it.")
         if not isinstance(self.backend, OtherInterpreter):

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from dataclasses import replace
 from pathlib import Path
 
 from parity.engine.item import Item, Settings
@@ -12,12 +13,12 @@ from parity.hf.loading import PRELOAD
 from parity.hf.sides import Candidate, Prompts, Reference, logits
 from parity.recipes.backends import backends_of
 from parity.recipes.interpreter import OtherInterpreter
-from parity.recipes.model_item import DefaultChecks, ModelCase, ModelItem
-from parity.recipes.options import MODEL_CHECKS, Recipe
+from parity.recipes.model_item import ModelCase, ModelItem
+from parity.recipes.options import MODEL_CHECKS, MOST_ROWS, Recipe
 from parity.results.model import Result
 from parity.running.backend import Backend
 from parity.running.local import Local
-from parity.suite.case import STEPPING, Case
+from parity.suite.case import Case
 
 
 class ModelSuite(Suite):
@@ -41,7 +42,7 @@ def model_suite(recipe: Recipe) -> Suite:
     seq = recipe.seq
     return ModelSuite(
         [_case(recipe, model, parts) for model in recipe.model],
-        dims={"batch": (1, 3), "seq": (1, seq), "padding": (0, seq - 1)},
+        dims={"batch": (1, MOST_ROWS), "seq": (1, seq), "padding": (0, seq - 1)},
         # Kernels take one path where there is a mask and another where there is none.
         examples=[{"batch": 1, "seq": seq, "padding": 0}, {"batch": 2, "seq": seq // 2 + 1, "padding": -(-seq // 8)}],
         backends=backends,
@@ -73,9 +74,6 @@ def _case(recipe: Recipe, model: str, parts: int) -> Case:
 
     original = checkpoint(model)
     converted = checkpoint(recipe.candidate) if recipe.candidate else original
-    # A conversion may leave no gradients to pair, and each new length of a cache would be compiled anew.
-    unusual = {*["backward"] * bool(recipe.candidate), *(STEPPING if recipe.compile else ())}
-    usual = DefaultChecks(check for check in MODEL_CHECKS if check not in unusual)
     words = [
         f"{_title(recipe.candidate)} against {_title(model)}" if recipe.candidate else _title(model),
         *["tiny"] * recipe.tiny,
@@ -85,15 +83,16 @@ def _case(recipe: Recipe, model: str, parts: int) -> Case:
     return ModelCase(
         ", ".join(words),
         Reference(original),
-        Candidate(converted, recipe.attn, recipe.experts, recipe.compile, "backward" in (recipe.checks or usual)),
+        Candidate(converted, recipe.attn, recipe.experts, recipe.compile, "backward" in recipe.wanted_checks),
         Prompts(original),
-        checks=recipe.checks or usual,
+        checks=recipe.wanted_checks,
         call=logits,
         redraw=None if recipe.tiny else False,
         known_fault=recipe.known_fault,
         max_floor=recipe.max_floor,
         layers=recipe.layers,
         reference_device=recipe.reference_device,
+        recipe=replace(recipe, model=(model,)),
     )
 
 

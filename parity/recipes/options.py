@@ -1,6 +1,8 @@
 """The options that `parity check` and TOML suites share, and how their values are read. This imports no torch."""
 
+import dataclasses
 import json
+import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from importlib import metadata
@@ -11,6 +13,8 @@ from parity.errors import InvalidArgument
 from parity.readers import count, one_of, several, share, switch, text
 
 MODEL_CHECKS = ("forward", "backward", "decode", "generate")
+MOST_ROWS = 3
+"""The largest batch that is drawn."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +47,34 @@ class Recipe(Placement):
     max_floor: float | None = None
     layers: bool | None = None
     reference_device: str | None = None
+    stream: bool | None = None
+
+    @property
+    def wanted_checks(self) -> tuple[str, ...]:
+        """A conversion may leave no gradients to pair, and each new length of a cache would be compiled anew."""
+        unusual = ["backward"] * bool(self.candidate) + ["decode", "generate"] * self.compile
+        return self.checks or tuple(check for check in MODEL_CHECKS if check not in unusual)
+
+    @property
+    def streams_the_candidate(self) -> bool:
+        """Whether a streamed check reads the candidate a block at a time too. Otherwise it runs whole."""
+        return self.backend == ("local",) and (self.device or "cpu") == "cpu" and not (self.python or self.compile)
+
+
+def command_of(recipe: Recipe) -> str:
+    """The command that runs `recipe`, as far as it has options for that."""
+    words, usual = ["parity", "check", *recipe.model], Recipe(model=())
+    for name in (option.name for option in dataclasses.fields(Recipe) if option.name not in ("model", "known_fault")):
+        value, flag = getattr(recipe, name), "--examples" if name == "max_examples" else f"--{name.replace('_', '-')}"
+        if value == getattr(usual, name):
+            continue
+        if isinstance(value, bool):
+            words.append(flag if value else f"--no-{name}")
+        elif isinstance(value, Mapping):
+            words += [word for key, item in value.items() for word in (flag, f"{key}={json.dumps(item)}")]
+        else:
+            words += [flag, ",".join(map(str, value)) if isinstance(value, tuple) else str(value)]
+    return shlex.join(words)
 
 
 def backend_names() -> list[str]:
@@ -93,5 +125,6 @@ READERS: dict[str, Callable[[Any], Any]] = {
     "known_fault": text,
     "max_floor": share,
     "layers": switch,
+    "stream": switch,
     "reference_device": lambda value: text(value).lower(),
 }

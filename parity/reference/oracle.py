@@ -92,7 +92,8 @@ class Oracle:
         # Judging a near-tie takes the noise of the scores, and so some rounding samples.
         self.expected = self._record(self._first_run(samples=0 if proposals is None else 8))
         elements = sum(e.real.numel() for e in self.expected.by_path.values() if isinstance(e, Expected))
-        self.is_small = elements <= _MEASURED_ELEMENTS
+        weights = sum(weight.numel() for weight in reference.parameters.values())
+        self.is_small = elements <= _MEASURED_ELEMENTS and weights <= _SAMPLED_ELEMENTS
         self._samples_per_run = max(1, min(8, _SAMPLED_ELEMENTS // max(elements, 1)))
 
     def for_candidate(self, reference: Model, job: Job, noise: Noise) -> Oracle:

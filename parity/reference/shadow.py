@@ -211,4 +211,6 @@ class Shadow(DispatchMode):
                 if result.is_cuda:
                     require_gpu_memory(torch.cuda.memory_allocated(result.device) + needed, what, result.device)
                 elif result.is_cpu:
-                    require_memory(psutil.Process().memory_info().rss + needed, what)
+                    # Pages that are mapped from a checkpoint's files are given back when memory runs short.
+                    held = psutil.Process().memory_info()
+                    require_memory(held.rss - getattr(held, "shared", 0) + needed, what)

@@ -16,6 +16,10 @@ def percent(share: float | None) -> str:
     return f"{share:.1e}" if 0 < share < 1e-4 else f"{share * 100:.3g}%" if share < 10 else f"{share:.3g}x"
 
 
+def duration(seconds: float) -> str:
+    return f"{seconds:.0f} s" if seconds < 100 else f"{seconds / 60:.0f} min"
+
+
 def example_text(example: Mapping[str, int]) -> str:
     return ",".join(f"{name}={value}" for name, value in example.items())
 

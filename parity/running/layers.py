@@ -25,7 +25,7 @@ from parity.results.text import listing
 from parity.running.checks import run_checks
 from parity.running.moved_boundaries import moved_boundaries
 from parity.running.runner import Runner
-from parity.suite.case import PASSES
+from parity.suite.case import PASSES, Case
 
 # Layers are worth their cost if the plain floor is above this, and above what a single rounding leaves.
 _LOW_FLOOR, _LOW_FLOOR_UNITS = 0.005, 6
@@ -69,7 +69,7 @@ def would_help(runner: Runner, comparisons: Sequence[Comparison]) -> bool:
 
 def judge_layers(plain: Runner, unhooked: Sequence[Observation], passed: bool) -> LayerVerdict:
     """`passed` says that the run without hooks did. Then ranks that differ widely at a boundary do so by design."""
-    runner, case = copy.copy(plain), plain.job.case
+    runner = copy.copy(plain)
     runner.job = replace(
         plain.job, trace=True, checks=tuple(check for check in plain.job.checks if check in PASSES) or ("forward",)
     )
@@ -92,8 +92,7 @@ def judge_layers(plain: Runner, unhooked: Sequence[Observation], passed: bool) -
         return LayerVerdict(
             f"the reference does not run with hooks on its modules ({as_run_error(error, 'It').args[0]})"
         )
-    renames = case.modules or (case.weights if isinstance(case.weights, Mapping) else {})
-    pairing = pair_boundaries(ours, observed, renames, plain.expected.padding_masks)
+    pairing = pair_boundaries(ours, observed, module_names(plain.job.case), plain.expected.padding_masks)
     pairing = {key: replicas for key, replicas in pairing.items() if not (passed and is_private(replicas))}
     if not pairing:
         return LayerVerdict("no module of the candidate pairs with one of the reference, by name or by value")
@@ -120,8 +119,13 @@ def judge_layers(plain: Runner, unhooked: Sequence[Observation], passed: bool) -
     if plain.noise.weights or plain.noise.activations:
         plain.quantization["layers_that_lose_most"] = _losses(runner)
     verdict = _placed(pairs, pairing, list(ours), {(module, call): caller for module, call, caller in callers}, runner)
-    verdict.same_program = all(_same_outputs(*runs) for runs in zip(unhooked, observed, strict=True))
+    verdict.same_program = all(same_outputs(*runs) for runs in zip(unhooked, observed, strict=True))
     return verdict
+
+
+def module_names(case: Case) -> Mapping[str, str]:
+    """The candidate's names for the reference's modules, where the case gives any."""
+    return case.modules or (case.weights if isinstance(case.weights, Mapping) else {})
 
 
 def _adopted(value: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
@@ -129,7 +133,7 @@ def _adopted(value: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
     return value.to(dtype or value.dtype)
 
 
-def _same_outputs(one: Observation, other: Observation) -> bool:
+def same_outputs(one: Observation, other: Observation) -> bool:
     values = [
         [value.local if isinstance(value, Shard) else value for value in o.outputs.values()] for o in (one, other)
     ]

@@ -14,7 +14,9 @@ from parity.examples.strides import laid_out
 from parity.examples.variations import MINUS_INFINITY, REPEATED_CALLS, strides_of, without
 from parity.examples.weights import to_candidate
 from parity.execution.job import Job
+from parity.execution.lazy import LazyWeights
 from parity.execution.loading import Prebuilt, require_room_for, survey
+from parity.execution.model import Model
 from parity.execution.observation import Observation
 from parity.execution.patches import code_unchanged
 from parity.reference.adoption import Adoption
@@ -26,6 +28,13 @@ from parity.running.backend import Backend
 from parity.running.placement import reference_device, require_room_on_gpus
 
 _LARGE_BYTES = 2**27
+
+
+class LazyReference(Exception):
+    """The reference has its weights on disk, so that it cannot be run whole."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
 
 
 class Runner:
@@ -55,14 +64,18 @@ class Runner:
     def _run_reference(self, job: Job) -> None:
         try:
             self.reference = self.backend.load_reference(job)
-            if not isinstance(job.case.reference, Prebuilt):
+            is_lazy = not self.reference.is_streamed and LazyWeights.of(self.reference.modules)
+            if not (is_lazy or isinstance(job.case.reference, Prebuilt)):
                 redrawn, cached = survey(job, self.reference)
                 job = replace(job, weights=self.reference.weights(), cached_reference=cached)
                 if self.reference.parameters and not redrawn:
                     self.notes[:] = ["The reference's own weights were used, not redrawn."]
         except BaseException as error:
             raise as_run_error(error, "The reference's factory") from None
-        require_room_for(self.reference.parameters.values(), "backward" in job.checks)
+        if is_lazy:
+            raise LazyReference(self.reference)
+        if "backward" in job.checks or not self.reference.is_streamed:
+            require_room_for(self.reference.parameters.values(), "backward" in job.checks)
         require_room_on_gpus(self.backend, job, self.reference)
         self.noise = self.backend.noise_for(job, self.reference.modules) | job.case.noise
         if MINUS_INFINITY in job.variation:
@@ -144,29 +157,31 @@ class Runner:
 
     def observe(self, **changes: Any) -> list[Observation]:
         """Load and run a fresh candidate."""
-        job, backend = replace(self.job, **changes), self.backend
+        job = replace(self.job, **changes)
         if job.reference_device is not None and self.is_large:
             # The candidate may run in another process, to which this one's cached memory is lost.
             torch.cuda.empty_cache()
         with code_unchanged(self.reference):
-            try:
-                candidate = backend.load_candidate(job)
-            except BaseException as error:
-                raise as_run_error(error, f"Loading the candidate on the backend {backend.name!r}") from None
-            try:
-                observations = backend.run(candidate, job)
-            except BaseException as error:
-                raise as_run_error(error, "The candidate") from None
-        del candidate
+            observations = observe(self.backend, job)
         if self.is_large:
             gc.collect()
-        if not (
-            isinstance(observations, Sequence)
-            and observations
-            and all(isinstance(o, Observation) for o in observations)
-        ):
-            raise RunError(
-                f"{type(backend).__name__}.run of the backend {backend.name!r} returned {observations!r:.80}. "
-                "It must return a list with one Observation per rank."
-            )
-        return list(observations)
+        return observations
+
+
+def observe(backend: Backend, job: Job) -> list[Observation]:
+    try:
+        candidate = backend.load_candidate(job)
+    except BaseException as error:
+        raise as_run_error(error, f"Loading the candidate on the backend {backend.name!r}") from None
+    try:
+        observations = backend.run(candidate, job)
+    except BaseException as error:
+        raise as_run_error(error, "The candidate") from None
+    if not (
+        isinstance(observations, Sequence) and observations and all(isinstance(o, Observation) for o in observations)
+    ):
+        raise RunError(
+            f"{type(backend).__name__}.run of the backend {backend.name!r} returned {observations!r:.80}. "
+            "It must return a list with one Observation per rank."
+        )
+    return list(observations)

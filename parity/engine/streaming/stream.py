@@ -1,0 +1,244 @@
+"""Runs one item whose reference is lazy, stage by stage, down to a `Result`."""
+
+import contextlib
+import gc
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from parity.dtypes import rounding_unit
+from parity.engine.item import Item, Settings
+from parity.engine.search import Attempt, Search, apply_known_fault
+from parity.engine.streaming.candidates import Candidate, StreamedCandidate, WholeCandidate, plain_run
+from parity.engine.streaming.merging import merged
+from parity.errors import RunError, Skip, TooLarge, as_run_error
+from parity.examples.example import Example, Space
+from parity.examples.search import Next
+from parity.examples.variations import Variation
+from parity.examples.weights import to_candidate
+from parity.execution.devices import CPU
+from parity.execution.job import Job
+from parity.execution.lazy import LazyWeights
+from parity.execution.loading import Prebuilt, lazy_candidate, require_room_for
+from parity.execution.model import Model
+from parity.execution.observation import output_leaves
+from parity.execution.stages import Stage, StagedModel
+from parity.results.model import Failure, Result
+from parity.results.text import duration
+from parity.running.local import Local
+from parity.running.placement import reference_device
+from parity.suite.case import PASSES, STEPPING
+from parity.suite.factories import asks_for
+
+# A fault in code that all blocks share would otherwise be diagnosed in each of them.
+_MOST_FAILING_STAGES = 8
+
+
+@dataclass
+class _StageItem(Item):
+    jobs: Mapping[int, Job] = field(default_factory=dict)
+    """By the seed of their example."""
+
+    @property
+    def checks(self) -> tuple[str, ...]:
+        return next(iter(self.jobs.values())).checks
+
+    def job(self, example: Example, timeout: float, variation: Variation = (), space: Space | None = None) -> Job:
+        return self.jobs[example.seed]
+
+
+class _GivenExamples(Space):
+    def roomy(self, example: Example) -> Example:
+        """Another example would have to be taken through all the earlier stages."""
+        return example
+
+
+class Stream:
+    """`reference` is the item's reference, as its factory built it."""
+
+    def __init__(self, item: Item, settings: Settings, reference: Model) -> None:
+        self._item, self._settings, self._reference = item, settings, reference
+        self._examples: list[Example] = []
+        self._done: list[tuple[Stage, Result]] = []
+        self._notes: list[str] = []
+        self._started = time.monotonic()
+
+    def run(self, explore: Callable[[Attempt], object]) -> Result:
+        """All examples are drawn first, so that each block is read once for all of them. A failure is not shrunk."""
+        explore(self._add_example)
+        stage, ending = Stage(), None
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._item.backend.finish)
+            try:
+                candidate = self._prepare(stack)
+                plan = self._plan(candidate)
+                for number, (stage, checks) in enumerate(plan):
+                    if not self._judge(candidate, stage, checks, len(plan) - number - 1):
+                        break
+            except Skip as skip:
+                ending = replace(self._item.blank_result(), status="skipped", reason=str(skip))
+            except RunError as error:
+                ending = replace(
+                    self._item.blank_result(), reason=error.reason, failure=Failure(traceback=error.detail)
+                )
+        self._done += [(stage, ending)] if ending else []
+        result = self._result()
+        apply_known_fault(result, self._item.case.known_fault)
+        return result
+
+    def _add_example(self, example: Example, stored: object = None) -> Next:
+        # The stages know an example by its seed, and a suite may pin the same one twice.
+        while any(example.seed == other.seed for other in self._examples):
+            example = replace(example, seed=example.seed + 1)
+        self._examples.append(example)
+        return Next.GO_ON
+
+    def _prepare(self, stack: contextlib.ExitStack) -> Candidate:
+        item, backend = self._item, self._item.backend
+        if built_in := [name for name in self._examples[0].dims if asks_for(item.case.reference, name)]:
+            raise RunError(
+                f"A lazy reference is built once for all examples, so it cannot ask for the dim {built_in[0]}."
+            )
+        stack.enter_context(self._reference.cleanup)
+        jobs = [item.job(example, self._settings.timeout) for example in self._examples]
+        jobs = [replace(job, reference_device=reference_device(backend, job)) for job in jobs]
+        reference = self._staged(stack, "reference", self._reference, jobs)
+        here = type(backend) is Local and not backend.isolated and (backend.device or CPU).type == "cpu"
+        try:
+            own = lazy_candidate(jobs[0]) if here else None
+        except Exception as error:
+            raise as_run_error(error, "Loading the candidate") from None
+        if own is not None:
+            stack.enter_context(own.cleanup)
+            staged = self._staged(stack, "candidate", own, jobs)
+            if staged.weights.blocks and staged.weights.blocks.keys() == reference.weights.blocks.keys():
+                return StreamedCandidate(reference, backend, jobs, staged)
+        weights = reference.weights.state()
+        shapes = (
+            {name: tuple(w.shape) for name, w in to_candidate(weights, item.case.weights).items()}
+            if item.case.layout
+            else {}
+        )
+        return WholeCandidate(reference, backend, [replace(job, weights=weights, shapes=shapes) for job in jobs])
+
+    def _staged(self, stack: contextlib.ExitStack, side: Any, model: Model, jobs: Sequence[Job]) -> StagedModel:
+        weights, job = LazyWeights.of(model.modules), jobs[0]
+        assert weights is not None
+        device = torch.device(job.reference_device or CPU) if side == "reference" else CPU
+        stack.enter_context(weights.computing_in(job.dtype, device))
+        stack.enter_context(model.borrowed())
+        model.set_mode(job.case.train)
+        staged = StagedModel(model, weights, job.case.caller(side))
+        try:
+            staged.find_leading_modules([job.inputs for job in jobs])
+        except Exception as error:
+            raise as_run_error(error, f"The {side}") from None
+        return staged
+
+    def _plan(self, candidate: Candidate) -> list[tuple[Stage, tuple[str, ...]]]:
+        """Each stage with its checks. What cannot be judged a block at a time comes last, on the whole model."""
+        checks = self._item.checks
+        passes = tuple(check for check in checks if check in PASSES)
+        plan = [(stage, passes) for stage in (candidate.stages() if passes else ())]
+        whole = tuple(check for check in checks if check in STEPPING)
+        if candidate.needs_whole_run:
+            candidate.notes.append("With hooks the candidate gave other bits, so its run without was judged whole too.")
+            try:
+                require_room_for(candidate.jobs[0].weights.values(), "backward" in passes)
+            except TooLarge:
+                passes = ("forward",)
+            whole = (*passes, *whole)
+        self._notes = candidate.notes
+        if not (plan or whole):
+            raise Skip(f"with a lazy reference, there is no check {checks[0]}")
+        return plan + [(Stage(), whole)] * bool(whole)
+
+    def _judge(self, candidate: Candidate, stage: Stage, checks: tuple[str, ...], stages_left: int) -> bool:
+        """Judge one stage, and say whether to go on."""
+        started = time.monotonic()
+        failed = sum(result.status == "failed" for _, result in self._done)
+        settings = replace(self._settings, shared=None, replay=None, on_example=lambda item, example: None)
+        with candidate.in_stage(stage) as (reference, backend, changes):
+            item = self._item_of(candidate, stage, checks, reference, changes)
+            search = Search(
+                replace(item, backend=backend),
+                replace(settings, replay_folder=None) if failed else settings,
+                _GivenExamples({}, {}),
+            )
+            result = search.run(lambda attempt: all(attempt(example) is Next.GO_ON for example in self._examples))
+            self._done.append((stage, result))
+            failed += result.status == "failed"
+            if failed == _MOST_FAILING_STAGES and stages_left:
+                self._notes.append(f"After {failed} failing stages, the remaining {stages_left} were not checked.")
+            self._tell(stage, result, stages_left, started)
+            if result.status in ("error", "skipped", "known_fault") or failed == _MOST_FAILING_STAGES:
+                return False
+        del item, search, reference, changes
+        gc.collect()
+        return True
+
+    def _item_of(
+        self, candidate: Candidate, stage: Stage, checks: tuple[str, ...], reference: Model, changes: dict[str, Any]
+    ) -> Item:
+        case, values = self._item.case, [candidate.values_for(stage, n) for n in range(len(self._examples))]
+        case = replace(
+            case,
+            reference=Prebuilt(reference),
+            checks=None,
+            layers=None if case.layers else case.layers,
+            known_fault=None,
+            **changes,
+        )
+        if not stage.is_whole:
+            case = replace(case, call=None)
+        elif self._done:
+            case = replace(case, layers=False)
+        if stage.after and not stage.until:
+            # An output that repeats the value of an earlier block, such as a list of hidden states, is not known here.
+            outputs = output_leaves(plain_run("reference", reference, stage, candidate.jobs[0], 0, values[0][0]))
+            unknown = [path for path, value in outputs.items() if torch.is_tensor(value) and value.isnan().all()]
+            case = replace(case, ignore=[*case.ignore, *unknown])
+        jobs = {
+            job.seed: replace(
+                job,
+                case=case,
+                checks=checks,
+                inputs=stage.inputs(job.inputs, number, hidden),
+                output_grads=grads,
+                weights={},
+            )
+            for number, (job, (hidden, grads)) in enumerate(zip(candidate.jobs, values, strict=True))
+        }
+        # The residual stream hides a module's error from the block's output, though that has a low floor.
+        coarse = rounding_unit(self._item.dtype or self._item.native_dtype) >= rounding_unit(torch.float16)
+        fields = {
+            name: getattr(self._item, name)
+            for name in ("id", "suite_name", "backend", "dtype", "point", "native_dtype")
+        }
+        return _StageItem(**fields, case=case, tries_layers=coarse or bool(self._item.case.layers), jobs=jobs)
+
+    def _tell(self, stage: Stage, latest: Result, stages_left: int, started: float) -> None:
+        count, so_far = len(self._done), self._result()
+        # A failing stage takes far longer than the others will.
+        usual = [result.seconds for _, result in self._done if result.passed] or [time.monotonic() - started]
+        left = f", about {duration(stages_left * sum(usual) / len(usual))} left" * bool(stages_left)
+        text = f"stage {count} of {count + stages_left}, {stage}: {latest.status}{left}"
+        if so_far.passed and stages_left:
+            so_far.status = "inconclusive"
+            so_far.reason = f"The run ended after {count} of {count + stages_left} stages. Those had no mismatch."
+        self._settings.on_progress(self._item, f"{text}. {latest.reason}".strip(), so_far)
+
+    def _result(self) -> Result:
+        result = merged(self._done)
+        for check in self._item.checks:
+            if check not in (*PASSES, *STEPPING):
+                result.not_checked[check] = "it needs the whole reference in memory"
+        result.not_checked |= self._item.backend.not_checked()
+        note = f"Streamed in {len(self._done)} stage(s). No hard values, strides or second calls were tried."
+        result.notes[:0] = [note, *self._notes]
+        result.details = {**result.details, "streamed": True}
+        result.seconds = time.monotonic() - self._started
+        return result

@@ -1,0 +1,47 @@
+"""`from_pretrained` with every weight left on disk, by transformers' and accelerate's own offloading."""
+
+import logging
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+from unittest import mock
+
+from torch import nn
+
+from parity.errors import InvalidArgument
+from parity.execution.lazy import LazyWeights
+from parity.hf.attention import attend_in_pieces
+from parity.hf.shards import ShardReader
+
+
+def load_lazily(load: Callable[..., Any], options: dict[str, Any]) -> Any:
+    """What `load(**options)` returns, with a lazy model in it."""
+    if chosen := sorted(options.keys() & {"device_map", "offload_folder", "distributed_config", "tp_plan"}):
+        raise InvalidArgument(f"lazy=True leaves every weight on disk, so it cannot go with {chosen[0]}=. Drop one.")
+    # Weights that transformers rearranges as it loads, such as a layer's experts, are written there once.
+    folder, reader = tempfile.mkdtemp(prefix="parity-weights-"), ShardReader({})
+    weakref.finalize(reader, shutil.rmtree, folder, ignore_errors=True)
+    # accelerate warns that the weights are on disk.
+    with mock.patch.object(logging.getLogger("accelerate.big_modeling"), "disabled", True):
+        loaded = load(**options, device_map={"": "disk"}, offload_folder=folder)
+    model = loaded[0] if isinstance(loaded, tuple) else loaded
+    hooks: Any = (getattr(module, "_hf_hook", None) for module in model.modules())
+    reader.index = next(hook.weights_map.dataset.index for hook in hooks if getattr(hook, "offload", False))
+    # accelerate's hooks would read a whole embedding to look up a few rows, and keep no weight for its gradient.
+    import_module("accelerate.hooks").remove_hook_from_module(model, recurse=True)
+    for module in model.modules():
+        if getattr(module.forward, "__func__", None) is type(module).forward:
+            vars(module).pop("forward", None)
+    names = {id(module): name for name, module in model.named_modules()}
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    LazyWeights(
+        model,
+        reader,
+        names.get(id(embedding)) if isinstance(embedding, nn.Embedding) else None,
+        names.get(id(head)) if type(head) is nn.Linear else None,
+    )
+    attend_in_pieces(model)
+    return loaded

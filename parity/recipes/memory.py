@@ -1,0 +1,83 @@
+"""How much memory the check of a named model takes, whole or streamed, and which check would fit if it does not."""
+
+import itertools
+from dataclasses import replace
+
+from parity.dtypes import resolve
+from parity.engine.streaming.candidates import HEAD_LOGITS, HEAD_WEIGHTS
+from parity.errors import InvalidArgument
+from parity.hf.attention import WHOLE_SCORES
+from parity.hf.checkpoint import Outline
+from parity.limits import how_to_raise, limit
+from parity.recipes.options import MOST_ROWS, Recipe, command_of
+from parity.suite.case import STEPPING
+
+# Peak bytes per parameter of a whole model, without and with a backward pass: both sides, and the float64 twins.
+_FORWARD_BYTES, _BACKWARD_BYTES = 20, 40
+# Each rank also gets the weights, and loads a reference of its own.
+_RANK_BYTES = 8
+# A value that passes between modules is held by both sides, with its truth, with and without hooks.
+_ACTIVATION_BYTES, _LOGIT_BYTES, _SCORE_BYTES = 24, 48, 48
+# The reference's attention mask has a twin, and the candidate has a mask too.
+_MASK_BYTES = 16
+
+
+def needed(recipe: Recipe, outline: Outline, streamed: bool, ranks: int) -> int:
+    """In bytes, beside what Python and the libraries take, for the recipe's widest dtype and largest example."""
+    backward, tokens = "backward" in recipe.wanted_checks, (MOST_ROWS if recipe.max_examples else 1) * recipe.seq
+    masks = tokens * recipe.seq * _MASK_BYTES
+    scores = min(tokens * recipe.seq * outline.heads, WHOLE_SCORES) * _SCORE_BYTES
+    per_block = tokens * outline.block_width * _ACTIVATION_BYTES * (3 if backward else 1) + scores * backward
+    logits = tokens * outline.vocab * (2 if backward else 1)
+    if not streamed:
+        weights = outline.parameters * ((_BACKWARD_BYTES if backward else _FORWARD_BYTES) + _RANK_BYTES * ranks)
+        return weights + outline.layers * per_block + scores + masks + logits * _LOGIT_BYTES
+    size = max(resolve(dtype).itemsize for dtype in recipe.dtype)
+    # Weights in the dtype in which they are stored are only mapped from their files.
+    cast = max(resolve(dtype).itemsize * (dtype != outline.stored_dtype) for dtype in recipe.dtype)
+    head, whole = outline.vocab * outline.hidden, 0
+    if recipe.streams_the_candidate:
+        head, logits = min(head, HEAD_WEIGHTS), min(logits, 2 * HEAD_LOGITS)
+    else:
+        on_the_cpu = (recipe.device or "cpu") == "cpu"
+        examples = 2 + recipe.max_examples
+        per_parameter = size * (on_the_cpu * (1 + backward) + examples * backward) + _RANK_BYTES * bool(ranks)
+        whole = outline.parameters * per_parameter + outline.layers * per_block // 4
+    if STEPPING & {*(recipe.checks or ())}:
+        whole += 2 * cast * outline.parameters
+
+    def stage(parameters: int, largest: int) -> int:
+        """A gradient is held by both sides with a correction, twice over in half precision, and one as two twins."""
+        return parameters * 2 * cast + backward * (parameters * 12 + largest * 20)
+
+    # transformers casts each weight once as it loads, to find out what is missing.
+    loading = cast * max(outline.vocab * outline.hidden, outline.largest_in_block)
+    block = stage(outline.block_parameters, outline.largest_in_block) + per_block + scores
+    return whole + max(loading, masks + block, masks + stage(head, head) + logits * _LOGIT_BYTES)
+
+
+def must_stream(recipe: Recipe, outline: Outline, ranks: int) -> bool:
+    """Whether to check the model a block at a time. If it fits in no way that the recipe allows, this raises."""
+    room = limit("memory")
+    ways = [False] if recipe.tiny else [False, True] if recipe.stream is None else [recipe.stream]
+    for streamed in ways:
+        if (least := needed(recipe, outline, streamed, ranks)) <= room:
+            return streamed
+    lighter = _lighter(recipe, outline, ranks, room)
+    raise InvalidArgument(
+        f"{recipe.model[0]} has {outline.parameters:,} parameters, so checking it {'a block at a time ' * ways[-1]}on "
+        f"up to {recipe.seq:,} tokens takes about {least / 1e9:,.1f} GB of memory, and the limit is {room / 1e9:,.1f} "
+        f"GB. You can {how_to_raise('memory', f'{-(-least // 10**9)}GB')}, or run a check that fits:\n"
+        f"  {command_of(lighter)}"
+    )
+
+
+def _lighter(recipe: Recipe, outline: Outline, ranks: int, room: int) -> Recipe:
+    """The check that gives up least, with some room to spare."""
+    lengths = [recipe.seq >> halvings for halvings in range(recipe.seq.bit_length()) if recipe.seq >> halvings >= 8]
+    passes = tuple(check for check in recipe.checks or () if check not in STEPPING) or None
+    for seq, checks in itertools.product(lengths or [recipe.seq], (passes, ("forward",))):
+        option = replace(recipe, seq=seq, checks=checks, stream=None if recipe.tiny else True)
+        if needed(option, outline, not recipe.tiny, ranks) <= 0.9 * room:
+            return option
+    return replace(recipe, tiny=True, stream=None, candidate=None, seq=min(recipe.seq, Recipe.seq))
