@@ -60,7 +60,7 @@ def write(shape: Llama, folder: Path) -> None:
         dtype=torch.bfloat16,
     )
     with torch.device("meta"):
-        blanks = transformers.AutoModelForCausalLM.from_config(config).state_dict()  # type: ignore[no-untyped-call]
+        blanks = transformers.AutoModelForCausalLM.from_config(config).state_dict()
     if (needed := 2 * sum(blank.numel() for blank in blanks.values())) * 1.2 > shutil.disk_usage(folder.parent).free:
         sys.exit(f"{shape.title} needs {needed / GIB:.0f} GiB of disk. Set TMPDIR to a folder that has it.")
     config.save_pretrained(folder)
@@ -112,4 +112,5 @@ def streaming(names: list[str], most_blocks: int | None, examples: int | None) -
             faulty, second = check(folder, options)
         statuses = " and ".join(dict.fromkeys(str(result["status"]) for result in sound))
         named = all(isinstance(r["failure"], dict) and r["failure"]["modules"] == [module] for r in faulty)
-        yield f"| {shape.title} | {shape.blocks} | {statuses}: {first} | {'named' if named else 'NOT NAMED'}: {second} |"
+        found = "named" if named else "NOT NAMED"
+        yield f"| {shape.title} | {shape.blocks} | {statuses}: {first} | {found}: {second} |"

@@ -1,9 +1,13 @@
 import json
+import shlex
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import parity
+from parity.cli import main
 from parity.engine.item import Item, Settings
 
 # It builds environments of its own, so it runs only when it is named. The released suite is data for a test.
@@ -47,3 +51,25 @@ def project(pytester):
         return outcome
 
     return project
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Runs the `parity` command in an empty folder, with no network."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+    def run(line):
+        Path("parity-report/report.json").unlink(missing_ok=True)
+        capsys.readouterr()
+        try:
+            status = main(shlex.split(line))
+        except SystemExit as exit:
+            status = exit.code
+        out, err = capsys.readouterr()
+        report = Path("parity-report/report.json")
+        results = json.loads(report.read_text())["results"] if report.exists() else []
+        assert "Traceback" not in out + err
+        return SimpleNamespace(status=status, out=out, err=err, results=results)
+
+    return run

@@ -3,19 +3,16 @@
 import functools
 import json
 import os
-import shlex
 import shutil
 import subprocess
 import sys
 import venv
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import safetensors.torch
 import torch
 
-from parity.cli import main
 from parity.hf.checkpoint import Checkpoint
 
 transformers = pytest.importorskip("transformers")
@@ -23,24 +20,8 @@ QUICK = "--examples 0 --seq 6"
 
 
 @pytest.fixture
-def parity(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-
-    def run(line):
-        Path("parity-report/report.json").unlink(missing_ok=True)
-        capsys.readouterr()
-        try:
-            status = main(shlex.split(line))
-        except SystemExit as exit:
-            status = exit.code
-        out, err = capsys.readouterr()
-        report = Path("parity-report/report.json")
-        results = json.loads(report.read_text())["results"] if report.exists() else []
-        assert "Traceback" not in out + err
-        return SimpleNamespace(status=status, out=out, err=err, results=results)
-
-    return run
+def parity(command):
+    return command
 
 
 @pytest.fixture(scope="module")
@@ -189,8 +170,8 @@ def test_comparing_eager_with_itself_is_no_pass(parity, original):
 def test_tiny_needs_only_the_config_of_a_huge_model(parity):
     sizes = {"hidden_size": 16384, "num_attention_heads": 128, "num_key_value_heads": 8, "num_hidden_layers": 126}
     transformers.LlamaConfig(intermediate_size=53248, **sizes).save_pretrained("huge")
-    refused, run = parity("check huge"), parity(f"check huge --tiny --checks forward {QUICK}")
-    assert (refused.status, "GB of memory" in refused.err, "--tiny" in refused.err) == (2, True, True)
+    refused, run = parity("check huge --no-stream"), parity(f"check huge --tiny --checks forward {QUICK}")
+    assert (refused.status, "GB of memory" in refused.err, "parity check huge" in refused.err) == (2, True, True)
     assert (run.status, run.results[0]["details"]["parameters"] < 200_000) == (0, True)
 
 

@@ -12,7 +12,13 @@ import parity
 from benchmarks.catalog import deep
 from benchmarks.catalog.model import Experts
 from benchmarks.catalog.rewrites import split_linear
+from benchmarks.verdicts import ENTRIES, item_for
 from parity.adapter import Observation, load_candidate
+from parity.compare.pairing import is_private
+from parity.engine.item import Settings
+from parity.engine.trials import Trials
+from parity.examples.example import Example, Space
+from parity.execution.observation import Replica
 from parity_moe import MoE
 from parity_swarm import Swarm
 from parity_tp import TensorParallel
@@ -30,6 +36,31 @@ def sides():
 def wrong(result):
     assert result.status == "failed", str(result)
     return result.failure.modules
+
+
+@pytest.mark.parametrize(
+    ("name", "dims", "seed", "variation"),
+    [
+        ("deep: a bias added later", {"batch": 2, "seq": 3, "hidden": 32}, 965334, ("large values",)),
+        ("deep: no key bias", {"batch": 1, "seq": 3, "hidden": 32}, 988804, ("expanded inputs",)),
+    ],
+)
+def test_inputs_that_hide_a_moved_boundary_raise_no_false_alarm(name, dims, seed, variation):
+    trials = Trials(item_for(ENTRIES[name], torch.bfloat16), Settings(timeout=60), Space({}, {}))
+    assert not trials.judged(Example(dims, seed), variation).mismatches
+
+
+def test_two_backward_passes_raise_no_false_alarm_in_the_layers(command):
+    pytest.importorskip("transformers")
+    run = command(
+        "check --tiny olmo2 --dtype bf16 --checks forward,backward --replay batch=1,seq=1,padding=0,seed=885442"
+    )
+    assert run.status == 0, run.out
+
+
+def test_ranks_that_work_on_other_values_are_told_from_replicas():
+    assert not is_private([Replica(X, (0,)), Replica(X * 1.05, (1,))])
+    assert is_private([Replica(X, (0,)), Replica(X.flip(0), (1,))])
 
 
 def test_a_pass_has_a_lower_floor_and_names_its_span(sides):

@@ -8,6 +8,7 @@ from torch import nn
 import parity
 from parity.execution.stepping import schedules_of
 from parity.paths import Inputs
+from parity.reference.products import wide_product
 from parity_tp import TensorParallel
 
 
@@ -228,3 +229,12 @@ def test_a_sort_of_expert_ids_is_not_taken_for_the_next_routers_choice():
 
     args = torch.tensor([[0.0, 1, 2, 3]]), torch.tensor([[2, 1 + 2**-23, 1, 0]]), torch.randn(4, 5)
     assert parity.check(routed, lambda *args: routed(*args, 2**-22), args, checks=["forward"]).passed
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("on_the_left", [False, True])
+def test_a_product_that_is_widened_in_pieces_is_that_of_float64(transposed, on_the_left):
+    weight, x = torch.randn(700, 700).bfloat16(), torch.randn(3, 700).bfloat16()
+    weight = weight.T if transposed else weight
+    left, right = (weight, x.T) if on_the_left else (x, weight)
+    torch.testing.assert_close(wide_product(left, right), left.double() @ right.double(), rtol=0, atol=1e-11)

@@ -48,7 +48,7 @@ def module_findings(trial: Trial, layers: LayerVerdict, explained: bool) -> Iter
     for owner, pair in list(wrong.items())[:_MOST_DESCRIBED]:
         backward, boundary = goes_backward(layers, pair), layers.boundaries.get(pair.path)
         kind = type(trial.reference.modules.get(owner, trial.reference.target)).__name__
-        name = f"{owner or 'the top-level module'} ({kind})"
+        name = f"{owner or 'the top-level module'}" + f" ({kind})" * (bool(owner) or not trial.reference.is_streamed)
         if span := layers.spans[pair.path]:
             name += f", judged as one with {listing(span)}"
         tensor = pair.path.removeprefix("grad(").removesuffix(")").removeprefix(f"{owner}.")

@@ -19,7 +19,7 @@ from parity.execution.devices import as_current, names_of
 from parity.execution.effects import Watched, shared_memory
 from parity.execution.hub_kernels import hub_kernels
 from parity.execution.job import Job
-from parity.execution.model import Model, is_plain
+from parity.execution.model import Model, is_large, is_plain
 from parity.execution.moving import moved
 from parity.execution.observation import Observation, output_leaves
 from parity.execution.probes import Probe, StepProbe
@@ -209,6 +209,9 @@ class Execution:
 
     def _observable_state(self) -> StateDict:
         state = self.subject.lasting_state()
+        if self.subject.is_streamed and self.side == "reference":
+            # Looking for changes in these would take as long as the rest of a forward pass.
+            state = {name: tensor for name, tensor in state.items() if not is_large(tensor)}
         return {name: tensor for name, tensor in state.items() if not any(tensor is other for other in self.remote)}
 
     def _observe_effects(self, last: bool) -> None:

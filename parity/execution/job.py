@@ -41,6 +41,8 @@ class Job:
     """The inputs that were drawn with no given scale."""
     constants: tuple[str, ...] = ()
     """The floating inputs by which torch cannot differentiate the reference."""
+    uncompared: tuple[str, ...] = ()
+    """The tensors that this stage of a streamed model cannot judge, as patterns."""
     conventions: Mapping[str, str] | None = None
     """Which of the valid gradients the reference takes at kinks and tied maxima, if not torch's own."""
     reference_device: str | None = None

@@ -87,11 +87,14 @@ class StagedModel:
                     self._run(inputs)
 
     @contextlib.contextmanager
-    def part(self, stage: Stage, every_token: bool = False) -> Iterator[Model]:
-        """The modules of `stage` with their weights. The embedding has only the rows in use, or `every_token`'s."""
+    def part(self, stage: Stage, backward: bool = False, every_token: bool = False) -> Iterator[Model]:
+        """The modules of `stage` with their weights. The embedding has only the rows in use, or `every_token`'s.
+
+        The whole model holds its weights only for a `backward` pass. Otherwise each block reads them when it is called.
+        """
         if stage.is_whole:
-            with self.weights.holding():
-                yield Model(self.model.target, parts={"": self.weights.model})
+            with self.weights.holding(None if backward else ()):
+                yield Model(self.model.target, parts={"": self.weights.model} if backward else {})
             return
         names, weights, rows = self._modules_of(stage), self.weights, dict[str, Rows]()
         if weights.embedding in names and self._tokens and not every_token:
@@ -107,6 +110,11 @@ class StagedModel:
                     dict(module.named_parameters(name, recurse=False)) if self._holds_blocks(name) else {name: module}
                 )
             yield Model(partial(self._run_stage, stage), parts=parts)
+
+    def judged_earlier(self, stage: Stage) -> list[str]:
+        """The inputs of the leading modules, which come from the first stage."""
+        names = [name for name in self._modules_of(stage) if name in self._leading] if stage.after else []
+        return [f"{name}@*:input" for name in names]
 
     def go_on(self) -> None:
         """The next stage starts where the present one has ended."""

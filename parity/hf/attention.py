@@ -19,13 +19,13 @@ WHOLE_SCORES, _SCORES_AT_A_TIME = 2**24, 2**22
 def attend_in_pieces(model: nn.Module) -> None:
     """The model's own function still computes each piece. It is wrapped only while one of the model's modules runs."""
     for module in model.modules():
-        if _FUNCTION in getattr(getattr(type(module).forward, "__code__", None), "co_names", ()):
+        if "Attention" in type(module).__name__ and _FUNCTION in _home(module):
             module.register_forward_pre_hook(_wrap)
             module.register_forward_hook(_unwrap, always_call=True)
 
 
 def _home(module: nn.Module) -> dict[str, Any]:
-    return vars(sys.modules[type(module).forward.__module__])
+    return vars(sys.modules[type(module).__module__])
 
 
 def _wrap(module: nn.Module, _: object) -> None:

@@ -18,7 +18,7 @@ from parity.dtypes import name_of
 from parity.errors import InvalidArgument, Skip, suggest
 from parity.execution.lazy import blocks_of
 from parity.hf.loading import headline, import_transformers, pretrained, quietly
-from parity.hf.shards import Stored, stored_in
+from parity.hf.shards import Stored, stored_in, wrong_shape
 from parity.hf.sizes import Fields, depth_of, kind_of, shallower
 from parity.hf.tiny import shrunk
 from parity.results.text import listing
@@ -296,11 +296,6 @@ def _faults(report: Mapping[str, Any]) -> dict[str, str]:
         else:
             faults[mismatch[0]] = wrong_shape(tuple(mismatch[1]), tuple(mismatch[2]))
     return faults
-
-
-def wrong_shape(stored: tuple[int, ...], due: tuple[int, ...]) -> str:
-    transposed = ", so it is transposed" * (stored == (*due[:-2], *due[:-3:-1]))
-    return f"has the shape {stored} where the model needs {due}{transposed}"
 
 
 def _largest(sizes: int | list[int] | None) -> int:

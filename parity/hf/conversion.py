@@ -7,7 +7,8 @@ import torch
 
 from parity.dtypes import name_of
 from parity.execution.lazy import LazyWeights
-from parity.hf.checkpoint import EAGER, Checkpoint, wrong_shape
+from parity.hf.checkpoint import EAGER, Checkpoint
+from parity.hf.shards import wrong_shape
 
 _PIECE = 2**22
 

@@ -4,7 +4,7 @@ import logging
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib import import_module
 from typing import Any
 from unittest import mock
@@ -14,7 +14,7 @@ from torch import nn
 from parity.errors import InvalidArgument
 from parity.execution.lazy import LazyWeights
 from parity.hf.attention import attend_in_pieces
-from parity.hf.shards import ShardReader
+from parity.hf.shards import ShardReader, wrong_shape
 
 
 def load_lazily(load: Callable[..., Any], options: dict[str, Any]) -> Any:
@@ -35,6 +35,15 @@ def load_lazily(load: Callable[..., Any], options: dict[str, Any]) -> Any:
     for module in model.modules():
         if getattr(module.forward, "__func__", None) is type(module).forward:
             vars(module).pop("forward", None)
+    misfits = list(_misfits(model, reader))
+    if isinstance(loaded, tuple) and options.get("ignore_mismatched_sizes"):
+        loaded[1]["mismatched_keys"] = [*loaded[1]["mismatched_keys"], *misfits]
+    elif misfits:
+        name, stored, due = misfits[0]
+        raise InvalidArgument(
+            f"{name} in {reader.index[name]['safetensors_file']} {wrong_shape(stored, due)}. Download or save the "
+            "model again."
+        )
     names = {id(module): name for name, module in model.named_modules()}
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     LazyWeights(
@@ -45,3 +54,11 @@ def load_lazily(load: Callable[..., Any], options: dict[str, Any]) -> Any:
     )
     attend_in_pieces(model)
     return loaded
+
+
+def _misfits(model: nn.Module, reader: ShardReader) -> Iterator[tuple[str, tuple[int, ...], tuple[int, ...]]]:
+    """transformers does not look at the shape of a weight that it leaves on disk."""
+    due = {name: weight.shape for name, weight in model.named_parameters() if name in reader.index}
+    for name, stored in reader(due).items():
+        if stored.shape != due[name]:
+            yield name, tuple(stored.shape), tuple(due[name])

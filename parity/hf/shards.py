@@ -55,6 +55,11 @@ def _header(file: Path) -> dict[str, Stored]:
     return {name: Stored(file, tuple(s.get_shape()), _DTYPES.get(s.get_dtype())) for name, s in slices.items()}
 
 
+def wrong_shape(stored: tuple[int, ...], due: tuple[int, ...]) -> str:
+    transposed = ", so it is transposed" * (stored == (*due[:-2], *due[:-3:-1]))
+    return f"has the shape {stored} where the model needs {due}{transposed}"
+
+
 @dataclass(eq=False)
 class ShardReader:
     """Reads weights by the model's names. `index` is the one that transformers makes for weights on disk."""

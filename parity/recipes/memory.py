@@ -43,8 +43,6 @@ def needed(recipe: Recipe, outline: Outline, streamed: bool, ranks: int) -> int:
         examples = 2 + recipe.max_examples
         per_parameter = size * (on_the_cpu * (1 + backward) + examples * backward) + _RANK_BYTES * bool(ranks)
         whole = outline.parameters * per_parameter + outline.layers * per_block // 4
-    if STEPPING & {*(recipe.checks or ())}:
-        whole += 2 * cast * outline.parameters
 
     def stage(parameters: int, largest: int) -> int:
         """A gradient is held by both sides with a correction, twice over in half precision, and one as two twins."""

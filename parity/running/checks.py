@@ -14,6 +14,7 @@ from parity.compare.routes import Routing, match_routes, over_ranks, proposed, s
 from parity.errors import RunError
 from parity.execution.observation import Observation
 from parity.execution.shards import Shard
+from parity.paths import covers
 from parity.results.model import Comparison
 from parity.running.budgets import widen_budgets
 from parity.running.decoding import decode, generate
@@ -71,7 +72,11 @@ def run_checks(runner: Runner, observed: Sequence[Observation], pairing: Pairing
     """With a `pairing`, the tensors at the boundaries of modules are compared too."""
 
     def collect() -> tuple[list[Pair | Comparison | str], list[Pair], list[list[Routing]]]:
-        found: list[Pair | Comparison | str] = [*passes.boundaries(runner.expected, pairing or {})]
+        found: list[Pair | Comparison | str] = [
+            pair
+            for pair in passes.boundaries(runner.expected, pairing or {})
+            if not covers(runner.job.uncompared, pair.path)
+        ]
         found += [item for name in runner.job.checks for item in CHECKS[name](runner, observed)]
         for name in [name for name in runner.job.checks if name in PASSES][:1]:
             found += side_effects(runner.expected, observed, runner.rules, name)

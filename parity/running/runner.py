@@ -124,7 +124,8 @@ class Runner:
 
     @property
     def rules(self) -> Rules:
-        return Rules.of(self.job.case, self.noise, self.job.dtype)
+        rules = Rules.of(self.job.case, self.noise, self.job.dtype)
+        return replace(rules, ignore=[*rules.ignore, *self.job.uncompared])
 
     @property
     def dtype(self) -> torch.dtype:

@@ -41,6 +41,8 @@ class Candidate(ABC):
     def __init__(self, reference: StagedModel, backend: Backend, jobs: Sequence[Job]) -> None:
         self.reference, self.backend, self.jobs = reference, backend, jobs
         self.notes: list[str] = []
+        self.uncompared: list[str] = []
+        """The tensors that no single stage can judge."""
         self.needs_whole_run = False
         """The stages do not speak for the candidate as it really runs."""
 
@@ -48,7 +50,9 @@ class Candidate(ABC):
     def stages(self) -> list[Stage]: ...
 
     @abstractmethod
-    def in_stage(self, stage: Stage) -> contextlib.AbstractContextManager[tuple[Model, Backend, dict[str, Any]]]:
+    def in_stage(
+        self, stage: Stage, backward: bool
+    ) -> contextlib.AbstractContextManager[tuple[Model, Backend, dict[str, Any]]]:
         """The reference's part, the backend, and the changes to the case that make one stage an item."""
 
     @abstractmethod
@@ -80,8 +84,8 @@ class StreamedCandidate(Candidate):
         return [*stages, *(replace(last, rows=slice(at, min(at + step, count))) for at in range(0, count, step))]
 
     @contextlib.contextmanager
-    def in_stage(self, stage: Stage) -> Iterator[tuple[Model, Backend, dict[str, Any]]]:
-        with self.reference.part(stage) as reference, self._own.part(stage) as own:
+    def in_stage(self, stage: Stage, backward: bool) -> Iterator[tuple[Model, Backend, dict[str, Any]]]:
+        with self.reference.part(stage, backward) as reference, self._own.part(stage, backward) as own:
             own.adopt_names(reference, parameters=self.jobs[0].case.weights is None)
             yield reference, self.backend, {"candidate": Prebuilt(own)}
             if stage.until is not None:
@@ -112,7 +116,6 @@ class WholeCandidate(Candidate):
     def __init__(self, reference: StagedModel, backend: Backend, jobs: Sequence[Job]) -> None:
         super().__init__(reference, backend, jobs)
         self._recordings = [Recording(backend, job) for job in jobs]
-        self._unmatched: list[str] = []
 
     def stages(self) -> list[Stage]:
         if not self.reference.weights.blocks:
@@ -154,19 +157,19 @@ class WholeCandidate(Candidate):
     def _leave_out_what_spans_stages(self, outputs: dict[str, torch.Tensor]) -> None:
         """The candidate gives only the sum of a gradient that comes from several stages, and whole caches."""
         job, theirs = self.jobs[0], self._recordings[0].run(trace=True)[0].outputs
-        self._unmatched = [path for path, value in theirs.items() if path not in outputs and value is not None]
+        self.uncompared = [path for path, value in theirs.items() if path not in outputs and value is not None]
         if "backward" in job.checks:
             floating = [path for path, tensor in job.inputs.tensors().items() if tensor.is_floating_point()]
-            self._unmatched += map(grad_of, [*floating, *(name for tie in self.reference.model.ties() for name in tie)])
-        if self._unmatched:
-            self.notes.append(f"Not compared, since they draw on more than one stage: {listing(self._unmatched)}.")
+            self.uncompared += map(grad_of, [*floating, *(name for tie in self.reference.model.ties() for name in tie)])
+        if self.uncompared:
+            self.notes.append(f"Not compared, since they draw on more than one stage: {listing(self.uncompared)}.")
 
     @contextlib.contextmanager
-    def in_stage(self, stage: Stage) -> Iterator[tuple[Model, Backend, dict[str, Any]]]:
-        case, backward = self.jobs[0].case, "backward" in self.jobs[0].checks
-        changes = {"weights": None, "modules": module_names(case), "ignore": [*case.ignore, *self._unmatched]}
+    def in_stage(self, stage: Stage, backward: bool) -> Iterator[tuple[Model, Backend, dict[str, Any]]]:
+        case = self.jobs[0].case
+        changes = {"weights": None, "modules": module_names(case)}
         backend = Playback(self.backend, stage, {recording.job.seed: recording for recording in self._recordings})
-        with self.reference.part(stage, every_token=backward) as reference:
+        with self.reference.part(stage, backward, every_token=backward) as reference:
             yield reference, backend, {} if stage.is_whole else changes
             for number, job in enumerate(self.jobs) if stage.until else ():
                 if number not in self.reference.ended_with:

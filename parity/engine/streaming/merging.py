@@ -38,7 +38,9 @@ def _notes(results: Sequence[Result]) -> list[str]:
     notes = (note for one in results for note in one.notes if not note.startswith("Judged layer by layer"))
     first: dict[str, str] = {}
     for note in notes:
-        first.setdefault(" ".join(note.split()[:5]), note)
+        # A pattern of the case is idle only if it is so in every stage.
+        if "matches no tensor" not in note or all(note in one.notes for one in results):
+            first.setdefault(" ".join(note.split()[:5]), note)
     return list(first.values())[:_MOST_NOTES]
 
 

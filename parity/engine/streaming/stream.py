@@ -24,7 +24,7 @@ from parity.execution.job import Job
 from parity.execution.lazy import LazyWeights
 from parity.execution.loading import Prebuilt, lazy_candidate, require_room_for
 from parity.execution.model import Model
-from parity.execution.observation import output_leaves
+from parity.execution.observation import Opaque, output_leaves
 from parity.execution.stages import Stage, StagedModel
 from parity.results.model import Failure, Result
 from parity.results.text import duration
@@ -35,6 +35,7 @@ from parity.suite.factories import asks_for
 
 # A fault in code that all blocks share would otherwise be diagnosed in each of them.
 _MOST_FAILING_STAGES = 8
+_FAR_OFF = 0.3
 
 
 @dataclass
@@ -75,9 +76,15 @@ class Stream:
             try:
                 candidate = self._prepare(stack)
                 plan = self._plan(candidate)
+                if not gc.get_freeze_count():
+                    # Each stage collects its garbage, and would otherwise go through all that the libraries hold.
+                    gc.collect()
+                    gc.freeze()
+                    stack.callback(gc.unfreeze)
                 for number, (stage, checks) in enumerate(plan):
                     if not self._judge(candidate, stage, checks, len(plan) - number - 1):
                         break
+                self._excuse_moved_boundaries(candidate)
             except Skip as skip:
                 ending = replace(self._item.blank_result(), status="skipped", reason=str(skip))
             except RunError as error:
@@ -146,22 +153,45 @@ class Stream:
         whole = tuple(check for check in checks if check in STEPPING)
         if candidate.needs_whole_run:
             candidate.notes.append("With hooks the candidate gave other bits, so its run without was judged whole too.")
-            try:
-                require_room_for(candidate.jobs[0].weights.values(), "backward" in passes)
-            except TooLarge:
-                passes = ("forward",)
-            whole = (*passes, *whole)
+            whole = (*self._passes_that_fit(candidate), *whole)
         self._notes = candidate.notes
         if not (plan or whole):
             raise Skip(f"with a lazy reference, there is no check {checks[0]}")
         return plan + [(Stage(), whole)] * bool(whole)
+
+    def _passes_that_fit(self, candidate: Candidate) -> tuple[str, ...]:
+        """Those that the whole model has room for."""
+        try:
+            require_room_for(candidate.reference.weights.state().values(), backward=True)
+        except TooLarge:
+            return ("forward",)
+        return tuple(check for check in self._item.checks if check in PASSES)
+
+    def _excuse_moved_boundaries(self, candidate: Candidate) -> None:
+        """A port may permute or rotate the channels of all its hidden states, and then every stage is far off.
+
+        That is no fault if the whole model passes, and could have shown a far smaller error.
+        """
+        staged = [result for stage, result in self._done if not stage.is_whole]
+        errors = [max((c.error or 0 for c in r.failure.comparisons), default=0) if r.failure else 0 for r in staged]
+        if len(errors) < 2 or (least := min(errors)) < _FAR_OFF:
+            return
+        failures, self._done = self._done, []
+        self._judge(candidate, Stage(), self._passes_that_fit(candidate), 0)
+        if self._done[0][1].passed and (self._done[0][1].detection_floor or 0) < least / 2:
+            self._done += [pair for pair in failures if pair[0].is_whole]
+            self._notes = [
+                "The candidate's hidden states mean something else than the reference's, so it was judged whole."
+            ]
+        else:
+            self._done = failures
 
     def _judge(self, candidate: Candidate, stage: Stage, checks: tuple[str, ...], stages_left: int) -> bool:
         """Judge one stage, and say whether to go on."""
         started = time.monotonic()
         failed = sum(result.status == "failed" for _, result in self._done)
         settings = replace(self._settings, shared=None, replay=None, on_example=lambda item, example: None)
-        with candidate.in_stage(stage) as (reference, backend, changes):
+        with candidate.in_stage(stage, "backward" in checks) as (reference, backend, changes):
             item = self._item_of(candidate, stage, checks, reference, changes)
             search = Search(
                 replace(item, backend=backend),
@@ -183,42 +213,31 @@ class Stream:
     def _item_of(
         self, candidate: Candidate, stage: Stage, checks: tuple[str, ...], reference: Model, changes: dict[str, Any]
     ) -> Item:
-        case, values = self._item.case, [candidate.values_for(stage, n) for n in range(len(self._examples))]
-        case = replace(
-            case,
-            reference=Prebuilt(reference),
-            checks=None,
-            layers=None if case.layers else case.layers,
-            known_fault=None,
-            **changes,
+        item, uncompared = (
+            self._item,
+            [] if stage.is_whole else [*candidate.uncompared, *candidate.reference.judged_earlier(stage)],
         )
-        if not stage.is_whole:
-            case = replace(case, call=None)
-        elif self._done:
-            case = replace(case, layers=False)
+        layers = False if item.case.layers is False or (stage.is_whole and self._done) else None
+        case = replace(
+            item.case, reference=Prebuilt(reference), checks=None, layers=layers, known_fault=None, **changes
+        )
+        case = case if stage.is_whole else replace(case, call=None)
+        values = [candidate.values_for(stage, number) for number in range(len(self._examples))]
         if stage.after and not stage.until:
-            # An output that repeats the value of an earlier block, such as a list of hidden states, is not known here.
+            # What the model returns of earlier blocks, such as their hidden states or caches, is not known here.
             outputs = output_leaves(plain_run("reference", reference, stage, candidate.jobs[0], 0, values[0][0]))
-            unknown = [path for path, value in outputs.items() if torch.is_tensor(value) and value.isnan().all()]
-            case = replace(case, ignore=[*case.ignore, *unknown])
+            uncompared += [path for path, value in outputs.items() if _is_unknown(value)]
+        shared: dict[str, Any] = {"case": case, "checks": checks, "weights": {}, "uncompared": tuple(uncompared)}
         jobs = {
-            job.seed: replace(
-                job,
-                case=case,
-                checks=checks,
-                inputs=stage.inputs(job.inputs, number, hidden),
-                output_grads=grads,
-                weights={},
-            )
+            job.seed: replace(job, inputs=stage.inputs(job.inputs, number, hidden), output_grads=grads, **shared)
             for number, (job, (hidden, grads)) in enumerate(zip(candidate.jobs, values, strict=True))
         }
         # The residual stream hides a module's error from the block's output, though that has a low floor.
-        coarse = rounding_unit(self._item.dtype or self._item.native_dtype) >= rounding_unit(torch.float16)
-        fields = {
-            name: getattr(self._item, name)
-            for name in ("id", "suite_name", "backend", "dtype", "point", "native_dtype")
-        }
-        return _StageItem(**fields, case=case, tries_layers=coarse or bool(self._item.case.layers), jobs=jobs)
+        coarse = rounding_unit(item.dtype or item.native_dtype) >= rounding_unit(torch.float16)
+        tries_layers = coarse or bool(item.case.layers)
+        return _StageItem(
+            item.id, item.suite_name, case, item.backend, item.dtype, item.point, item.native_dtype, tries_layers, jobs
+        )
 
     def _tell(self, stage: Stage, latest: Result, stages_left: int, started: float) -> None:
         count, so_far = len(self._done), self._result()
@@ -234,11 +253,15 @@ class Stream:
     def _result(self) -> Result:
         result = merged(self._done)
         for check in self._item.checks:
-            if check not in (*PASSES, *STEPPING):
-                result.not_checked[check] = "it needs the whole reference in memory"
+            if check not in (*PASSES, *STEPPING) or (result.passed and check not in result.checks):
+                result.not_checked.setdefault(check, "it needs the whole reference in memory")
         result.not_checked |= self._item.backend.not_checked()
         note = f"Streamed in {len(self._done)} stage(s). No hard values, strides or second calls were tried."
         result.notes[:0] = [note, *self._notes]
         result.details = {**result.details, "streamed": True}
         result.seconds = time.monotonic() - self._started
         return result
+
+
+def _is_unknown(output: object) -> bool:
+    return isinstance(output, Opaque) or (isinstance(output, torch.Tensor) and bool(output.isnan().all()))
