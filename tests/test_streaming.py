@@ -225,6 +225,37 @@ def test_experts_tied_weights_and_decoding(command, tmp_path):
     assert (run.status, run.results[0]["checks"]) == (0, ["forward", "backward", "decode", "generate"]), run.out
 
 
+def test_blocks_that_share_keys_and_values(command, tmp_path):
+    sizes = {"head_dim": 16, "global_head_dim": 16, "hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 100}
+    folder = saved(
+        tmp_path / "model", "gemma4_text", num_kv_shared_layers=1, layer_types=["full_attention"] * 3, **sizes
+    )
+    altered(folder, "copy", {f"{LATE}.weight": lambda weight: weight.roll(1, 0)})
+    assert command(f"check model --candidate copy --stream {QUICK}").results[0]["failure"]["modules"] == [LATE]
+    result = streamed(folder, load(folder))
+    assert (result.status, "backward" in result.checks) == ("passed", True), str(result)
+
+
+def test_a_model_that_asks_for_the_device_of_its_embedding(original):
+    def ask(module, args):
+        devices.append(lazy.model.embed_tokens.weight.device.type)
+
+    lazy, devices = load(original, lazy=True), []
+    lazy.model.register_forward_pre_hook(ask)
+    lazy(**IDS)
+    assert devices == ["cpu"]
+
+
+def test_an_error_between_two_stages_is_no_pass(original):
+    def refuse(module, args):
+        raise ValueError("no head today")
+
+    reference = load(original, lazy=True)
+    reference.lm_head.register_forward_pre_hook(refuse)
+    result = parity.check(reference, load(original, lazy=True), kwargs=IDS, call=logits)
+    assert (result.status, result.reason) == ("error", "In the head: The reference raised ValueError: no head today")
+
+
 def test_a_toml_case_streams(project, pytester, original):
     pytester.makefile(
         ".parity.toml", models=f"[[case]]\nmodel = '{original}'\nstream = true\nseq = 6\nmax_examples = 0"

@@ -41,7 +41,8 @@ class LazyWeights:
         self._calls: list[tuple[str, contextlib.ExitStack]] = []
         self._skipped: Collection[str] = ()
         self._tokens: torch.Tensor | None = None
-        for name in self.names:
+        self._stand_in: nn.Parameter | None = None
+        for name in dict.fromkeys(["", *self.names]):
             model.get_submodule(name).register_forward_pre_hook(partial(self._before, name))
             model.get_submodule(name).register_forward_hook(partial(self._after, name), always_call=True)
         vars(model)["lazy_weights"] = self
@@ -90,11 +91,11 @@ class LazyWeights:
         names = [name for module in (self.names if modules is None else modules) for name in self.names.get(module, ())]
         with contextlib.ExitStack() as undo:
             with without_dispatch_modes():
-                stored = self.read([name for name in names if self.model.get_parameter(name).is_meta])
+                stored = self.read([name for name in names if self._is_absent(self.model.get_parameter(name))])
                 self._require_room({name: t for name, t in stored.items() if name.rpartition(".")[0] not in rows})
                 for name, values in stored.items():
                     owner, _, key = name.rpartition(".")
-                    if (blank := self.model.get_parameter(name)).is_meta:
+                    if self._is_absent(blank := self.model.get_parameter(name)):
                         if owner in rows or id(blank) not in made:
                             values = (values[rows[owner]] if owner in rows else values).to(self.device, blank.dtype)
                             made[id(blank)] = nn.Parameter(values, blank.requires_grad and not frozen)
@@ -118,6 +119,17 @@ class LazyWeights:
                 attributes["forward"] = result
             yield
 
+    def _is_absent(self, weight: torch.Tensor) -> bool:
+        return weight.is_meta or weight is self._stand_in
+
+    def _stand_in_for_the_embedding(self, undo: contextlib.ExitStack, embedding: Any) -> None:
+        """A model may move its tokens to the device of that weight before it looks them up."""
+        if embedding.weight.is_meta:
+            with without_dispatch_modes():
+                values = torch.full((), torch.nan, dtype=embedding.weight.dtype, device=self.device)
+                _replace(undo, self, "_stand_in", nn.Parameter(values.expand(embedding.weight.shape), False))
+            _replace(undo, embedding, "weight", self._stand_in)
+
     def _require_room(self, stored: Mapping[str, torch.Tensor]) -> None:
         blanks = {id(weight := self.model.get_parameter(name)): (weight, t) for name, t in stored.items()}
         cast = [blank for blank, values in blanks.values() if blank.dtype != values.dtype]
@@ -131,7 +143,9 @@ class LazyWeights:
         if name in self._skipped:
             return None
         ids = args[0] if name == self.embedding and args else None
-        if self.model.get_parameter(self.names[name][0]).is_meta:
+        if not name and self.embedding is not None:
+            self._stand_in_for_the_embedding(held, self.model.get_submodule(self.embedding))
+        if name in self.names and self._is_absent(self.model.get_parameter(self.names[name][0])):
             held.enter_context(self.holding([name], None if ids is None else {name: ids.unique().cpu()}, frozen=True))
         if ids is None or self._tokens is None:
             return None

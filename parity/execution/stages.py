@@ -5,10 +5,10 @@ stage return at once, and the pass is cut off where the stage ends.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -50,6 +50,17 @@ class _StageEnded(Exception):
     pass
 
 
+class BlockResult(NamedTuple):
+    output: Any
+    shared: dict[int | str, dict[Any, Any]]
+    """What the dicts among its arguments held afterwards. Blocks pass on keys and values that they share that way."""
+
+
+def _dicts_among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[int | str, MutableMapping[Any, Any]]:
+    arguments: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
+    return {key: value for key, value in arguments if isinstance(value, MutableMapping)}
+
+
 def hidden_state(output: object) -> tuple[str, torch.Tensor]:
     """The first floating tensor that a block returned, with its path."""
     for path, leaf in leaves(output, "output"):
@@ -66,8 +77,14 @@ class StagedModel:
         self._call = model.target if call is None else partial(call, model.target)
         self._leading: set[str] = set()
         self._tokens: list[torch.Tensor] = []
-        self._started_from: dict[int, Any] = {}
-        self.ended_with: dict[int, Any] = {}
+        stack = next(iter(weights.blocks), "").rpartition(".")[0]
+        self._outside = {
+            name: module for name, module in model.modules.items() if not f"{name}.".startswith(f"{stack}.")
+        }
+        self.shares_state = False
+        """Some block has passed a tensor to later ones other than by returning it."""
+        self._started_from: dict[int, BlockResult] = {}
+        self.ended_with: dict[int, BlockResult] = {}
         """For each example, what the last block of the present stage returned."""
 
     def find_leading_modules(self, examples: Sequence[Inputs]) -> None:
@@ -111,6 +128,18 @@ class StagedModel:
                 )
             yield Model(partial(self._run_stage, stage), parts=parts)
 
+    def size_of(self, stage: Stage) -> int:
+        """The number of weights that a stage computes with, which is a measure of the time that it takes."""
+        sizes = {
+            name: sum(self.weights.model.get_parameter(weight).numel() for weight in self.weights.names[name])
+            for name in self._modules_of(stage)
+            if name in self.weights.names and name != self.weights.embedding
+        }
+        if stage.rows is not None:
+            width = self.weights.model.get_parameter(f"{self.weights.head}.weight").shape[1]
+            sizes[str(self.weights.head)] = width * (stage.rows.stop - stage.rows.start)
+        return sum(sizes.values()) or 1
+
     def judged_earlier(self, stage: Stage) -> list[str]:
         """The inputs of the leading modules, which come from the first stage."""
         names = [name for name in self._modules_of(stage) if name in self._leading] if stage.after else []
@@ -118,6 +147,8 @@ class StagedModel:
 
     def go_on(self) -> None:
         """The next stage starts where the present one has ended."""
+        shared = [result.shared for result in self.ended_with.values()]
+        self.shares_state |= any(torch.is_tensor(leaf) for _, leaf in leaves(shared, ""))
         self._started_from, self.ended_with = self.ended_with, {}
 
     def _holds_blocks(self, name: str) -> bool:
@@ -131,10 +162,10 @@ class StagedModel:
 
     def _modules_of(self, stage: Stage) -> list[str]:
         """A leading module without weights, such as the rotary table, is part of every stage, since each reads it."""
-        stack, names = next(iter(self.weights.blocks)).rpartition(".")[0], []
-        for name, module in self.model.modules.items():
+        names = []
+        for name, module in self._outside.items():
             has_weights = name in self.weights.names
-            if f"{name}.".startswith(f"{stack}.") or not (has_weights or next(module.children(), None) is None):
+            if not (has_weights or next(module.children(), None) is None):
                 continue
             if (stage.after is None or not has_weights) if name in self._leading else stage.until is None:
                 names.append(name)
@@ -149,27 +180,31 @@ class StagedModel:
         # If anything but the next block reads the output of an earlier one, the NaN shows it.
         unknown = None if hidden is None else torch.full_like(hidden, torch.nan, device=self.weights.device)
 
-        def skip(name: str, *_: Any, **__: Any) -> Any:
+        def skip(name: str, *args: Any, **kwargs: Any) -> Any:
             if name in called:
                 raise RunError(f"{name} runs more than once, so the model cannot be checked a block at a time.")
             called.add(name)
-            earlier, value = (
-                self._started_from[example],
-                hidden.to(self.weights.device) if name == stage.after else unknown,
-            )
+            (earlier, shared), value = self._started_from[example], unknown
+            if name == stage.after:
+                value = hidden.to(self.weights.device)
+                for key, held in _dicts_among(args, kwargs).items():
+                    held.update({entry: item for entry, item in shared[key].items() if entry not in held})
             path = hidden_state(earlier)[0]
             return map_tensors(earlier, leaves(earlier, "output"), lambda at, other: value if at == path else other)
 
-        def end(_: nn.Module, __: object, output: Any) -> None:
+        def end(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
             # The first run of an example is the plain one. Later ones may have hooks or other values.
             if example not in self.ended_with:
-                self.ended_with[example] = map_tensors(output, leaves(output, ""), lambda _, t: t.detach().clone())
+                result = output, {key: dict(held) for key, held in _dicts_among(args, kwargs).items()}
+                self.ended_with[example] = BlockResult(
+                    *map_tensors(result, leaves(result, ""), lambda _, t: t.detach().clone())
+                )
             raise _StageEnded(hidden_state(output)[1])
 
         with contextlib.ExitStack() as stack:
             stack.enter_context(self.weights.skipping({name: partial(skip, name) for name in self._span(stage)[0]}))
             if stage.until is not None:
-                stack.enter_context(self.weights.blocks[stage.until].register_forward_hook(end))
+                stack.enter_context(self.weights.blocks[stage.until].register_forward_hook(end, with_kwargs=True))
             try:
                 output = self._run(Inputs(args, kwargs))
             except _StageEnded as ended:

@@ -43,6 +43,7 @@ class Candidate(ABC):
         self.notes: list[str] = []
         self.uncompared: list[str] = []
         """The tensors that no single stage can judge."""
+        self.forward_only = False
         self.needs_whole_run = False
         """The stages do not speak for the candidate as it really runs."""
 
@@ -98,7 +99,7 @@ class StreamedCandidate(Candidate):
                 if number not in side.ended_with:
                     plain_run(name, part, stage, job, number, self._hidden.get(number))
         for number, theirs in self._own.ended_with.items():
-            hidden, ours = hidden_state(theirs)[1].cpu(), hidden_state(self.reference.ended_with[number])[1].cpu()
+            hidden, ours = (hidden_state(r.output)[1].cpu() for r in (theirs, self.reference.ended_with[number]))
             # After a gross fault, the later blocks can still be judged from the reference's own value.
             self._hidden[number] = (
                 hidden.to(ours).where(hidden.isfinite(), ours) if hidden.shape == ours.shape else ours
@@ -132,7 +133,12 @@ class WholeCandidate(Candidate):
         if not cuts:
             self.notes.append("No block of the candidate pairs with one of the reference, so it was judged whole.")
             return [Stage()]
-        self.needs_whole_run = not all(recording.is_the_same_without_hooks() for recording in self._recordings)
+        if self.reference.shares_state and "backward" in self.jobs[0].checks:
+            self.notes.append("The blocks share state, whose gradient no stage sees, so the stages went only forward.")
+            self.needs_whole_run = self.forward_only = True
+        elif not all(recording.is_the_same_without_hooks() for recording in self._recordings):
+            self.notes.append("With hooks the candidate gave other bits, so its run without was judged whole too.")
+            self.needs_whole_run = True
         self._leave_out_what_spans_stages(outputs[0])
         return stages_between(cuts)
 
@@ -145,8 +151,8 @@ class WholeCandidate(Candidate):
                     plain_run("reference", part, stage, job, n, blocks[n][stage.after][1] if stage.after else None)
                     for n, job in enumerate(self.jobs)
                 ]
-            for number, output in self.reference.ended_with.items():
-                path, hidden = hidden_state(output)
+            for number, result in self.reference.ended_with.items():
+                path, hidden = hidden_state(result.output)
                 blocks[number][str(stage.until)] = path, hidden.cpu()
             self.reference.go_on()
         return blocks, [
@@ -179,6 +185,8 @@ class WholeCandidate(Candidate):
     def values_for(self, stage: Stage, number: int) -> tuple[torch.Tensor | None, dict[str, torch.Tensor]]:
         recording = self._recordings[number]
         hidden = recording.outputs[stage.after][0].value if stage.after else None
+        if stage.is_whole or self.forward_only:
+            return hidden, {}
         if stage.until is None:
-            return hidden, {} if stage.is_whole else recording.job.output_grads
+            return hidden, recording.job.output_grads
         return hidden, {f"output.{stage.until}": replica.value for replica in recording.gradients[stage.until][:1]}

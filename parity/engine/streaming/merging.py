@@ -26,7 +26,7 @@ def merged(stages: Sequence[tuple[Stage, Result]]) -> Result:
     result.not_checked = {check: why for check, why in missed.items() if check not in result.checks}
     if result.status == "failed":
         _name_every_fault(result, [pair for pair in stages if pair[1].status == "failed"])
-    elif result.status != "passed":
+    elif result.status != "passed" and not stage.is_whole:
         result.reason = f"In {stage}: {result.reason}"
     if all(one.detection_floor is not None for one in results):
         _sum_up_passes(result, results)

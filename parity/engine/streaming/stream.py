@@ -82,7 +82,7 @@ class Stream:
                     gc.freeze()
                     stack.callback(gc.unfreeze)
                 for number, (stage, checks) in enumerate(plan):
-                    if not self._judge(candidate, stage, checks, len(plan) - number - 1):
+                    if not self._judge(candidate, stage, checks, [later for later, _ in plan[number + 1 :]]):
                         break
                 self._excuse_moved_boundaries(candidate)
             except Skip as skip:
@@ -91,7 +91,7 @@ class Stream:
                 ending = replace(
                     self._item.blank_result(), reason=error.reason, failure=Failure(traceback=error.detail)
                 )
-        self._done += [(stage, ending)] if ending else []
+        self._done += [] if ending is None else [(stage, ending)]
         result = self._result()
         apply_known_fault(result, self._item.case.known_fault)
         return result
@@ -149,10 +149,10 @@ class Stream:
         """Each stage with its checks. What cannot be judged a block at a time comes last, on the whole model."""
         checks = self._item.checks
         passes = tuple(check for check in checks if check in PASSES)
-        plan = [(stage, passes) for stage in (candidate.stages() if passes else ())]
+        stages = candidate.stages() if passes else []
+        plan = [(stage, ("forward",) if candidate.forward_only else passes) for stage in stages]
         whole = tuple(check for check in checks if check in STEPPING)
         if candidate.needs_whole_run:
-            candidate.notes.append("With hooks the candidate gave other bits, so its run without was judged whole too.")
             whole = (*self._passes_that_fit(candidate), *whole)
         self._notes = candidate.notes
         if not (plan or whole):
@@ -177,7 +177,7 @@ class Stream:
         if len(errors) < 2 or (least := min(errors)) < _FAR_OFF:
             return
         failures, self._done = self._done, []
-        self._judge(candidate, Stage(), self._passes_that_fit(candidate), 0)
+        self._judge(candidate, Stage(), self._passes_that_fit(candidate), [])
         if self._done[0][1].passed and (self._done[0][1].detection_floor or 0) < least / 2:
             self._done += [pair for pair in failures if pair[0].is_whole]
             self._notes = [
@@ -186,9 +186,8 @@ class Stream:
         else:
             self._done = failures
 
-    def _judge(self, candidate: Candidate, stage: Stage, checks: tuple[str, ...], stages_left: int) -> bool:
+    def _judge(self, candidate: Candidate, stage: Stage, checks: tuple[str, ...], later: Sequence[Stage]) -> bool:
         """Judge one stage, and say whether to go on."""
-        started = time.monotonic()
         failed = sum(result.status == "failed" for _, result in self._done)
         settings = replace(self._settings, shared=None, replay=None, on_example=lambda item, example: None)
         with candidate.in_stage(stage, "backward" in checks) as (reference, backend, changes):
@@ -201,9 +200,9 @@ class Stream:
             result = search.run(lambda attempt: all(attempt(example) is Next.GO_ON for example in self._examples))
             self._done.append((stage, result))
             failed += result.status == "failed"
-            if failed == _MOST_FAILING_STAGES and stages_left:
-                self._notes.append(f"After {failed} failing stages, the remaining {stages_left} were not checked.")
-            self._tell(stage, result, stages_left, started)
+            if failed == _MOST_FAILING_STAGES and later:
+                self._notes.append(f"After {failed} failing stages, the remaining {len(later)} were not checked.")
+            self._tell(candidate.reference, later)
             if result.status in ("error", "skipped", "known_fault") or failed == _MOST_FAILING_STAGES:
                 return False
         del item, search, reference, changes
@@ -239,16 +238,17 @@ class Stream:
             item.id, item.suite_name, case, item.backend, item.dtype, item.point, item.native_dtype, tries_layers, jobs
         )
 
-    def _tell(self, stage: Stage, latest: Result, stages_left: int, started: float) -> None:
-        count, so_far = len(self._done), self._result()
+    def _tell(self, reference: StagedModel, later: Sequence[Stage]) -> None:
+        (stage, latest), count, so_far = self._done[-1], len(self._done), self._result()
         # A failing stage takes far longer than the others will.
-        usual = [result.seconds for _, result in self._done if result.passed] or [time.monotonic() - started]
-        left = f", about {duration(stages_left * sum(usual) / len(usual))} left" * bool(stages_left)
-        text = f"stage {count} of {count + stages_left}, {stage}: {latest.status}{left}"
-        if so_far.passed and stages_left:
+        usual = [pair for pair in self._done if pair[1].passed] or self._done
+        pace = sum(result.seconds for _, result in usual) / sum(reference.size_of(done) for done, _ in usual)
+        left = f", about {duration(pace * sum(map(reference.size_of, later)))} left" if later else ""
+        news = f"stage {count} of {count + len(later)}, {stage}: {latest.status}{left}. {latest.reason}"
+        if so_far.passed and later:
             so_far.status = "inconclusive"
-            so_far.reason = f"The run ended after {count} of {count + stages_left} stages. Those had no mismatch."
-        self._settings.on_progress(self._item, f"{text}. {latest.reason}".strip(), so_far)
+            so_far.reason = f"The run ended after {count} of {count + len(later)} stages. Those had no mismatch."
+        self._settings.on_progress(self._item, news.strip(), so_far)
 
     def _result(self) -> Result:
         result = merged(self._done)
