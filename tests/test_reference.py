@@ -238,3 +238,13 @@ def test_a_product_that_is_widened_in_pieces_is_that_of_float64(transposed, on_t
     weight = weight.T if transposed else weight
     left, right = (weight, x.T) if on_the_left else (x, weight)
     torch.testing.assert_close(wide_product(left, right), left.double() @ right.double(), rtol=0, atol=1e-11)
+
+
+def test_counting_ids_as_floats_does_not_widen_the_budget():
+    def load(scores, factor=1.0):
+        counts = torch.histc(scores.topk(2).indices.float(), bins=8, min=0, max=8)
+        return factor * counts * scores.softmax(-1).mean(0)
+
+    scores = torch.randn(16, 8)
+    assert parity.assert_parity(load, load, scores).detection_floor < 1e-4
+    assert parity.check(load, lambda scores: load(scores, 1.001), scores).status == "failed"

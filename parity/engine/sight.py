@@ -1,8 +1,9 @@
 """How large an error in each tensor could have gone unnoticed, over all the passing examples of an item."""
 
 import contextlib
+import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from parity.compare.pair import Pair
 from parity.errors import RunError
@@ -16,6 +17,21 @@ from parity.suite.case import PASSES
 # A budget this many times a tensor's size means that the tensor is zero in theory, unless the reference resolves it.
 _ZERO_IN_THEORY = 100.0
 _SHARP = 0.1
+_MOST_SPARES, _FAR_LOWER = 3, 2.0
+
+
+@dataclass
+class _Kept:
+    """An example whose floors may yet be measured, with their estimates."""
+
+    trial: Trial
+    floors: dict[tuple[str, str], float]
+
+    @property
+    def fullness(self) -> tuple[bool, bool, int, float]:
+        """Hard values can saturate a model, which leaves little of its gradients to be seen."""
+        has_layers = _sharpening(self.trial) is not None
+        return not self.trial.job.has_hard_values, has_layers, len(self.floors), -max(self.floors.values())
 
 
 class Sight:
@@ -27,7 +43,7 @@ class Sight:
         """For a tensor that was judged layer by layer, the span of modules that computed it."""
         self._resolved: set[str] = set()
         self._examples: set[object] = set()
-        self._best: tuple[tuple[bool, bool, int, float], Trial] | None = None
+        self._kept: list[_Kept] = []
 
     def add(self, trial: Trial) -> None:
         pairs, layers = trial.verdict.pairs, _sharpening(trial)
@@ -44,35 +60,40 @@ class Sight:
                 old.usage, old.error = new.usage, new.error
             old.allowed = min((a for a in (old.allowed, new.allowed) if a is not None), default=None)
             old.informative |= new.informative
-        floors = [c.allowed for c in comparisons if c.informative and c.allowed]
-        # Hard values can saturate a model, which leaves little of its gradients to be seen.
-        sharpness = (
-            not trial.job.has_hard_values,
-            layers is not None,
-            len(floors),
-            -max(floors, default=0.0),
-        )
-        if floors and trial.runner.oracle.is_small and (self._best is None or sharpness > self._best[0]):
-            self._best = sharpness, trial
+        floors = {(c.check, c.tensor): c.allowed for c in comparisons if c.informative and c.allowed}
+        if floors and trial.runner.oracle.is_small:
+            kept = [*self._kept, _Kept(trial, floors)]
+            fullest = max(kept, key=lambda one: one.fullness)
+            sharpest = sorted((one for one in kept if one is not fullest), key=lambda one: max(one.floors.values()))
+            self._kept = [fullest, *sharpest[:_MOST_SPARES]]
 
     def measure(self) -> None:
-        """Replace the estimated floors by measured ones, from the example that showed most."""
-        if self._best is None:
-            return
-        trial, self._best = self._best[1], None
-        layers = _sharpening(trial)
-        for oracle in filter(None, (trial.runner.oracle, layers.oracle if layers else None)):
-            with contextlib.suppress(RunError):
-                oracle.measure_floor()
-        seen = {(c.check, c.tensor) for c in _merged(trial.verdict.comparisons, layers) if c.informative and c.allowed}
-        for measured in _merged([pair.comparison() for pair in trial.verdict.pairs], layers):
-            if (measured.check, measured.tensor) in seen:
-                kept = self.tensors[measured.check, measured.tensor]
-                kept.allowed, kept.informative = measured.allowed, measured.informative or len(self._examples) > 1
+        """Replace the estimated floors by measured ones, from the example that showed most.
+
+        A tensor may be all but zero in that one, so others are measured too if they promise a far lower floor.
+        """
+        kept, self._kept = self._kept, []
+        measured: dict[tuple[str, str], float] = {}
+        for one in kept:
+            worst = max(measured, key=measured.__getitem__, default=None)
+            if worst is None or one.floors.get(worst, math.inf) * _FAR_LOWER < measured[worst]:
+                for found in _measured(one):
+                    if (found.allowed or 0) < measured.get(key := (found.check, found.tensor), math.inf):
+                        measured[key] = self.tensors[key].allowed = found.allowed or 0.0
+                        self.tensors[key].informative = found.informative or len(self._examples) > 1
 
     def has_floor(self, tensor: Comparison) -> bool:
         """A tensor that is zero in theory, such as the gradient of a key's bias, has none."""
         return tensor.allowed is not None and (tensor.allowed < _ZERO_IN_THEORY or tensor.tensor in self._resolved)
+
+
+def _measured(kept: _Kept) -> list[Comparison]:
+    trial, layers = kept.trial, _sharpening(kept.trial)
+    for oracle in filter(None, (trial.runner.oracle, layers.oracle if layers else None)):
+        with contextlib.suppress(RunError):
+            oracle.measure_floor()
+    comparisons = _merged([pair.comparison() for pair in trial.verdict.pairs], layers)
+    return [comparison for comparison in comparisons if (comparison.check, comparison.tensor) in kept.floors]
 
 
 def _sharpening(trial: Trial) -> LayerVerdict | None:

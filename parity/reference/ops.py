@@ -15,7 +15,7 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-# These move, pick or flip values, and round nothing.
+# These move, pick, count or flip values, and round nothing.
 _EXACT = _names("""
     _to_copy copy clone contiguous cat stack index index_select gather embedding take masked_select masked_scatter
     masked_fill index_fill index_copy scatter where fill zero tril triu flip roll repeat repeat_interleave
@@ -25,12 +25,13 @@ _EXACT = _names("""
     hardtanh hardtanh_backward clamp clamp_min clamp_max maximum minimum fmax fmin max min amax amin aminmax topk sort
     kthvalue median cummax cummin max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d sign sgn round
     floor ceil trunc nan_to_num copysign complex conj_physical unsafe_split unsafe_chunk split_with_sizes_copy
+    histc mode nanmedian _unique2 unique_dim unique_consecutive
 """)
 # These jump at some value of an operand, so that a rounding error there has an effect of order one.
 _JUMPS = _names("""
     threshold threshold_backward leaky_relu_backward hardtanh_backward hardswish_backward hardsigmoid_backward
     elu_backward _prelu_kernel_backward hardshrink hardshrink_backward softshrink_backward sign sgn round floor ceil
-    trunc frac remainder fmod heaviside gt ge lt le
+    trunc frac remainder fmod heaviside gt ge lt le histc
 """)
 # Element by element, though torch does not tag them so.
 _ELEMENTWISE = _names("""
