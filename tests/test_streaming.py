@@ -320,6 +320,26 @@ def test_outputs_that_draw_on_several_blocks_are_left_out_and_named(original):
     assert "draw on more than one stage: output." in "".join(result.notes)
 
 
+def test_a_quantized_candidate_is_judged_on_its_own_weights(original):
+    candidate, options = load(original), {"noise": parity.Noise(weights="int8"), "checks": ["forward"]}
+    for weight in (weight.data for weight in candidate.parameters() if weight.ndim > 1):
+        step = weight.abs().amax(1, True) / 127
+        weight.copy_((weight / step).round() * step)
+    sound = streamed(original, candidate, **options)
+    assert (sound.status, sound.detection_floor < 1e-3) == ("passed", True), str(sound)
+    candidate.get_submodule(LATE).weight.data *= 1.1
+    assert streamed(original, candidate, **options).failure.modules == [LATE]
+
+
+def test_a_lazy_encoder(tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2, "num_hidden_layers": 2}
+    transformers.BertModel(transformers.BertConfig(vocab_size=100, **sizes)).save_pretrained(tmp_path)
+    reference, candidate = (pretrained(str(tmp_path), "AutoModel", lazy=True) for _ in range(2))
+    assert parity.assert_parity(reference, candidate, kwargs=IDS).checks == ["forward", "backward"]
+    scale_output(candidate.pooler.dense, 1.01)
+    assert parity.check(reference, candidate, kwargs=IDS).failure.modules == ["pooler.dense"]
+
+
 def sharded(reference, mesh):
     plan = {"gate_proj": ColwiseParallel(), "up_proj": ColwiseParallel(), "down_proj": RowwiseParallel()}
     for block in reference.model.layers:

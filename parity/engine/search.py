@@ -21,6 +21,7 @@ from parity.examples.search import Next
 from parity.examples.variations import OF_GIVEN_INPUTS, Variation, of_drawn_example, of_replayed_example
 from parity.execution.loading import Prebuilt
 from parity.results.model import Failure, Result
+from parity.running.backend import Backend
 from parity.running.trial import Trial
 from parity.workers.deadline import under_timeout
 
@@ -59,7 +60,7 @@ class Search:
             result.status, result.reason = "known_fault" if isinstance(skip, ExpectedFailure) else "skipped", str(skip)
         finally:
             self._devices.describe(result, dict(self._backend.details()))
-            self._finish()
+            finish(self._backend, result)
             self._smallest = None
             del self._summary
             self._trials.free()
@@ -76,16 +77,6 @@ class Search:
             raise Skip(f"the backend {backend.name} has no {name_of(dtype)}")
         if not self._item.checks:
             raise Skip(f"the backend {backend.name} can do none of the checks {', '.join(missing)}")
-
-    def _finish(self) -> None:
-        try:
-            self._backend.finish()
-        except RunError as error:
-            if self._result.status in ("passed", "known_fault"):
-                self._result.status, self._result.reason = "error", error.reason
-                self._result.failure = Failure(traceback=error.detail)
-            else:
-                self._result.notes.append(f"Afterwards: {error.reason}")
 
     def _attempt(self, example: Example, stored: replay.Replay | None = None) -> Next:
         result, best = self._result, self._smallest
@@ -153,6 +144,16 @@ class Search:
             larger = functools.partial(self._trials.judged, roomy, variation)
             report(result, smallest, self._settings, None if roomy == smallest.example else larger)
         apply_known_fault(result, self._case.known_fault)
+
+
+def finish(backend: Backend, result: Result) -> None:
+    try:
+        backend.finish()
+    except RunError as error:
+        if result.status in ("passed", "known_fault"):
+            result.status, result.reason, result.failure = "error", error.reason, Failure(traceback=error.detail)
+        else:
+            result.notes.append(f"Afterwards: {error.reason}")
 
 
 def apply_known_fault(result: Result, known_fault: str | None) -> None:

@@ -1,5 +1,6 @@
 """`from_pretrained` with every weight left on disk, by transformers' and accelerate's own offloading."""
 
+import contextlib
 import logging
 import shutil
 import tempfile
@@ -28,6 +29,8 @@ def load_lazily(load: Callable[..., Any], options: dict[str, Any]) -> Any:
     with mock.patch.object(logging.getLogger("accelerate.big_modeling"), "disabled", True):
         loaded = load(**options, device_map={"": "disk"}, offload_folder=folder)
     model = loaded[0] if isinstance(loaded, tuple) else loaded
+    if not hasattr(model, "get_output_embeddings"):
+        raise InvalidArgument(f"lazy=True is for a model, but this is a {type(model).__name__}. Leave it out.")
     hooks: Any = (getattr(module, "_hf_hook", None) for module in model.modules())
     reader.index = next(hook.weights_map.dataset.index for hook in hooks if getattr(hook, "offload", False))
     # accelerate's hooks would read a whole embedding to look up a few rows, and keep no weight for its gradient.
@@ -45,7 +48,9 @@ def load_lazily(load: Callable[..., Any], options: dict[str, Any]) -> Any:
             "model again."
         )
     names = {id(module): name for name, module in model.named_modules()}
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    embedding, head = None, model.get_output_embeddings()
+    with contextlib.suppress(NotImplementedError):  # A convolutional network has none.
+        embedding = model.get_input_embeddings()
     LazyWeights(
         model,
         reader,

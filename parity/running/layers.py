@@ -116,7 +116,7 @@ def judge_layers(plain: Runner, unhooked: Sequence[Observation], passed: bool) -
             if not pairing:
                 return LayerVerdict("no module's boundary means the same on both sides")
             pairs = judge()
-    if plain.noise.weights or plain.noise.activations:
+    if (plain.noise.weights or plain.noise.activations) and not plain.reference.is_streamed:
         plain.quantization["layers_that_lose_most"] = _losses(runner)
     verdict = _placed(pairs, pairing, list(ours), {(module, call): caller for module, call, caller in callers}, runner)
     verdict.same_program = all(same_outputs(*runs) for runs in zip(unhooked, observed, strict=True))

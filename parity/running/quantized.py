@@ -17,7 +17,8 @@ from parity.running.runner import Runner
 def adopt_weights(runner: Runner, observed: Sequence[Observation]) -> list[Comparison]:
     """Judge the candidate's dequantized weights against the originals, and have the reference go on from them."""
     job, parameters = runner.job, runner.reference.parameters
-    if runner.adoption is None:
+    # A stage starts from the candidate's hidden state, and so shows only its own share of the loss.
+    if runner.adoption is None and not runner.reference.is_streamed:
         of_tokens = not any(tensor.is_floating_point() for tensor in job.inputs.tensors().values())
         runner.quantization = next(cost_at_logits(runner.expected.outputs, observed[0].outputs, of_tokens), {})
     comparisons, weights = [], {}

@@ -31,6 +31,21 @@ def test_the_reference_may_run_on_the_gpu_for_every_check(check):
     assert {"forward", "backward", "decode", "generate"} <= {*result["checks"]}
 
 
+@pytest.mark.parametrize(
+    "devices", ["--device cuda", "--device cuda --reference-device cuda", "--reference-device cuda"]
+)
+def test_a_streamed_check_with_either_side_on_the_gpu(tmp_path, devices):
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2, "num_hidden_layers": 2}
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=50, **sizes)).save_pretrained(tmp_path / "model")
+    status = main(f"check {tmp_path}/model --stream --examples 0 --seq 5 --report {tmp_path} {devices}".split())
+    (result,) = json.loads((tmp_path / "report.json").read_text())["results"]
+    assert (status, result["checks"][:2]) == (0, ["forward", "backward"]), result["reason"]
+    assert ("cuda" in result["device"], "reference_device" in result["details"]) == (
+        "--device" in devices,
+        "reference" in devices,
+    )
+
+
 def test_an_eager_model_against_itself_on_one_device_shows_nothing(check):
     assert check("--device cuda --reference-device cuda --attn eager --checks forward")[1]["status"] == "inconclusive"
 

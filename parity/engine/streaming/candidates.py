@@ -4,7 +4,7 @@ import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,6 +19,7 @@ from parity.paths import grad_of
 from parity.results.text import listing
 from parity.running.backend import Backend
 from parity.running.layers import module_names
+from parity.suite.case import Case
 
 # One piece of the output head has at most so many weights, and gives at most so many logits.
 HEAD_WEIGHTS, HEAD_LOGITS = 2**26, 2**24
@@ -37,6 +38,14 @@ def stages_between(cuts: Sequence[str]) -> list[Stage]:
     return [Stage(after, until) for after, until in zip([None, *cuts], [*cuts, None], strict=True)]
 
 
+class Sides(NamedTuple):
+    """The reference's part for one stage, with the backend and the case that run the candidate's."""
+
+    reference: Model
+    backend: Backend
+    case: Case
+
+
 class Candidate(ABC):
     def __init__(self, reference: StagedModel, backend: Backend, jobs: Sequence[Job]) -> None:
         self.reference, self.backend, self.jobs = reference, backend, jobs
@@ -51,10 +60,8 @@ class Candidate(ABC):
     def stages(self) -> list[Stage]: ...
 
     @abstractmethod
-    def in_stage(
-        self, stage: Stage, backward: bool
-    ) -> contextlib.AbstractContextManager[tuple[Model, Backend, dict[str, Any]]]:
-        """The reference's part, the backend, and the changes to the case that make one stage an item."""
+    def in_stage(self, stage: Stage, backward: bool) -> contextlib.AbstractContextManager[Sides]:
+        """Hold the weights of `stage`, and afterwards go on to the next."""
 
     @abstractmethod
     def values_for(self, stage: Stage, number: int) -> tuple[torch.Tensor | None, dict[str, torch.Tensor]]:
@@ -85,10 +92,10 @@ class StreamedCandidate(Candidate):
         return [*stages, *(replace(last, rows=slice(at, min(at + step, count))) for at in range(0, count, step))]
 
     @contextlib.contextmanager
-    def in_stage(self, stage: Stage, backward: bool) -> Iterator[tuple[Model, Backend, dict[str, Any]]]:
+    def in_stage(self, stage: Stage, backward: bool) -> Iterator[Sides]:
         with self.reference.part(stage, backward) as reference, self._own.part(stage, backward) as own:
             own.adopt_names(reference, parameters=self.jobs[0].case.weights is None)
-            yield reference, self.backend, {"candidate": Prebuilt(own)}
+            yield Sides(reference, self.backend, replace(self.jobs[0].case, candidate=Prebuilt(own)))
             if stage.until is not None:
                 self._go_on(stage, {"reference": (self.reference, reference), "candidate": (self._own, own)})
 
@@ -171,12 +178,12 @@ class WholeCandidate(Candidate):
             self.notes.append(f"Not compared, since they draw on more than one stage: {listing(self.uncompared)}.")
 
     @contextlib.contextmanager
-    def in_stage(self, stage: Stage, backward: bool) -> Iterator[tuple[Model, Backend, dict[str, Any]]]:
+    def in_stage(self, stage: Stage, backward: bool) -> Iterator[Sides]:
         case = self.jobs[0].case
-        changes = {"weights": None, "modules": module_names(case)}
+        case = case if stage.is_whole else replace(case, weights=None, modules=module_names(case))
         backend = Playback(self.backend, stage, {recording.job.seed: recording for recording in self._recordings})
-        with self.reference.part(stage, backward, every_token=backward) as reference:
-            yield reference, backend, {} if stage.is_whole else changes
+        with self.reference.part(stage, backward, every_token=backward or bool(case.noise.weights)) as reference:
+            yield Sides(reference, backend, case)
             for number, job in enumerate(self.jobs) if stage.until else ():
                 if number not in self.reference.ended_with:
                     plain_run("reference", reference, stage, job, number, self.values_for(stage, number)[0])

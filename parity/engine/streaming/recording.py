@@ -11,6 +11,7 @@ from parity.compare.passes import weight_gradients
 from parity.compare.rules import Rules
 from parity.examples.inputs import incoming_gradient
 from parity.execution.job import Job
+from parity.execution.loading import Prebuilt
 from parity.execution.observation import Observation, Replica, replicas_of
 from parity.execution.stages import Stage
 from parity.execution.tracing import Boundary
@@ -34,7 +35,7 @@ class Recording:
         """For each block that was paired, the candidate's output there."""
         self.gradients: dict[str, list[Replica]] = {}
         self._weight_grads: dict[str, list[Replica]] = {}
-        self._runs: dict[tuple[bool, bool, int], list[Observation]] = {}
+        self._runs: dict[tuple[bool, bool], list[Observation]] = {}
 
     def record(self, blocks: Mapping[str, tuple[str, torch.Tensor]], outputs: Mapping[str, torch.Tensor]) -> None:
         """Run the candidate with hooks. The `blocks` and `outputs` are those of a plain run of the reference."""
@@ -51,7 +52,10 @@ class Recording:
         for key, replicas in pair_boundaries(ours, observed, module_names(job.case), masks).items():
             found = whole_values(replicas_of(observed, "trace", grad_of(replicas[0].name)), ours[key].shape)
             if found or not grads:
-                self.outputs[Boundary.of(key).module], self.gradients[Boundary.of(key).module] = replicas, found
+                # Either side may keep its hidden states in the wider dtype.
+                block, dtype = Boundary.of(key).module, ours[key].dtype
+                self.outputs[block] = [Replica(r.value.to(dtype), r.ranks) for r in replicas]
+                self.gradients[block] = [Replica(r.value.to(dtype), r.ranks) for r in found]
         if grads:
             parameters = {name: w for name, w in job.weights.items() if isinstance(w, torch.nn.Parameter)}
             known = Expectations(parameters=dict(parameters), weights=job.weights)
@@ -60,18 +64,18 @@ class Recording:
     def is_the_same_without_hooks(self) -> bool:
         return all(map(same_outputs, self.run(trace=False), self.run(trace=True)))
 
-    def run(self, trace: bool, probe: bool = False, attempt: int = 0) -> list[Observation]:
-        if (key := (trace, probe, attempt)) not in self._runs:
-            job = replace(self.job, trace=trace, probe=probe, attempt=attempt)
-            observed = observe(self.backend, job if trace and not probe else replace(job, output_grads={}))
-            self._runs[key] = observed
+    def run(self, trace: bool, probe: bool = False) -> list[Observation]:
+        if (key := (trace, probe)) not in self._runs:
+            job = replace(self.job, trace=trace, probe=probe)
+            self._runs[key] = observe(self.backend, job if trace else replace(job, output_grads={}))
         return self._runs[key]
 
     def share_of(self, stage: Stage, job: Job) -> list[Observation]:
         """What a part of a model would have given, had it run the stage's `job`."""
-        observed = self.run(trace=True)
         if job.probe:
             return self.run(trace=False, probe=True)
+        assert isinstance(job.case.reference, Prebuilt)
+        weights = job.case.reference.model.parameters
 
         def share(own: Observation) -> Observation:
             def held(replicas: Sequence[Replica]) -> Any:
@@ -84,9 +88,10 @@ class Recording:
                 input_grads={f"input.{stage.after}": held(self.gradients[stage.after])} if stage.after else {},
                 weight_grads={name: held(replicas) for name, replicas in self._weight_grads.items()},
                 parameters=None,
+                dequantized={name: value for name, value in own.dequantized.items() if name in weights},
             )
 
-        return [share(own) for own in observed]
+        return [share(own) for own in self.run(trace=True)]
 
 
 class Playback(Backend):

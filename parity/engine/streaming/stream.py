@@ -3,58 +3,36 @@
 import contextlib
 import gc
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 import torch
 
-from parity.dtypes import rounding_unit
 from parity.engine.item import Item, Settings
-from parity.engine.search import Attempt, Search, apply_known_fault
-from parity.engine.streaming.candidates import Candidate, StreamedCandidate, WholeCandidate, plain_run
+from parity.engine.search import Attempt, Search, apply_known_fault, finish
+from parity.engine.streaming.candidates import Candidate, StreamedCandidate, WholeCandidate
+from parity.engine.streaming.items import GivenExamples, stage_item
 from parity.engine.streaming.merging import merged
 from parity.errors import RunError, Skip, TooLarge, as_run_error
-from parity.examples.example import Example, Space
+from parity.examples.example import Example
 from parity.examples.search import Next
-from parity.examples.variations import Variation
 from parity.examples.weights import to_candidate
 from parity.execution.devices import CPU
 from parity.execution.job import Job
 from parity.execution.lazy import LazyWeights
-from parity.execution.loading import Prebuilt, lazy_candidate, require_room_for
+from parity.execution.loading import lazy_candidate, require_room_for
 from parity.execution.model import Model
-from parity.execution.observation import Opaque, output_leaves
 from parity.execution.stages import Stage, StagedModel
 from parity.results.model import Failure, Result
 from parity.results.text import duration
 from parity.running.local import Local
 from parity.running.placement import reference_device
-from parity.suite.case import PASSES, STEPPING
+from parity.suite.case import PASSES, STEPPING, Side
 from parity.suite.factories import asks_for
 
 # A fault in code that all blocks share would otherwise be diagnosed in each of them.
 _MOST_FAILING_STAGES = 8
 _FAR_OFF = 0.3
-
-
-@dataclass
-class _StageItem(Item):
-    jobs: Mapping[int, Job] = field(default_factory=dict)
-    """By the seed of their example."""
-
-    @property
-    def checks(self) -> tuple[str, ...]:
-        return next(iter(self.jobs.values())).checks
-
-    def job(self, example: Example, timeout: float, variation: Variation = (), space: Space | None = None) -> Job:
-        return self.jobs[example.seed]
-
-
-class _GivenExamples(Space):
-    def roomy(self, example: Example) -> Example:
-        """Another example would have to be taken through all the earlier stages."""
-        return example
 
 
 class Stream:
@@ -70,31 +48,30 @@ class Stream:
     def run(self, explore: Callable[[Attempt], object]) -> Result:
         """All examples are drawn first, so that each block is read once for all of them. A failure is not shrunk."""
         explore(self._add_example)
-        stage, ending = Stage(), None
+        result = self._item.blank_result()
+        try:
+            self._judge_all_stages()
+            result = self._result()
+        finally:
+            finish(self._item.backend, result)
+        apply_known_fault(result, self._item.case.known_fault)
+        return result
+
+    def _judge_all_stages(self) -> None:
+        stage, blank = Stage(), self._item.blank_result()
         with contextlib.ExitStack() as stack:
-            stack.callback(self._item.backend.finish)
             try:
                 candidate = self._prepare(stack)
                 plan = self._plan(candidate)
-                if not gc.get_freeze_count():
-                    # Each stage collects its garbage, and would otherwise go through all that the libraries hold.
-                    gc.collect()
-                    gc.freeze()
-                    stack.callback(gc.unfreeze)
+                stack.enter_context(_quick_collections())
                 for number, (stage, checks) in enumerate(plan):
                     if not self._judge(candidate, stage, checks, [later for later, _ in plan[number + 1 :]]):
                         break
                 self._excuse_moved_boundaries(candidate)
             except Skip as skip:
-                ending = replace(self._item.blank_result(), status="skipped", reason=str(skip))
+                self._done.append((stage, replace(blank, status="skipped", reason=str(skip))))
             except RunError as error:
-                ending = replace(
-                    self._item.blank_result(), reason=error.reason, failure=Failure(traceback=error.detail)
-                )
-        self._done += [] if ending is None else [(stage, ending)]
-        result = self._result()
-        apply_known_fault(result, self._item.case.known_fault)
-        return result
+                self._done.append((stage, replace(blank, reason=error.reason, failure=Failure(traceback=error.detail))))
 
     def _add_example(self, example: Example, stored: object = None) -> Next:
         # The stages know an example by its seed, and a suite may pin the same one twice.
@@ -131,7 +108,7 @@ class Stream:
         )
         return WholeCandidate(reference, backend, [replace(job, weights=weights, shapes=shapes) for job in jobs])
 
-    def _staged(self, stack: contextlib.ExitStack, side: Any, model: Model, jobs: Sequence[Job]) -> StagedModel:
+    def _staged(self, stack: contextlib.ExitStack, side: Side, model: Model, jobs: Sequence[Job]) -> StagedModel:
         weights, job = LazyWeights.of(model.modules), jobs[0]
         assert weights is not None
         device = torch.device(job.reference_device or CPU) if side == "reference" else CPU
@@ -176,27 +153,24 @@ class Stream:
         errors = [max((c.error or 0 for c in r.failure.comparisons), default=0) if r.failure else 0 for r in staged]
         if len(errors) < 2 or (least := min(errors)) < _FAR_OFF:
             return
-        failures, self._done = self._done, []
         self._judge(candidate, Stage(), self._passes_that_fit(candidate), [])
-        if self._done[0][1].passed and (self._done[0][1].detection_floor or 0) < least / 2:
-            self._done += [pair for pair in failures if pair[0].is_whole]
+        if (whole := self._done[-1][1]).passed and (whole.detection_floor or 0) < least / 2:
+            self._done = [pair for pair in self._done if pair[0].is_whole]
             self._notes = [
                 "The candidate's hidden states mean something else than the reference's, so it was judged whole."
             ]
         else:
-            self._done = failures
+            self._done.pop()
 
     def _judge(self, candidate: Candidate, stage: Stage, checks: tuple[str, ...], later: Sequence[Stage]) -> bool:
         """Judge one stage, and say whether to go on."""
         failed = sum(result.status == "failed" for _, result in self._done)
         settings = replace(self._settings, shared=None, replay=None, on_example=lambda item, example: None)
-        with candidate.in_stage(stage, "backward" in checks) as (reference, backend, changes):
-            item = self._item_of(candidate, stage, checks, reference, changes)
-            search = Search(
-                replace(item, backend=backend),
-                replace(settings, replay_folder=None) if failed else settings,
-                _GivenExamples({}, {}),
-            )
+        settings = replace(settings, replay_folder=None) if failed else settings
+        with candidate.in_stage(stage, "backward" in checks) as sides:
+            if stage.is_whole and self._done:
+                sides = sides._replace(case=replace(sides.case, layers=False))
+            search = Search(stage_item(self._item, candidate, stage, sides, checks), settings, GivenExamples({}, {}))
             result = search.run(lambda attempt: all(attempt(example) is Next.GO_ON for example in self._examples))
             self._done.append((stage, result))
             failed += result.status == "failed"
@@ -205,38 +179,9 @@ class Stream:
             self._tell(candidate.reference, later)
             if result.status in ("error", "skipped", "known_fault") or failed == _MOST_FAILING_STAGES:
                 return False
-        del item, search, reference, changes
+        del search, sides
         gc.collect()
         return True
-
-    def _item_of(
-        self, candidate: Candidate, stage: Stage, checks: tuple[str, ...], reference: Model, changes: dict[str, Any]
-    ) -> Item:
-        item, uncompared = (
-            self._item,
-            [] if stage.is_whole else [*candidate.uncompared, *candidate.reference.judged_earlier(stage)],
-        )
-        layers = False if item.case.layers is False or (stage.is_whole and self._done) else None
-        case = replace(
-            item.case, reference=Prebuilt(reference), checks=None, layers=layers, known_fault=None, **changes
-        )
-        case = case if stage.is_whole else replace(case, call=None)
-        values = [candidate.values_for(stage, number) for number in range(len(self._examples))]
-        if stage.after and not stage.until:
-            # What the model returns of earlier blocks, such as their hidden states or caches, is not known here.
-            outputs = output_leaves(plain_run("reference", reference, stage, candidate.jobs[0], 0, values[0][0]))
-            uncompared += [path for path, value in outputs.items() if _is_unknown(value)]
-        shared: dict[str, Any] = {"case": case, "checks": checks, "weights": {}, "uncompared": tuple(uncompared)}
-        jobs = {
-            job.seed: replace(job, inputs=stage.inputs(job.inputs, number, hidden), output_grads=grads, **shared)
-            for number, (job, (hidden, grads)) in enumerate(zip(candidate.jobs, values, strict=True))
-        }
-        # The residual stream hides a module's error from the block's output, though that has a low floor.
-        coarse = rounding_unit(item.dtype or item.native_dtype) >= rounding_unit(torch.float16)
-        tries_layers = coarse or bool(item.case.layers)
-        return _StageItem(
-            item.id, item.suite_name, case, item.backend, item.dtype, item.point, item.native_dtype, tries_layers, jobs
-        )
 
     def _tell(self, reference: StagedModel, later: Sequence[Stage]) -> None:
         (stage, latest), count, so_far = self._done[-1], len(self._done), self._result()
@@ -263,5 +208,15 @@ class Stream:
         return result
 
 
-def _is_unknown(output: object) -> bool:
-    return isinstance(output, Opaque) or (isinstance(output, torch.Tensor) and bool(output.isnan().all()))
+@contextlib.contextmanager
+def _quick_collections() -> Iterator[None]:
+    """Each stage collects its garbage, and would otherwise go through all the objects that the libraries hold."""
+    if gc.get_freeze_count():
+        yield
+        return
+    gc.collect()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
