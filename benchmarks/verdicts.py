@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from benchmarks.catalog import Entry, caches, deep, effects, experts, faults, held_out, ranks, rewrites, wires
+from benchmarks.catalog import Entry, caches, deep, effects, experts, faults, held_out, ranks, rewrites, training, wires
 from benchmarks.catalog.rules import RIVALS, verdicts
 from parity.dtypes import name_of
 from parity.engine.item import Item, Settings
@@ -25,6 +25,8 @@ from parity.examples.example import Example, Space
 from parity.examples.search import Next, search
 from parity.examples.variations import LARGE, Variation, of_drawn_example
 from parity.reference.expected import Expected
+from parity.results.model import Result
+from parity.results.text import gist
 from parity.running.trial import Trial
 
 REWRITES = (
@@ -133,6 +135,32 @@ def run_suite(name: str, seed: int) -> tuple[str, str, set[str]]:
     )
 
 
+def run_training(name: str, count: int, seed: int) -> tuple[str, Result]:
+    entry = training.ENTRIES[name]
+    settings = Settings(timeout=600, seed=seed, examples=count)
+    return name, entry.suite(entry.dtype).run(item_for(entry, entry.dtype), settings)
+
+
+def report_training(results: list[tuple[str, Result]]) -> bool:
+    right, wrong = (
+        [(n, r) for n, r in results if bool(training.ENTRIES[n].kinds) == faulty] for faulty in (False, True)
+    )
+    alarms = [(name, result) for name, result in right if not result.passed]
+    caught = [(name, result) for name, result in wrong if result.status == "failed" and result.failure]
+    placed = [(n, r) for n, r in caught if r.failure and r.failure.findings[0].kind in training.ENTRIES[n].kinds]
+    for name, result in [*alarms, *(one for one in wrong if one not in placed)]:
+        print(f"Wrong verdict or stage: {name}: {result.status}. {gist(result)}")
+    for autocast in (False, True):
+        floors = [r.detection_floor or 0 for name, r in right if r.passed and name.endswith("autocast") == autocast]
+        print(f"Training{' under autocast' * autocast}: floors up to {max(floors, default=0):.2%}")
+    print(
+        f"Training: {len(alarms)} of {len(right)} suites of rewrites raise a false alarm, in "
+        f"{sum(result.examples for _, result in right)} examples (target: none). {len(caught)} of {len(wrong)} "
+        f"suites of faults fail (target: all), and {len(placed)} name the right stage."
+    )
+    return not alarms and len(caught) == len(wrong)
+
+
 def _share(runs: Sequence[Run], holds: Callable[[Run], bool]) -> str:
     return f"{100 * sum(map(holds, runs)) / len(runs):.2f}%" if runs else "-"
 
@@ -209,7 +237,7 @@ def main(arguments: Iterable[str]) -> int:
     parser.add_argument("--examples", type=int, default=40, help="per rewrite and dtype; faults get half as many")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--only", default="", help="run the entries whose name contains this")
-    parser.add_argument("--parts", default="rewrites,faults,suites,flips")
+    parser.add_argument("--parts", default="rewrites,faults,suites,flips,training")
     parser.add_argument("--held-out", action="store_true", help="run the entries that no margin was tuned on")
     options = parser.parse_args(list(arguments))
     harmless, harmful = (held_out.REWRITES, held_out.FAULTS) if options.held_out else (REWRITES, FAULTS)
@@ -234,10 +262,17 @@ def main(arguments: Iterable[str]) -> int:
             for entry in (experts.FLIPS, experts.SCALED_FLIPS)
             if "flips" in options.parts and options.only in experts.FLIPS.name and not options.held_out
         ]
+        loops = [
+            pool.submit(run_training, name, options.examples, options.seed)
+            for name in training.ENTRIES
+            if "training" in options.parts and options.only in name and not options.held_out
+        ]
         runs = [[run for job in jobs for run in job.result()] for jobs in (correct, faulty)]
         met = report(runs[0], runs[1], [job.result() for job in judged])
         if flips:
             met &= report_flips(*([run for job in jobs for run in job.result()] for jobs in flips))
+        if loops:
+            met &= report_training([job.result() for job in loops])
     return 0 if met else 1
 
 

@@ -22,11 +22,12 @@ if TYPE_CHECKING:
     from parity.suite.dims import Dim
     from parity.suite.inputs import normal, padding_mask, token_ids, uniform
     from parity.suite.layouts import Partial, Replicated, Sharded
+    from parity.suite.training import Training
 
 __all__ = [
     "Backend", "Case", "Dim", "InvalidArgument", "Local", "Noise", "ParityError", "ParityFailure", "Partial",
-    "ReplayError", "Replicated", "Result", "Sharded", "Skip", "Suite", "Tolerance", "assert_close", "assert_parity",
-    "check", "load_replay", "normal", "padding_mask", "token_ids", "uniform",
+    "ReplayError", "Replicated", "Result", "Sharded", "Skip", "Suite", "Tolerance", "Training", "assert_close",
+    "assert_parity", "check", "load_replay", "normal", "padding_mask", "token_ids", "uniform",
 ]  # fmt: skip
 
 _HOMES = {
@@ -42,6 +43,7 @@ _HOMES = {
     "suite.dims": ("Dim",),
     "suite.inputs": ("normal", "padding_mask", "token_ids", "uniform"),
     "suite.layouts": ("Partial", "Replicated", "Sharded"),
+    "suite.training": ("Training",),
     "engine.suite": ("Suite",),
 }
 

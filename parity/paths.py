@@ -80,12 +80,19 @@ def grad_of(path: str) -> str:
     return f"grad({path})"
 
 
+def in_step(path: str, number: int) -> str:
+    return f"{path} in step {number}"
+
+
 def is_grad(path: str) -> bool:
     return path.startswith("grad(")
 
 
 def matches(pattern: str, path: str) -> bool:
     """Whether `pattern` names `path` or a container around it. `*` is the only wildcard."""
+    if pattern == path:
+        return True
+    path = re.sub(r" in step \d+$", "", path)
     if is_grad(pattern) != is_grad(path):
         return False
     if is_grad(path):

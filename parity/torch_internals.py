@@ -4,7 +4,7 @@ import contextlib
 import functools
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -37,6 +37,18 @@ def negated_view(tensor: torch.Tensor) -> torch.Tensor:
 def gradient_hooks(tensor: torch.Tensor) -> dict[str, list[Callable[..., Any]]]:
     """The hooks on `tensor`, by the name of the method that registers them."""
     return {method: [*held.values()] for method, table in _HOOKS.items() if (held := getattr(tensor, table))}
+
+
+@contextlib.contextmanager
+def keeping_gradient_hooks(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
+    """Afterwards, remove the hooks that were put on these `tensors` in the meantime."""
+    before = [(tensor, table, set(getattr(tensor, table) or ())) for tensor in tensors for table in _HOOKS.values()]
+    try:
+        yield
+    finally:
+        for tensor, table, known in before:
+            for added in set(getattr(tensor, table) or ()) - known:
+                del getattr(tensor, table)[added]
 
 
 def is_persistent(module: torch.nn.Module, buffer: str) -> bool:

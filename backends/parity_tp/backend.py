@@ -54,7 +54,7 @@ class TensorParallel(Backend):
     """
 
     name = "tp"
-    checks = ("forward", "backward", "replicas", "round_trip", "decode", "generate")
+    checks = ("forward", "backward", "replicas", "round_trip", "decode", "generate", "training", "resume")
     offers = ("mesh", "rank")
     execution: Callable[..., Execution] = Execution
 
@@ -138,7 +138,9 @@ class TensorParallel(Backend):
 
     def run(self, candidate: Pool, job: Job) -> list[Observation]:
         workers = candidate.workers
-        ready = workers.call(rank.forward, timeout=job.timeout, doing="the forward pass")
+        ready = workers.call(
+            rank.forward, timeout=job.timeout, doing="training" if job.is_training else "the forward pass"
+        )
         # A rank that cannot go backward would leave the others waiting in a collective.
         observations = workers.call(
             rank.backward,

@@ -13,6 +13,7 @@ from parity.paths import AFTER_CALL, grad_of, is_grad
 from parity.reference.record import Expectations
 from parity.results.model import Comparison
 from parity.results.text import listing
+from parity.suite.case import StateDict, WeightMapping
 
 
 def outputs(expected: Expectations, observed: Sequence[Observation], rules: Rules, check: str = "forward") -> Found:
@@ -110,16 +111,23 @@ def weight_gradients(expected: Expectations, observed: Sequence[Observation], ru
     if not callable(mapping):
         names = {*expected.parameters, *expected.weight_grads}
         return {name: gathered.get(renamed(name, mapping or {}), []) for name in names}
-    # The mapping may mix several tensors, so each distinct set of replicas that a rank belongs to goes through it.
-    views: dict[tuple[int, ...], tuple[list[int], dict[str, Replica]]] = {}
-    for own in observed:
-        view = {name: r for name, found in gathered.items() for r in found if own.rank is None or own.rank in r.ranks}
-        views.setdefault(tuple(map(id, view.values())), ([], view))[0].extend(own.ranks)
     grads: dict[str, list[Replica]] = {}
-    for ranks, view in views.values():
-        pulled = to_reference({n: r.value for n, r in view.items() if r.value is not None}, expected.weights, mapping)
+    for ranks, pulled in pulled_back(gathered, observed, expected.weights, mapping):
         for name in expected.parameters:
             due = expected.weight_grads.get(name)
             dtype = rules.dtype if due is None else due.real.dtype
-            grads.setdefault(name, []).append(Replica(pulled.get(name), tuple(ranks), dtype))
+            grads.setdefault(name, []).append(Replica(pulled.get(name), ranks, dtype))
     return grads
+
+
+def pulled_back(
+    gathered: Mapping[str, list[Replica]], observed: Sequence[Observation], weights: StateDict, mapping: WeightMapping
+) -> Iterator[tuple[tuple[int, ...], StateDict]]:
+    """A mapping may mix several tensors, so each distinct set of replicas that a rank belongs to goes through it."""
+    views: dict[tuple[int, ...], tuple[list[int], dict[str, Replica]]] = {}
+    for own in observed:
+        view = {name: found[0] for name, found in gathered.items() if found and own.is_stage}
+        view |= {name: r for name, found in gathered.items() for r in found if own.rank is None or own.rank in r.ranks}
+        views.setdefault(tuple(map(id, view.values())), ([], view))[0].extend(own.ranks)
+    for ranks, view in views.values():
+        yield tuple(ranks), to_reference({n: r.value for n, r in view.items() if r.value is not None}, weights, mapping)

@@ -10,6 +10,7 @@ from parity.diagnosis import pictures
 from parity.diagnosis.modules import module_findings, wrong_modules
 from parity.diagnosis.patterns import Mismatch
 from parity.diagnosis.reruns import lower_precision, unrepeatable_candidate, wrong_values
+from parity.diagnosis.training import training_findings
 from parity.dtypes import name_of
 from parity.errors import RunError, Skip
 from parity.examples.variations import FEATURES, conditions
@@ -37,8 +38,12 @@ def explain(failure: Failure, trial: Trial, roomy: Callable[[], Trial] | None) -
 
     `roomy` runs a somewhat larger example, in which patterns are easier to see than in the shrunk one.
     """
-    failure.findings += [*_circumstances(trial), *_plain_facts(trial)]
     failure.held = pictures.closest_calls(trial)
+    if trial.job.is_training:
+        failure.findings += training_findings(trial)
+        pictures.add_tensors(failure, trial)
+        return
+    failure.findings += [*_circumstances(trial), *_plain_facts(trial)]
     larger = None
     # A rerun may crash where the first run did not, and the failure must be reported all the same.
     with contextlib.suppress(RunError, Skip):

@@ -28,6 +28,7 @@ from parity.running.backend import Backend
 from parity.running.local import Local
 from parity.suite.budgets import Noise
 from parity.suite.case import VARIED, Call, Case, Tolerances, WeightMapping
+from parity.suite.training import Training
 
 _KEPT_REPLAYS = 20
 
@@ -36,7 +37,7 @@ def check(
     reference: Callable[..., Any],
     candidate: Callable[..., Any],
     args: Sequence[Any] | torch.Tensor = (),
-    kwargs: Mapping[str, Any] | None = None,
+    kwargs: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
     dtype: torch.dtype | str | None = None,
     backend: Backend | None = None,
     *,
@@ -58,11 +59,13 @@ def check(
     layers: bool | None = None,
     dequantize: Callable[[Any], Mapping[str, torch.Tensor]] | None = None,
     reference_device: torch.device | str | None = None,
+    training: Training | None = None,
 ) -> Result:
     """Compare two modules or functions, forward and backward, with the weights that they have. Neither is modified.
 
     `dtype` casts parameters and floating inputs on both sides. This raises only for invalid arguments: look at
-    `passed`, or print the result. The keyword options are those of `Case`.
+    `passed`, or print the result. The keyword options are those of `Case`. With `training`, `args` may be a list of
+    tuples and `kwargs` a list of dicts, with one batch for each step.
     """
     __tracebackhide__ = True
     for name, side in (("reference", reference), ("candidate", candidate)):
@@ -70,12 +73,7 @@ def check(
             raise InvalidArgument(
                 f"{name}={side!r:.80} must be a module or a function. To compare tensors, use parity.assert_close."
             )
-    if not isinstance(args, tuple | list | torch.Tensor):
-        raise InvalidArgument(
-            f"args is a {type(args).__name__}, but must be a tuple of arguments. Write args=(x,), or use kwargs=."
-        )
-    if not (kwargs is None or isinstance(kwargs, Mapping)):
-        raise InvalidArgument(f"kwargs is a {type(kwargs).__name__}, but must be a dict of keyword arguments.")
+    inputs, *later = _batches(args, kwargs) if training else [_inputs(args, kwargs)]
     if not (backend is None or isinstance(backend, Backend)):
         raise InvalidArgument(f"backend={backend!r} must be a Backend instance, such as parity.Local('cpu').")
     if not (isinstance(seed, int) and 0 <= seed < 2**32 and isinstance(timeout, int | float) and 0 < timeout < 1e6):
@@ -85,7 +83,6 @@ def check(
         )
     if isinstance(checks, Sequence) and "round_trip" in checks:
         raise InvalidArgument("round_trip builds a fresh reference, which takes a factory. Use a Suite.")
-    inputs = Inputs((args,) if isinstance(args, torch.Tensor) else tuple(args), dict(kwargs or {}))
     first, second = Model(reference, given=True), Model(candidate, given=True)
     if lazy := [name for side in (first, second) for name, tensor in side.state().items() if is_lazy(tensor)]:
         raise InvalidArgument(f"{lazy[0]} belongs to a lazy module and has no values yet. Call the module once first.")
@@ -113,6 +110,7 @@ def check(
         layers=layers,
         dequantize=dequantize,
         reference_device=reference_device,
+        training=training,
     )
     floating = (t.dtype for t in (*first.parameters.values(), *inputs.tensors().values()) if t.is_floating_point())
     test = re.sub(r" \(\w+\)$", "", os.environ.get("PYTEST_CURRENT_TEST", ""))
@@ -123,6 +121,7 @@ def check(
         backend=backend or Local(),
         dtype=None if dtype is None else dtypes.resolve(dtype),
         native_dtype=next(floating, torch.float32),
+        batches=[inputs, *later],
     )
     folder = Path(tempfile.gettempdir()) / f"parity-replays-{getpass.getuser()}"
     command = f"pytest {shlex.quote(test)}" if test else None
@@ -135,6 +134,30 @@ def check(
             for stale in sorted(folder.iterdir(), key=lambda path: -path.stat().st_mtime)[_KEPT_REPLAYS:]:
                 shutil.rmtree(stale)
     return result
+
+
+def _inputs(args: Any, kwargs: Any) -> Inputs:
+    __tracebackhide__ = True
+    if not isinstance(args, tuple | list | torch.Tensor):
+        raise InvalidArgument(
+            f"args is a {type(args).__name__}, but must be a tuple of arguments. Write args=(x,), or use kwargs=."
+        )
+    if not (kwargs is None or isinstance(kwargs, Mapping)):
+        raise InvalidArgument(f"kwargs is a {type(kwargs).__name__}, but must be a dict of keyword arguments.")
+    return Inputs((args,) if isinstance(args, torch.Tensor) else tuple(args), dict(kwargs or {}))
+
+
+def _batches(args: Any, kwargs: Any) -> list[Inputs]:
+    """A list of tuples, or of lists as a DataLoader gives them, holds the arguments of one step each."""
+    __tracebackhide__ = True
+    several = isinstance(args, list) and bool(args) and all(isinstance(batch, tuple | list) for batch in args)
+    lists = [given for given, is_list in ((args, several), (kwargs, isinstance(kwargs, list) and kwargs)) if is_list]
+    if len({len(given) for given in lists}) > 1:
+        raise InvalidArgument(f"args has {len(args)} batches, but kwargs has {len(kwargs)}. Give as many of each.")
+    return [
+        _inputs(args[n] if several else args, kwargs[n] if isinstance(kwargs, list) and kwargs else kwargs)
+        for n in range(len(lists[0]) if lists else 1)
+    ]
 
 
 def assert_parity(reference: Callable[..., Any], candidate: Callable[..., Any], *args: Any, **kwargs: Any) -> Result:

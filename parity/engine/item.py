@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -36,12 +36,15 @@ from parity.reference.cache import OracleCache
 from parity.reports.files import write_bundle
 from parity.results.model import Result
 from parity.running.backend import Backend
-from parity.suite.case import CHECK_NAMES, PASSES, STEPPING, Case
+from parity.suite.case import CHECK_NAMES, PASSES, STEPPING, TRAINING, Case
 from parity.suite.factories import asks_for
 from parity.suite.inputs import Spec
+from parity.suite.training import DEFAULT_STEPS
 
 # Added to an example's seed, this gives the seed of the call before it.
 _EARLIER_SEED = 1_000_003
+# The same for the batch of each training step. As a multiple of 20, it leaves the scale of the drawn values as it is.
+_STEP_SEED = 1_000_020
 SLOW_SECONDS = 10.0
 """Progress is shown once an item has run for this long."""
 
@@ -84,12 +87,20 @@ class Item:
     """What the models compute in when `dtype` is None."""
     tries_layers: bool = False
     """Judge layer by layer even where the plain floor is low."""
+    batches: Sequence[Inputs] = field(default=(), kw_only=True)
+    """The inputs of each training step, if they are given and not drawn."""
 
     @property
     def checks(self) -> tuple[str, ...]:
-        default = PASSES if isinstance(self.case.reference, Prebuilt) else set(self.backend.checks) - STEPPING
+        default = (
+            PASSES if isinstance(self.case.reference, Prebuilt) else {*self.backend.checks} - STEPPING - {*TRAINING}
+        )
         asked = default if self.case.checks is None else self.case.checks
         return tuple(check for check in CHECK_NAMES if check in asked and check in self.backend.checks)
+
+    @property
+    def plain_checks(self) -> tuple[str, ...]:
+        return tuple(check for check in self.checks if check not in TRAINING)
 
     def blank_result(self) -> Result:
         backend = self.backend
@@ -109,7 +120,7 @@ class Item:
 
     def job(self, example: Example, timeout: float, variation: Variation = (), space: Space | None = None) -> Job:
         """The job has those features of `variation` that the case allows and that apply to its inputs and checks."""
-        case, checks = self.case, self.checks
+        case, checks = self.case, self.plain_checks
         variation = tuple(feature for feature in variation if FEATURES[feature][0] in case.vary)
         if NO_GRADIENTS in variation and {*PASSES} <= {*checks}:
             checks = ("forward",)
@@ -151,6 +162,26 @@ class Item:
             variation=variation,
             earlier=earlier,
             unbounded=unbounded,
+        )
+
+    def training_job(self, example: Example, timeout: float, check: str) -> Job:
+        """Each step has a batch of its own, of the same sizes. Given batches are gone through in turn."""
+        assert self.case.training is not None
+        count = self.case.training.steps or (len(self.batches) if len(self.batches) > 1 else DEFAULT_STEPS)
+        if self.batches:
+            batches = [rounded_inputs(self.batches[n % len(self.batches)], self.dtype) for n in range(count)]
+        else:
+            seeds = [(example.seed + n * _STEP_SEED) % 2**32 for n in range(count)]
+            batches = [self._inputs(Example(example.dims, seed), ())[0] for seed in seeds]
+        return Job(
+            case=self.case,
+            options=self._options(example),
+            seed=example.seed,
+            dtype=self.dtype,
+            checks=(check,),
+            timeout=timeout,
+            inputs=batches[0],
+            later_inputs=tuple(batches[1:]),
         )
 
     def _options(self, example: Example) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from parity.examples.example import Example, Space
 from parity.examples.strides import is_packed, strided
 from parity.examples.variations import FEATURES, Variation
 from parity.execution.job import Job
+from parity.paths import Inputs, in_step
 from parity.reference.expected import Expected, ExpectedExactly
 from parity.results.model import Result
 from parity.running.trial import Trial
@@ -58,7 +59,12 @@ class Replay:
     def applied_to(self, job: Job) -> Job:
         """`job` with the stored values, in case its seed no longer gives them."""
         inputs = job.inputs.map(lambda path, tensor: self.inputs.get(path, tensor))
-        return replace(job, inputs=inputs, weights=self.weights, output_grads=self.output_grads)
+        later = tuple(self._batch(batch, step) for step, batch in enumerate(job.later_inputs, start=2))
+        grads = {} if job.is_training else self.output_grads
+        return replace(job, inputs=inputs, later_inputs=later, weights=self.weights, output_grads=grads)
+
+    def _batch(self, drawn: Inputs, step: int) -> Inputs:
+        return drawn.map(lambda path, tensor: self.inputs.get(in_step(path, step), tensor))
 
 
 def bundle(result: Result, trial: Trial) -> tuple[str, dict[str, bytes]]:
@@ -106,6 +112,8 @@ def _parts(trial: Trial) -> Iterator[dict[str, torch.Tensor]]:
     """What is worth storing, the most useful first. A part is stored whole or not at all."""
     job = trial.job
     yield from ({f"inputs/{path}": tensor} for path, tensor in job.inputs.tensors().items())
+    for step, batch in enumerate(job.later_inputs, start=2):
+        yield {f"inputs/{in_step(path, step)}": tensor for path, tensor in batch.tensors().items()}
     worst = {pair.path: pair for pair in sorted(trial.failing_pairs(), key=lambda pair: pair.excess() or math.inf)}
     for path, pair in sorted(worst.items(), key=lambda item: (item[1].check != "forward", -item[1].excess()))[:_WORST]:
         if isinstance(pair.actual, torch.Tensor) and isinstance(pair.expected, Expected | ExpectedExactly):

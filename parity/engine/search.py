@@ -142,7 +142,8 @@ class Search:
                 smallest.outcome = self._trials.simplest(smallest.example, smallest.outcome)
             variation = smallest.outcome.job.variation if isinstance(smallest.outcome, Trial) else ()
             larger = functools.partial(self._trials.judged, roomy, variation)
-            report(result, smallest, self._settings, None if roomy == smallest.example else larger)
+            trains = isinstance(smallest.outcome, Trial) and smallest.outcome.job.is_training
+            report(result, smallest, self._settings, None if trains or roomy == smallest.example else larger)
         apply_known_fault(result, self._case.known_fault)
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from parity.compare.pair import Pair
 from parity.errors import RunError
+from parity.execution.training.steps import UPDATE
 from parity.paths import AFTER_CALL
 from parity.reference.expected import Expected
 from parity.results.model import Comparison
@@ -50,6 +51,9 @@ class Sight:
         # On the candidate's noisy values, a gradient that is zero in theory no longer looks it.
         own = [p for p in pairs if p.check != "layers" or (layers and p.path in layers.boundaries)]
         self._resolved |= {p.path for p in own if isinstance(p.expected, Expected) and p.expected.is_resolved()}
+        self._resolved |= {
+            p.path for p in pairs if trial.job.is_training and p.path.startswith(UPDATE) and not _is_noise(p)
+        }
         self.must_be_seen |= {pair.path for pair in pairs if _must_be_seen(pair)}
         self.places |= {pair.path: layers.place(pair.path) for pair in layers.pairs} if layers else {}
         self._examples.add((trial.job.seed, repr(trial.job.options)))
@@ -116,6 +120,11 @@ def _merged(comparisons: Sequence[Comparison], layers: LayerVerdict | None) -> l
             comparison.allowed = min((a for a in (comparison.allowed, sharper.allowed) if a is not None), default=None)
             comparison.informative |= sharper.informative
     return [*merged, *(c for c in by_layers.values() if layers and c.tensor in layers.boundaries)]
+
+
+def _is_noise(update: Pair) -> bool:
+    """Whether plain SGD made this update from a gradient that is zero in theory, far below any weight's last digit."""
+    return bool(update.expected.size.rms * 1e4 < update.expected.allowed().rms)
 
 
 def _must_be_seen(pair: Pair) -> bool:

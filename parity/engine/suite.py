@@ -40,7 +40,8 @@ class Suite(Declaration[Backend]):
             yield group
 
     def run(self, item: Item, settings: Settings) -> Result:
-        world_sizes = sorted({backend.sizes.get("world_size", 1) for backend in (*self.backends, item.backend)})
+        backends = filter(None, (*self.backends, item.backend, getattr(item.case.training, "resume_on", None)))
+        world_sizes = sorted({backend.sizes.get("world_size", 1) for backend in backends})
         space = Space(self.dims, {**item.backend.sizes, **item.point}, world_sizes)
         count = next(n for n in (settings.examples, self.max_examples, profile_examples()) if n is not None)
 

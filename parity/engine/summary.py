@@ -4,13 +4,14 @@ from typing import Any
 
 from parity.engine.sight import Sight
 from parity.examples.variations import FEATURES
-from parity.results.model import Result
+from parity.execution.training.steps import UPDATE
+from parity.results.model import Comparison, Result
 from parity.results.text import listing, percent
 from parity.running.layers import NO_LAYERS, LayerVerdict
 from parity.running.trial import Trial
-from parity.suite.case import STEPPING, Case
+from parity.suite.case import STEPPING, TRAINING, Case
 
-_AGAINST_THE_REFERENCE = ("forward", "backward", "decode", "generate")
+_AGAINST_THE_REFERENCE = ("forward", "backward", "decode", "generate", *TRAINING)
 _NOTHING_SHOWN = {
     "forward": "the reference's outputs hold no tensor that differs from zero by more than its noise",
     "backward": "no input or parameter of the reference gets a gradient that differs from zero by more than its noise",
@@ -18,6 +19,8 @@ _NOTHING_SHOWN = {
     "round_trip": "the reference has no weights to read back",
     "decode": "no example had two or more tokens and an output other than zeros",
     "generate": "no token was generated",
+    "training": "no step had a loss, a gradient or an update that differs from zero by more than its noise",
+    "resume": "no step after loading had a loss, a gradient or an update that differs from zero by more than its noise",
 }
 _MOST_BOUNDARIES, _MOST_SPANS = 40, 100
 
@@ -60,10 +63,15 @@ class Summary:
         result.budget_used = max((tensor.usage or 0.0 for tensor in tensors), default=0.0)
         result.tensors = [tensor for tensor in tensors if tensor.check in core]
         silent = [t for t in result.tensors if not t.informative and t.usage is not None and t.check in result.checks]
-        if silent:
+        # A frozen weight, or one in a skipped step, was due to stay exactly as it was, and did.
+        silent = [t for t in silent if not (t.check in TRAINING and t.allowed is None)]
+        if unmoved := [tensor.tensor for tensor in silent if tensor.tensor.startswith(UPDATE)]:
             result.notes.append(
-                f"Zero, or no larger than its noise, in every example: {listing([t.tensor for t in silent])}."
+                f"These show nothing, since the reference moves the weight too little to tell from its rounding: "
+                f"{listing(unmoved)}."
             )
+        if others := [tensor.tensor for tensor in silent if tensor.tensor not in unmoved]:
+            result.notes.append(f"Zero, or no larger than its noise, in every example: {listing(others)}.")
         result.unseen = [tensor.tensor for tensor in silent if self._sight.has_floor(tensor)]
         self._state_floor(result)
 
@@ -81,6 +89,10 @@ class Summary:
                 "a candidate that gives zeros there would pass too. Test a wider dtype or other inputs, or leave it "
                 "out with ignore=."
             )
+        for check in [check for check in self._checks if check in TRAINING]:
+            updates = [t for t in self._sight.tensors.values() if t.check == check and t.tensor.startswith(UPDATE)]
+            if not any(update.informative for update in updates):
+                return _why_no_update(updates, result.dtype)
         if self._case.layers and not self._layers:
             return (
                 f"layers=True asks for a verdict layer by layer, but there was nothing to pair: {self._no_layers}. "
@@ -140,6 +152,20 @@ class Summary:
         if losses := facts.get("layers_that_lose_most"):
             most = ", ".join(f"{name} ({percent(loss)})" for name, loss in losses.items())
             result.notes.append(f"The layers whose outputs lose most to quantization: {most}.")
+
+
+def _why_no_update(updates: list[Comparison], dtype: str) -> str:
+    if any(update.allowed for update in updates):
+        return (
+            f"Nothing was shown of the updates: in {dtype} the reference does not move its weights by more than their "
+            "rounding, so an optimizer that does nothing would pass too. Raise the learning rate, or keep float32 "
+            "master weights."
+        )
+    return (
+        "Nothing was shown of the updates: the reference did not change a weight in any step that was compared. If a "
+        "gradient scaler skipped them all, lower its init_scale or take more steps. Otherwise see that the step "
+        "function calls optimizer.step(), with a learning rate above 0."
+    )
 
 
 def _facts_of(layers: LayerVerdict) -> dict[str, Any]:

@@ -24,7 +24,7 @@ from parity.execution.job import Job
 from parity.limits import require_within
 from parity.running.layers import would_help
 from parity.running.trial import Trial
-from parity.suite.case import PASSES
+from parity.suite.case import PASSES, TRAINING
 
 # The smallest example may be too small to pair anything by value.
 _MOST_IDLE_TRIES = 3
@@ -52,7 +52,7 @@ class Trials:
     def of(self, example: Example, variations: Sequence[Variation], stored: Replay | None = None) -> Iterator[Trial]:
         """A judged trial for each distinct variation. Features that a side refuses with an exception are left out."""
         done: set[Variation] = set()
-        for variation in variations:
+        for variation in variations if self._item.plain_checks else ():
             job = self._job(example, without(variation, self._refused))
             if job.variation not in done:
                 # Decoding, reading weights back and judging layers are done once for each example.
@@ -62,6 +62,10 @@ class Trials:
                 yield self._tolerantly(
                     example, job if stored is None else stored.applied_to(job), stored is None, not later
                 )
+        for check in [check for check in self._item.checks if check in TRAINING]:
+            self._make_room()
+            job = self._item.training_job(example, self._settings.timeout, check)
+            yield self._judged(job if stored is None else stored.applied_to(job))
 
     def judged(self, example: Example, variation: Variation) -> Trial:
         return self._judged(self._job(example, variation))
@@ -78,11 +82,14 @@ class Trials:
         return failed
 
     def _job(self, example: Example, variation: Variation) -> Job:
+        self._make_room()
+        return self._item.job(example, self._settings.timeout, variation, self._space)
+
+    def _make_room(self) -> None:
         backend = self._item.backend
         size = backend.sizes.get("world_size", 1)
         require_within("ranks", size, f"The backend {backend.label} has {size:,} ranks", "Use fewer")
         self.free()
-        return self._item.job(example, self._settings.timeout, variation, self._space)
 
     def _wants_layers(self, trial: Trial) -> bool:
         asked = self._item.case.layers

@@ -8,7 +8,7 @@ import sysconfig
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from types import CodeType, FunctionType, ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -42,27 +42,32 @@ class _Child(NamedTuple):
 
 
 def captured(target: object) -> tuple[dict[str, nn.Module | torch.Tensor], list[Binding]]:
-    """Return the modules and tensors that `target` reaches, by variable name, and the bindings that lead to them.
+    """The modules and tensors that `target` reaches."""
+    return reachable(target, _STATE)
+
+
+def reachable(target: object, kinds: tuple[type, ...]) -> tuple[dict[str, Any], list[Binding]]:
+    """Return the objects of these `kinds` that `target` reaches, by variable name, and the bindings that lead to them.
 
     The search follows closures, defaults, globals and attributes.
     """
-    found: dict[str, nn.Module | torch.Tensor] = {}
+    found: dict[str, Any] = {}
     bindings: dict[Binding | None, None] = {}
     seen: dict[int, object] = {}
     level = [(_Child("", target), frozenset[str]())]
     for _ in range(_DEPTH):
         deeper = []
         for (name, value, binding), words in level:
-            if isinstance(value, _STATE):
+            if isinstance(value, kinds):
                 bindings[binding] = None
             if id(value) in seen:
                 continue
             seen[id(value)] = value
-            if isinstance(value, _STATE):
+            if isinstance(value, kinds):
                 while name in found:
                     name += "'"
                 found[name] = value
-            else:
+            elif not isinstance(value, _STATE):
                 if isinstance(value, FunctionType):
                     words = words | _words(value.__code__)
                 deeper += [(c._replace(binding=c.binding or binding), words) for c in _children(name, value, words)]

@@ -9,9 +9,10 @@ from typing import Any, Self
 import torch
 
 from parity.examples.inputs import incoming_gradient, is_mask
+from parity.examples.other_values import other_values
 from parity.examples.seeds import seeded
 from parity.examples.strides import is_packed, laid_out, strided_like
-from parity.examples.variations import TWO_PASSES, strides_of
+from parity.examples.variations import SECOND_CALL, TWO_PASSES, strides_of
 from parity.examples.weights import renamed
 from parity.execution import stepping
 from parity.execution.cuda_settings import cuda_settings
@@ -21,12 +22,14 @@ from parity.execution.hub_kernels import hub_kernels
 from parity.execution.job import Job
 from parity.execution.model import Model, is_large, is_plain
 from parity.execution.moving import moved
-from parity.execution.observation import Observation, output_leaves
+from parity.execution.observation import Observation
+from parity.execution.pipelines import Pipeline
 from parity.execution.probes import Probe, StepProbe
 from parity.execution.quantized import dequantized_weights
 from parity.execution.shards import Mesh, distributed_like, dtensor_shard, is_dtensor
 from parity.execution.strays import stray_parameters
 from parity.execution.tracing import Tracer
+from parity.execution.training.trainer import Trainer
 from parity.execution.transformers_cache import is_model
 from parity.paths import AFTER_CALL, Inputs, grad_of
 from parity.suite.case import STEPPING, Side, StateDict
@@ -67,7 +70,9 @@ class Execution:
         if device is None and not subject.given:
             device = next((parameter.device for parameter in subject.parameters.values()), None)
         self.subject, self.job, self.device, self.mesh = subject, job, device, mesh
-        self.observation = Observation(rank=None if mesh is None else mesh.rank)
+        has_peers = mesh is not None and mesh.size > 1
+        self._pipeline = Pipeline(subject, job, is_candidate=self.side == "candidate", has_peers=has_peers)
+        self.observation = Observation(rank=None if mesh is None else mesh.rank, is_stage=self._pipeline.is_stage)
         self._stack = contextlib.ExitStack()
         self._differentiated = {path for path, t in job.inputs.tensors().items() if wants_gradient(job, path, t)}
         self._sources: StateDict = {}
@@ -86,9 +91,9 @@ class Execution:
             if subject.given or (subject.shared and job.cast_buffers):
                 subject.cast(job.dtype, job.cast_buffers)
             stack.enter_context(moved(subject, self._destination))
-            subject.set_mode(job.case.train)
+            subject.set_mode(job.mode)
             stack.enter_context(seeded(job.seed + job.attempt))
-            stack.enter_context(torch.set_grad_enabled("backward" in job.checks))
+            stack.enter_context(torch.set_grad_enabled(job.has_gradients))
             stack.enter_context(without_recompile_limit())
             stack.enter_context(cuda_settings(subject, job, self.side))
             self._weights.add(self._observable_state())
@@ -113,13 +118,25 @@ class Execution:
         job = self.job
         self._read_weights_back()
         if job.earlier is not None:
-            self._unjudged_call(job.earlier, None)
-            for parameter in (self.subject.parameters | self._strays).values():
-                if parameter.is_leaf or parameter.retains_grad:
-                    parameter.grad = None
+            resizable = SECOND_CALL in job.variation or self._pipeline.can_be_called_at_other_sizes()
+            self._unjudged_call(job.earlier if resizable else other_values(job.inputs), None)
+            self._forget_gradients()
         if TWO_PASSES in job.variation and job.output_grads:
             self._unjudged_call(job.inputs, job.output_grads)
             self._passes = 2
+            if self._pipeline.went_backward:  # A schedule may rescale the gradients that it finds.
+                self._forget_gradients()
+
+    def _forget_gradients(self) -> None:
+        for parameter in (self.subject.parameters | self._strays).values():
+            if parameter.is_leaf or parameter.retains_grad:
+                parameter.grad = None
+
+    def _outputs_of(self, inputs: Inputs) -> dict[str, Any]:
+        kwargs = inputs.kwargs
+        if self._pipeline.takes_gradients:
+            kwargs = kwargs | {"output_grads": {p: _copy(g, self.device) for p, g in self.job.output_grads.items()}}
+        return self._pipeline.outputs_of(partial(self._call, inputs.args, kwargs))
 
     def _read_weights_back(self) -> None:
         if "round_trip" in self.job.checks and not self.observation.weights:
@@ -128,7 +145,7 @@ class Execution:
     def _unjudged_call(self, inputs: Inputs, output_grads: StateDict | None) -> None:
         with seeded(self.job.seed + self.job.attempt):
             inputs = inputs.map(self._feed)
-            outputs = output_leaves(self._call(inputs.args, inputs.kwargs))
+            outputs = self._outputs_of(inputs)
             if output_grads is None:
                 roots = {p: o for p, o in outputs.items() if p in self.job.output_grads and torch.is_tensor(o)}
                 with without_dispatch_modes():
@@ -144,6 +161,8 @@ class Execution:
     def forward(self) -> Observation:
         job, observation = self.job, self.observation
         observation.parameters, observation.ties = list(self.subject.parameters), self.subject.ties()
+        if job.is_training:
+            return self._train()
         self._read_weights_back()
         if job.case.noise.weights and self.side == "candidate":
             found = dequantized_weights(self.subject, job.case)
@@ -156,7 +175,7 @@ class Execution:
         self._arguments.add(self._fed)
         probe = Probe()
         with probe if job.probe else contextlib.nullcontext():
-            self._outputs = output_leaves(self._call(inputs.args, inputs.kwargs))
+            self._outputs = self._outputs_of(inputs)
         tracer.recomputing, observation.callers = True, [(*call, caller) for call, caller in tracer.callers.items()]
         # Of the proposals that fit a near-tie the first is followed, and a sort of integers may fit by chance.
         choices = sorted(probe.choices, key=lambda indices: id(indices) not in probe.of_scores)
@@ -165,29 +184,46 @@ class Execution:
         observation.devices = names_of([*self.subject.parameters.values(), *self._outputs.values()])
         observation.kernels = hub_kernels(self.subject.modules.values())
         observation.aliases = shared_memory(self._outputs, self._fed | self._observable_state())
-        observation.detached = [
-            path for path in job.output_grads if not getattr(self._outputs.get(path), "requires_grad", True)
-        ]
+        due = () if self._pipeline.went_backward else job.output_grads
+        observation.detached = [path for path in due if not getattr(self._outputs.get(path), "requires_grad", True)]
         self._observe_effects(last="backward" not in job.checks)
         return observation
 
+    def _train(self) -> Observation:
+        observation, probe = self.observation, Probe()
+        with probe if self.job.probe else contextlib.nullcontext():
+            observation.steps = self._trainer().run()
+        observation.choices = [indices.cpu() for indices in probe.choices if id(indices) in probe.of_scores]
+        observation.devices, observation.dtypes = names_of(self.subject.parameters.values()), probe.dtypes
+        return observation
+
+    def _trainer(self) -> Trainer:
+        return Trainer(self.subject, self.job, self.side, self._feed, self._export)
+
     def can_backward(self) -> bool:
         """Whether every output that should take a gradient can. Ranks must all agree before any of them starts."""
-        return len(self._roots(self._outputs, self.job.output_grads)) == len(self.job.output_grads)
+        return self._has_every_root(self._roots(self._outputs, self.job.output_grads))
+
+    def _has_every_root(self, roots: _Roots) -> bool:
+        return len(roots) == len(self.job.output_grads) or self._pipeline.went_backward or self._pipeline.is_early
 
     def backward(self) -> Observation:
-        roots = self._roots(self._outputs, self.job.output_grads)
-        if roots and len(roots) == len(self.job.output_grads):
+        roots, pipeline = self._roots(self._outputs, self.job.output_grads), self._pipeline
+        if self.job.output_grads and self._has_every_root(roots):
             self._arguments.add({grad_of(path): grad for path, (_, grad) in roots.items()})
             self._differentiate(roots)
-            self.observation.input_grads = self._gradients(self._sources, 1)
-            self.observation.weight_grads = self._gradients(self.subject.parameters | self._strays, self._passes)
+            scales = [pipeline.scale_of_gradients()] * 2 if pipeline.went_backward else [1.0, 1 / self._passes]
+            # Only one stage reads each input.
+            read = {path: t for path, t in self._sources.items() if t.grad is not None or not pipeline.is_stage}
+            self.observation.input_grads = self._gradients(read, scales[0])
+            self.observation.weight_grads = self._gradients(self.subject.parameters | self._strays, scales[1])
         if "backward" in self.job.checks:
             self._observe_effects(last=True)
         return self.observation
 
     def _differentiate(self, roots: _Roots) -> None:
-        if not roots:
+        roots = roots | self._pipeline.roots() if self.job.output_grads else roots
+        if not roots or self._pipeline.went_backward:
             return
         outputs, grads = zip(*roots.values(), strict=True)
         if self.subject.given:
@@ -198,12 +234,12 @@ class Execution:
         ends = None if all(tensor.is_leaf for tensor in trained) else trained
         torch.autograd.backward(outputs, grads, retain_graph=bool(ends), inputs=ends)
 
-    def _gradients(self, sources: StateDict, passes: int) -> dict[str, Any]:
-        """Each gradient per backward pass. A tied parameter is reported under its first name only."""
+    def _gradients(self, sources: StateDict, scale: float) -> dict[str, Any]:
+        """Each gradient times `scale`. A tied parameter is reported under its first name only."""
         first = {id(tensor): name for name, tensor in reversed(sources.items())}
         grads = {name: tensor.grad for name, tensor in sources.items() if first[id(tensor)] == name}
         return {
-            name: self._export(grad_of(name), name, grad if grad is None or passes == 1 else grad / passes, copy=False)
+            name: self._export(grad_of(name), name, grad if grad is None or scale == 1 else grad * scale, copy=False)
             for name, grad in grads.items()
         }
 

@@ -1,14 +1,15 @@
 """Everything that a backend needs to run one example."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
+from parity.examples.inputs import rounded_inputs
 from parity.examples.variations import HARD_VALUES, Variation
 from parity.paths import Inputs
-from parity.suite.case import Case, StateDict
+from parity.suite.case import TRAINING, Case, StateDict
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +57,40 @@ class Job:
     """Record the candidate's discrete choices and the dtypes that it computes in."""
     trace: bool = False
     """Record what goes into and out of each module, for the verdict layer by layer."""
+    later_inputs: tuple[Inputs, ...] = ()
+    """The batches of the training steps after the first."""
+    save_to: str | None = None
+    """The folder in which training is to stop and save, in the check `resume`."""
+    load_from: str | None = None
+    """The folder from which it is to go on."""
+
+    @property
+    def is_training(self) -> bool:
+        return any(check in TRAINING for check in self.checks)
+
+    @property
+    def mode(self) -> bool | None:
+        """Whether modules are put in training mode. A training loop gets them as they are, unless the case says so."""
+        return self.case.train or (None if self.is_training else False)
+
+    @property
+    def has_gradients(self) -> bool:
+        return "backward" in self.checks or self.is_training
+
+    @property
+    def steps_before_saving(self) -> int:
+        """Two steps or more are left where possible, since a scheduler that starts anew shows only in the second."""
+        return max(1, len(self.later_inputs) // 2)
+
+    def in_dtype(self, dtype: torch.dtype | None) -> "Job":
+        """The same values in another dtype."""
+        return replace(
+            self,
+            dtype=dtype,
+            inputs=rounded_inputs(self.inputs, dtype),
+            earlier=self.earlier and rounded_inputs(self.earlier, dtype),
+            later_inputs=tuple(rounded_inputs(batch, dtype) for batch in self.later_inputs),
+        )
 
     @property
     def has_hard_values(self) -> bool:

@@ -211,7 +211,7 @@ def _private_reference(job: Job, device: torch.device) -> Model:
     if not LazyWeights.of(model.modules):
         _copy_in(model.weights(), job.weights)
     model.cleanup.enter_context(moved(model, device))
-    model.set_mode(job.case.train)
+    model.set_mode(job.mode)
     return model
 
 
@@ -240,6 +240,9 @@ def _load_by_name(model: Model, job: Job, mesh: Mesh | None) -> None:
             name for name, value in values.items() if id(value) not in used and name not in job.weights
         ] + lacking
     unloaded = [name for name, tensor in model.parameters.items() if id(tensor) not in loaded]
+    # A stage of a pipeline holds only some of the weights. One that no rank holds shows when its gradient is due.
+    if mesh is not None and mesh.size > 1 and not unloaded:
+        lacking = []
     if lacking or unloaded:
         problems = [f"it lacks {', '.join(dict.fromkeys(lacking))}"] if lacking else []
         problems += [f"nothing was loaded into {', '.join(unloaded)}"] if unloaded else []

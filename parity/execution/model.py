@@ -13,7 +13,7 @@ from torch import nn
 from parity.examples.inputs import rounded
 from parity.examples.weights import renamed
 from parity.execution.capture import captured
-from parity.torch_internals import WRAPPER_NAMES, gradient_hooks, is_persistent
+from parity.torch_internals import WRAPPER_NAMES, gradient_hooks, is_persistent, keeping_gradient_hooks
 
 LARGE = 2**18
 
@@ -125,13 +125,14 @@ class Model:
                 if (cast := rounded(data, dtype)) is not data:
                     tensor.data = cast
 
-    def set_mode(self, train: bool) -> None:
-        for root in self.roots:
+    def set_mode(self, train: bool | None) -> None:
+        """With None, each module stays in the mode that it has."""
+        for root in () if train is None else self.roots:
             with contextlib.suppress(NotImplementedError):  # An exported program has its mode built in.
                 # A model that is in training mode already may have parts that were frozen on purpose. One
                 # that is in eval mode already may have been given kernels that `eval` would swap.
                 if not root.training if train else any(getattr(m, "training", True) for m in root.modules()):
-                    root.train(train)
+                    root.train(bool(train))
 
     @contextlib.contextmanager
     def borrowed(self, spared: Collection[torch.Tensor] = ()) -> Iterator[None]:
@@ -154,6 +155,9 @@ class Model:
                 if is_plain(tensor) and id(tensor) not in uncopied:
                     tensor.data = data.clone()
             with contextlib.ExitStack() as undo:
+                undo.enter_context(keeping_gradient_hooks(self.parameters.values()))
+                for weight in [weight for weight in self.parameters.values() if weight.is_leaf]:
+                    undo.callback(setattr, weight, "requires_grad", weight.requires_grad)
                 for binding in self._bindings:
                     binding.enforce(undo)
                 yield

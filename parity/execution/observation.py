@@ -11,6 +11,7 @@ import torch
 
 from parity.execution.shards import Shard, join
 from parity.execution.tracing import Boundary
+from parity.execution.training.steps import Step
 from parity.paths import leaves
 
 
@@ -78,6 +79,12 @@ class Observation:
     """Where its weights and outputs were."""
     kernels: list[str] = field(default_factory=list)
     """The kernels from the hub that stood in for its layers."""
+    steps: list[Step] = field(default_factory=list)
+    """What each step of training did."""
+    before_saving: list[Observation] = field(default_factory=list)
+    """If this run was resumed, what each rank of the run that saved it had done."""
+    is_stage: bool = False
+    """This rank holds only some of the weights, as a stage of a pipeline does. What it lacks is left to the others."""
 
     @property
     def ranks(self) -> list[int]:
@@ -131,6 +138,9 @@ def replicas_of(observations: Iterable[Observation], table: str, name: str) -> l
     """Every whole value of `name` in the field `table`: one per rank if it is replicated, and one if it is sharded."""
     found: list[Replica] = []
     groups: dict[tuple[int, ...], list[Shard]] = {}
+    observations = list(observations)
+    if any(name in getattr(observation, table) for observation in observations):
+        observations = [one for one in observations if not one.is_stage or name in getattr(one, table)]
     for observation in observations:
         held = getattr(observation, table)
         value = held.get(name)

@@ -52,6 +52,10 @@ class Mesh:
     axes: Mapping[str, int]
     rank: int = 0
 
+    @property
+    def size(self) -> int:
+        return math.prod(self.axes.values())
+
     def split(self, whole: torch.Tensor, layout: Layout, path: str) -> torch.Tensor:
         """This rank's part of `whole`."""
         for dim, positions in self._positions(tuple(whole.shape), layout, path).items():
@@ -74,7 +78,7 @@ class Mesh:
                 shrinkable=True,
             )
         placements = self._placements(layout, path)
-        grid = torch.arange(math.prod(self.axes.values())).view(*self.axes.values())
+        grid = torch.arange(self.size).view(*self.axes.values())
         spread = [not isinstance(placement, Replicated) for placement in placements.values()]
         share = 1.0 if any(isinstance(placement, Partial) for placement in placements.values()) else None
         return Shard(local, shape, _group(grid, list(self._coordinates().values()), spread), positions, share)
@@ -117,6 +121,12 @@ def _group(grid: torch.Tensor, coordinates: Sequence[int], spread: Sequence[bool
 def is_dtensor(tensor: object) -> bool:
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local_part(tensor: Any) -> torch.Tensor:
+    """What this rank holds of a tensor that may be a DTensor."""
+    local: torch.Tensor = tensor.detach().to_local() if is_dtensor(tensor) else tensor.detach()
+    return local
 
 
 def distributed_like(whole: torch.Tensor, dtensor: Any) -> Any:

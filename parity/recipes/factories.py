@@ -16,8 +16,10 @@ from parity.readers import count, one_of, several, switch, text
 from parity.recipes.backends import backends_of
 from parity.recipes.options import READERS, Placement
 from parity.suite import inputs
+from parity.suite.budgets import Noise
 from parity.suite.case import CHECK_NAMES, VARIED, Case
 from parity.suite.dims import Dim
+from parity.suite.training import Training
 
 _SPECS: dict[str, Callable[..., inputs.Spec]] = {
     spec.__name__: spec for spec in (inputs.normal, inputs.uniform, inputs.token_ids, inputs.padding_mask)
@@ -39,6 +41,8 @@ def readers(folder: Path) -> dict[str, Callable[[Any], Any]]:
         "step": function,
         "checks": several(one_of("check", lambda: CHECK_NAMES)),
         "train": switch,
+        "training": functools.partial(_training, function=function),
+        "noise": _noise,
         "ignore": several(text, split=False),
         "known_fault": text,
         "overwrites": several(text, split=False),
@@ -72,6 +76,27 @@ def _table(value: object) -> Mapping[str, Any]:
     if not isinstance(value, Mapping):
         raise InvalidArgument("Give a table, as in { name = value }.")
     return value
+
+
+def _training(value: object, function: Callable[[Any], Any]) -> Training:
+    def per_side(given: object) -> Any:
+        return {side: function(one) for side, one in given.items()} if isinstance(given, Mapping) else function(given)
+
+    known: dict[str, Callable[[Any], Any]] = {
+        "optimizer": per_side, "step": per_side, "steps": count, "resume": switch, "save": function, "load": function,
+    }  # fmt: skip
+    table = {one_of("key of training", lambda: list(known))(key): given for key, given in _table(value).items()}
+    if lacking := [key for key in ("optimizer", "step") if key not in table]:
+        raise InvalidArgument(f'Training needs {" and ".join(lacking)} too, as "module:function".')
+    return Training(**{key: known[key](given) for key, given in table.items()})
+
+
+def _noise(value: object) -> Noise:
+    field = one_of("kind of noise", lambda: [field.name for field in dataclasses.fields(Noise)])
+    try:
+        return Noise(**{field(key): given for key, given in _table(value).items()})
+    except TypeError:
+        raise InvalidArgument('Give values such as { autocast = "bfloat16" } or { wire = 0.01 }.') from None
 
 
 def _dim(sizes: object) -> object:

@@ -1,4 +1,4 @@
-"""The candidate's values that the reference goes on from: its dequantized weights, and its modules' results."""
+"""The candidate's values that the reference goes on from: its weights, its modules' results and its gradients."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from parity.examples.seeds import generator
+from parity.execution.training.steps import Step
 from parity.reference.norms import size_of
 from parity.reference.padding import token_mask
 
@@ -19,6 +20,10 @@ class Twinned:
     twins: list[torch.Tensor]
     constant: bool = False
     """No op computed it from other floating values."""
+    weight: torch.Tensor | None = None
+    """How much the error of each element counts, where their noise differs widely."""
+    slack: float = 0.0
+    """A relative error that correct programs make, and that no rounding sample does."""
 
 
 @dataclass
@@ -26,6 +31,10 @@ class Adoption:
     weights: Mapping[str, torch.Tensor] = field(default_factory=dict)
     values: Mapping[str, torch.Tensor] = field(default_factory=dict)
     """By the keys of the reference's boundaries."""
+    steps: Mapping[int, Step] = field(default_factory=dict, kw_only=True)
+    """Whole tensors of each training step, by the reference's names."""
+    skipped: frozenset[int] = field(default=frozenset(), kw_only=True)
+    """The steps that the candidate's gradient scaler skipped."""
 
     def instead_of(self, key: str, own: Twinned) -> torch.Tensor | None:
         """What the reference goes on with at this boundary, or None for its `own` value."""

@@ -69,7 +69,8 @@ def _key(job: Job, backend_sizes: Collection[str]) -> Hashable:
         if type(value) is int and (name not in backend_sizes or any(asks_for(f, name) for f in factories))
     )
     variation = frozenset(job.variation) & (HARD_VALUES | {TWO_PASSES, "expanded gradients"})
-    return variation, job.case, options, job.seed, job.attempt, job.dtype, "backward" in job.checks, job.cast_buffers
+    passes = "backward" in job.checks, job.is_training
+    return variation, job.case, options, job.seed, job.attempt, job.dtype, passes, job.cast_buffers
 
 
 def _same(a: object, b: object) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from parity.dtypes import rounding_unit
 from parity.errors import TooLarge
 from parity.execution.model import is_plain
 from parity.reference import ops
@@ -63,6 +64,10 @@ class Call:
     may_narrow: bool
     narrow_weight: torch.Tensor | None = None
     """An operand whose twins have been left in its own dtype."""
+    controls: Sequence[torch.Tensor] = ()
+    """Arguments that have no twins, since the kernel takes them in one dtype only."""
+    updates: Sequence[torch.Tensor] = ()
+    """The weights that this op of an optimizer adds to. That rounds them once, however inexact its other work is."""
 
     @property
     def jumps(self) -> bool:
@@ -101,6 +106,8 @@ class Call:
 
     def _arguments(self, widen: Callable[[torch.dtype], torch.dtype], values: Operands) -> tuple[Any, dict[str, Any]]:
         def change(value: Any) -> Any:
+            if any(value is control for control in self.controls):
+                return value.clone()
             if isinstance(value, torch.dtype):
                 return widen(value)
             is_followed = id(value) in values and value is not self.narrow_weight
@@ -155,7 +162,7 @@ class Call:
                 kept = torch.promote_types(results[0].dtype, torch.float32)
                 found = [found[0] * sample.of_normalizer(values[id(floats[0])], self.bound["dim"], kept).exp()]
             found = [
-                sample.round(value, real.dtype, sample.unit(real.dtype, terms)) if rounded else value
+                sample.round(value, real.dtype, self._unit_of(real, sample, terms)) if rounded else value
                 for real, value, rounded in zip(results, found, rounds, strict=True)
             ]
             if sample.coarse and (op.saturates or op.gated) and found[0].is_floating_point():
@@ -166,6 +173,10 @@ class Call:
                     twin = given[id(statistic)]
                     twin.copy_(sample.round(twin, statistic.dtype, sample.unit(statistic.dtype)))
             yield [_within_one(value, mirrored=bool(index % 2)) for value in found] if op.bounded else found
+
+    def _unit_of(self, result: torch.Tensor, sample: RoundingSample, terms: float) -> float:
+        is_update = any(result is weight for weight in self.updates)
+        return rounding_unit(result.dtype) if is_update else sample.unit(result.dtype, terms)
 
     def _terms_to_perturb(self, floats: list[torch.Tensor]) -> list[torch.Tensor]:
         """Either factor of a product can carry the error of its terms, so a large weight matrix is left alone."""

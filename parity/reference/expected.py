@@ -47,7 +47,8 @@ class Expected:
 
     `valid` is False at padded positions. `dtype` is the one whose rounding is the least that must be allowed.
     `number` says that the reference returned a Python float. `by_lines` judges small rows and channels at their own
-    scale. `finite_only` leaves out every element at which the reference has NaN or infinity.
+    scale. `finite_only` leaves out every element at which the reference has NaN or infinity. `weight` says how
+    much the error of each element counts.
     """
 
     def __init__(
@@ -59,7 +60,10 @@ class Expected:
         number: bool = False,
         by_lines: bool = True,
         finite_only: bool = False,
+        weight: torch.Tensor | None = None,
     ) -> None:
+        self.slack = 0.0
+        """A relative error that is always allowed."""
         self.number, self._finite_only = number, finite_only
         self.spans_one_module = False
         """The reference computed it from values that it had adopted from the candidate."""
@@ -68,7 +72,7 @@ class Expected:
         self.real, self.dtype = real, dtype or real.dtype
         self._terms: tuple[torch.Tensor, ...] = (as_real(truth).contiguous(),)
         self.valid = valid if valid is None or not real.is_complex() else valid[..., None].expand_as(self.truth)
-        self._weigh(None if self.valid is None else self.valid.double())
+        self._weigh(weight if self.valid is None else self.valid.double())
         if math.isinf(self.size.peak):
             self._weigh(self.truth.isfinite().double() * (1 if self.weight is None else self.weight))
         if finite_only and math.isinf(size_of(as_real(real)).peak):
@@ -157,6 +161,8 @@ class Expected:
             f"{_ULP_MARGIN:g} rounding units": ulp * _ULP_MARGIN,
             f"{_OWN_MARGIN:g}x the reference's own error against float64": self.own * _OWN_MARGIN,
         }
+        if self.slack:
+            budgets["the rounding of the optimizer's constants to float32"] = self.size * self.slack
         if self.samples:
             worst = Size(max(sample.rms for sample in self.samples), max(sample.peak for sample in self.samples))
             budgets[f"{_SAMPLE_MARGIN:g}x the worst of {len(self.samples)} runs with simulated rounding"] = (

@@ -59,6 +59,9 @@ _SATURATING = _names("sigmoid softplus elu expm1 log1p log_sigmoid_forward tanh 
 _GATED = _names("gelu silu mish gelu_backward silu_backward mish_backward softplus_backward log_sigmoid_backward")
 # In training these update their running statistics, though their schemas do not say so.
 _BATCH_NORMS = _names("native_batch_norm cudnn_batch_norm miopen_batch_norm")
+# The kernels of fused optimizers and of gradient scalers read these arguments as float32, whatever the others are.
+_CONTROLS = ("state_steps", "lr", "grad_scale", "inv_scale", "found_inf")
+_FUSED_OPTIMIZERS = _names("_fused_adam _fused_adamw _fused_sgd _fused_adagrad")
 CHOICES = _names("argmax argmin max min topk sort")
 
 
@@ -84,6 +87,8 @@ class Op:
     """It insists that its first two operands lie between 0 and 1."""
     product: bool
     seeded: bool
+    controls: tuple[str, ...]
+    """The arguments that must not be widened."""
 
     def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         """The value of every argument by name, defaults included."""
@@ -106,6 +111,9 @@ def describe(func: Any) -> Op:
     name = schema.name.partition("::")[2].removesuffix("_")
     aten = schema.name.startswith("aten::")
     elementwise = torch.Tag.pointwise in func.tags or name in _ELEMENTWISE or name in _JUMPS
+    for_each = "_foreach_" in name and not name.endswith(("norm", "max", "powsum"))
+    elementwise |= for_each or name in _FUSED_OPTIMIZERS
+    controls = _CONTROLS if name in _FUSED_OPTIMIZERS or name.startswith("_amp_") else ()
     return Op(
         name=name if aten else schema.name,
         arguments=tuple(schema.arguments),
@@ -123,6 +131,7 @@ def describe(func: Any) -> Op:
         takes_probabilities=aten and name == "binary_cross_entropy",
         product=name in _PRODUCTS or "convolution" in name,
         seeded=torch.Tag.nondeterministic_seeded in func.tags,
+        controls=(*controls, "self", "growth_tracker") if name == "_amp_update_scale" else controls,
     )
 
 

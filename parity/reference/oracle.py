@@ -14,7 +14,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from parity import dtypes
 from parity.errors import RunError, TooLarge, as_run_error
-from parity.examples.inputs import rounded_inputs
 from parity.execution.job import Job
 from parity.execution.model import Model, is_large
 from parity.execution.observation import Observation
@@ -152,12 +151,13 @@ class Oracle:
             aliases=run.aliases,
             lasting=[*self.job.inputs.tensors(), *self._reference.lasting_state()],
             ties=run.ties,
+            steps={step.number: step for step in run.steps},
             choices=self._choices,
             padding_masks=self._masks,
         )
 
     def _run_with_other_padding(self) -> dict[str, Any]:
-        if not self._masks:
+        if not self._masks or self.job.is_training:
             return {}
         inputs = with_other_padding(self.job.inputs, self._masks)
         job = dataclasses.replace(
@@ -194,8 +194,12 @@ class Oracle:
         # Ranks may add up a gradient inside the model in parts, whose rounding shows wherever the parts cancel.
         by_lines &= not (is_grad(path) and is_boundary(path))
         expected = Expected(
-            value.real, value.twins[0], valid, coarsest, by_lines=by_lines, finite_only=self.job.has_hard_values
+            *(value.real, value.twins[0], valid, coarsest),
+            by_lines=by_lines and value.weight is None,
+            finite_only=self.job.has_hard_values,
+            weight=value.weight,
         )
+        expected.slack = value.slack
         expected.spans_one_module = self.job.trace
         expected.constant = value.constant
         return expected
@@ -317,8 +321,7 @@ class Oracle:
         observation = self._observe(self.job, None, Noise())
         self._shadowed, widest = False, "its own dtype"
         for dtype in (torch.float64, torch.float32):
-            inputs = rounded_inputs(self.job.inputs, dtype)
-            job = dataclasses.replace(self.job, dtype=dtype, inputs=inputs, cast_buffers=True)
+            job = dataclasses.replace(self.job.in_dtype(dtype), cast_buffers=True)
             try:
                 wide = _by_path(self._observe(job, None, Noise()))
             except RunError as error:

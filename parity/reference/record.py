@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from parity.execution.training.steps import Step
 from parity.paths import grad_of
 from parity.reference.choices import Choices
 from parity.reference.expected import Expected, ExpectedExactly
@@ -36,6 +37,8 @@ class Expectations:
     ties: list[list[str]] = field(default_factory=list)
     choices: Choices = field(default_factory=Choices)
     padding_masks: list[torch.Tensor] = field(default_factory=list)
+    steps: dict[int, Step] = field(default_factory=dict)
+    """What happened in each training step. The tensors that are due are among the `outputs`."""
 
     @cached_property
     def by_path(self) -> dict[str, Any]:

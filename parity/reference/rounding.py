@@ -1,7 +1,9 @@
 """Rounding errors as another correct implementation might have made them."""
 
+import contextlib
 import math
 import random
+from collections.abc import Iterator
 
 import torch
 
@@ -27,6 +29,14 @@ class RoundingSample:
         self.coarse = coarse
         self._random = random.Random(seed)
         self._noise, self._quantizes = noise, seed % 2 == 1
+
+    @contextlib.contextmanager
+    def without_declared_noise(self) -> Iterator[None]:
+        declared, self._noise = self._noise, Noise()
+        try:
+            yield
+        finally:
+            self._noise = declared
 
     def unit(self, dtype: torch.dtype, terms: float = 1.0, product: bool = False) -> float:
         """The relative error of an op that returns `dtype` and sums so many `terms`."""

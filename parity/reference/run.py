@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from parity.reference.adoption import Adoption, Crossing, Twinned
 from parity.reference.kinks import Conventions
 from parity.reference.rounding import RoundingSample
 from parity.reference.shadow import Shadow
+from parity.reference.training import ReferenceTrainer
 from parity.reference.wire import quantizing_inputs, wired
 from parity.suite.budgets import Noise
 from parity.torch_internals import without_dispatch_modes
@@ -37,10 +38,11 @@ class ReferenceRun(Execution):
         self._adoption = adoption or Adoption()
         self._reduction: Reduce | None = None
         self._reduced: dict[str, Any] = {}
+        self._results: dict[str, Any] = {}
         self.sites: list[tuple[str, tuple[str, ...]]] = []
         self.reduced_too_early = False
         """A gradient came in several parts, as under reentrant checkpointing."""
-        if shadow is not None:
+        if shadow is not None and not job.is_training:
             self.spared = [weight for weight in model.parameters.values() if is_large(weight)]
 
     def observe(self, tokens: Callable[[str, Any], torch.Tensor | None], reduce: Reduce | None = None) -> Observation:
@@ -81,6 +83,21 @@ class ReferenceRun(Execution):
                     self._stack.enter_context(weight.register_post_accumulate_grad_hook(hook))
             self.backward().weight_grads.update(self._reduced)
             return self.observation
+
+    def _train(self) -> Observation:
+        observation = super()._train()
+        observation.outputs = self._results
+        return observation
+
+    def _trainer(self) -> ReferenceTrainer:
+        trainer = ReferenceTrainer(
+            *(self.subject, self.job, self.side, self._feed, self._export),
+            shadow=self._shadow,
+            adoption=self._adoption,
+            noisy=self._with_declared_noise,
+        )
+        self._results = trainer.results
+        return trainer
 
     def _reduce(self, reduce: Reduce, name: str, weight: torch.Tensor) -> None:
         self.reduced_too_early |= name in self._reduced
@@ -146,15 +163,21 @@ class ReferenceRun(Execution):
 
     def _call_with_noise(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         noise, call = self._noise, super()._call
-        if self._shadow is None or not self._shadow.samples:
-            return call(args, kwargs)
-        tensors = [*self.subject.parameters.values(), *self.job.inputs.tensors().values(), torch.empty(0)]
-        device = self.device or tensors[0].device
-        autocast = torch.autocast(device.type, noise.autocast) if noise.autocast else contextlib.nullcontext()
-        with autocast, quantizing_inputs(self.subject, self._shadow) if noise.activations else contextlib.nullcontext():
-            if not noise.wire:
+        with self._with_declared_noise():
+            if self._shadow is None or not (self._shadow.samples and noise.wire):
                 return call(args, kwargs)
             return wired(call, args, kwargs, self.subject, self._shadow, noise, self.job.trace)
+
+    @contextlib.contextmanager
+    def _with_declared_noise(self) -> Iterator[None]:
+        noise, shadow = self._noise, self._shadow
+        with contextlib.ExitStack() as stack:
+            if shadow is not None and shadow.samples and noise.autocast:
+                tensors = [*self.subject.parameters.values(), *self.job.inputs.tensors().values(), torch.empty(0)]
+                stack.enter_context(torch.autocast((self.device or tensors[0].device).type, noise.autocast))
+            if shadow is not None and shadow.samples and noise.activations:
+                stack.enter_context(quantizing_inputs(self.subject, shadow))
+            yield
 
     def _snapshot(self, value: Any, copy: bool = True) -> Any:
         shadow = self._shadow

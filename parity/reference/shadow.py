@@ -45,6 +45,7 @@ class Shadow(DispatchMode):
         self.met_jumps = self.met_products = False
         self.going_backward = False
         self._spared: dict[torch.UntypedStorage, torch.UntypedStorage | None] = {}
+        self._updated: set[torch.UntypedStorage] = set()
 
     @contextlib.contextmanager
     def sparing(self, weights: Sequence[torch.Tensor]) -> Iterator[None]:
@@ -67,6 +68,16 @@ class Shadow(DispatchMode):
         finally:
             self._choices, self._thresholds = kept
 
+    @contextlib.contextmanager
+    def updating(self, weights: Sequence[torch.Tensor], declared_noise: bool) -> Iterator[None]:
+        """An optimizer is at work on these `weights`. Noise that was declared for the model is usually not its own."""
+        self._updated = {weight.untyped_storage() for weight in weights if is_plain(weight)}
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._updated.clear)
+            for sample in () if declared_noise else self.samples:
+                stack.enter_context(sample.without_declared_noise())
+            yield
+
     def disturb(self, tensor: torch.Tensor, how: Callable[[RoundingSample, torch.Tensor], torch.Tensor]) -> None:
         """Add declared noise to `tensor` in each rounding sample."""
         with without_dispatch_modes():
@@ -83,6 +94,10 @@ class Shadow(DispatchMode):
         for storage in [t.untyped_storage() for t in written if self._spared and is_plain(t)]:
             if self._spared.get(storage, storage) is None:
                 self._spared[storage] = storage.clone()
+        if controls := list(tensors_in([bound.get(name) for name in op.controls])):
+            operands, written = ([t for t in ts if not any(t is c for c in controls)] for ts in (operands, written))
+            for control in controls:
+                self.twins.forget(control)
         random, plain = op.is_random(bound), all(map(is_plain, operands))
         if random:
             self.random.add(op.name)
@@ -118,7 +133,8 @@ class Shadow(DispatchMode):
             self.twins.store(result[0], [twin * scale for twin in twins[id(args[0])]])
         elif twins:
             results = list(tensors_in(result)) or written
-            call = Call(func, op, args, kwargs, bound, operands, written, results, self._may_narrow, weight)
+            call = Call(func, op, args, kwargs, bound, operands, written, results, self._may_narrow, weight, controls)
+            call.updates = [t for t in written if self._updated and t.untyped_storage() in self._updated]
             self._follow(call, twins)
         return result
 

@@ -91,6 +91,9 @@ class TwinStore:
                 flats[-1].as_strided(*layout).copy_(twin)
         self._stored[storage] = _Stored(tensor.dtype, storage.nbytes(), flats)
 
+    def forget(self, tensor: torch.Tensor) -> None:
+        self._stored.pop(tensor.untyped_storage(), None)
+
     def resync(self, tensors: Sequence[torch.Tensor]) -> None:
         """Take the real values for all twins, in tensors that were written where the twins could not follow."""
         for tensor in tensors:
@@ -98,4 +101,4 @@ class TwinStore:
             for view in views or ():
                 view.copy_(tensor)
             if views is None and is_plain(tensor):
-                self._stored.pop(tensor.untyped_storage(), None)
+                self.forget(tensor)

@@ -64,7 +64,7 @@ def describe(result: Result) -> str:
         advice = " Test float32 as well." if result.dtype.endswith("16") else ""
         lines.append(f"Warning: an error below the detection floor would have gone unnoticed.{advice}")
     if result.passed and result.unseen:
-        lines.append(f"These gradients could have been all zeros: {listing(result.unseen)}.")
+        lines.append(f"These could have been all zeros: {listing(result.unseen)}.")
     failure = result.failure
     if failure is not None:
         if set(failure.example) - {"seed"}:

@@ -22,6 +22,7 @@ from parity.running.kinks import conventions_of
 from parity.running.quantized import adopt_weights
 from parity.running.round_trip import round_trip
 from parity.running.runner import Runner
+from parity.running.training import follow_steps, training
 from parity.suite.case import PASSES
 
 
@@ -56,6 +57,8 @@ CHECKS: dict[str, Callable[[Runner, Sequence[Observation]], Found]] = {
     "round_trip": round_trip,
     "decode": decode,
     "generate": generate,
+    "training": training,
+    "resume": training,
 }
 
 
@@ -83,7 +86,9 @@ def run_checks(runner: Runner, observed: Sequence[Observation], pairing: Pairing
         pairs = [item for item in found if isinstance(item, Pair)]
         return found, pairs, match_routes(observed, runner.expected, runner.job.inputs)
 
-    quantized = (runner.noise.weights or runner.noise.activations) and not runner.job.trace
+    quantized = (runner.noise.weights or runner.noise.activations) and not (runner.job.trace or runner.job.is_training)
+    if runner.job.is_training:
+        follow_steps(runner, observed)
     weights = adopt_weights(runner, observed) if quantized else []
     found, pairs, pairings = collect()
     differs = any(routing.wrong for routing in pairings[0]) or any(pair.excess() > 1 for pair in pairs)

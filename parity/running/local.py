@@ -26,7 +26,7 @@ class Local(Backend):
     """
 
     name = "local"
-    checks = ("forward", "backward", "decode", "generate")
+    checks = ("forward", "backward", "decode", "generate", "training", "resume")
     execution: Callable[..., Execution] = Execution
 
     def __init__(self, device: torch.device | str | None = None, *, isolated: bool = False) -> None:

@@ -1,6 +1,7 @@
 """Runs the two sides of one example, as often as judging and diagnosing it take."""
 
 import gc
+import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,8 +9,7 @@ from typing import Any
 import torch
 
 from parity.compare.rules import Rules
-from parity.errors import RunError, as_run_error
-from parity.examples.inputs import rounded_inputs
+from parity.errors import RunError, Skip, as_run_error
 from parity.examples.strides import laid_out
 from parity.examples.variations import MINUS_INFINITY, REPEATED_CALLS, strides_of, without
 from parity.examples.weights import to_candidate
@@ -72,10 +72,14 @@ class Runner:
                     self.notes[:] = ["The reference's own weights were used, not redrawn."]
         except BaseException as error:
             raise as_run_error(error, "The reference's factory") from None
+        if is_lazy and job.is_training:
+            raise RunError(
+                "A lazy reference cannot be trained, since it holds only one block at a time. Load it whole."
+            )
         if is_lazy:
             raise LazyReference(self.reference)
         if "backward" in job.checks or not self.reference.is_streamed:
-            require_room_for(self.reference.parameters.values(), "backward" in job.checks)
+            require_room_for(self.reference.parameters.values(), job.has_gradients)
         require_room_on_gpus(self.backend, job, self.reference)
         self.noise = self.backend.noise_for(job, self.reference.modules) | job.case.noise
         if MINUS_INFINITY in job.variation:
@@ -91,7 +95,9 @@ class Runner:
         self.job = job
         self.assumes_no_state = "backward" in job.checks and bool(REPEATED_CALLS & {*job.variation})
         """The reference skips the earlier calls, since most give the same on every call. A mismatch ends that."""
-        self.oracle = self.cache.oracle(self.reference, self.reference_job(), self.noise, None, self.backend.sizes)
+        # Training is judged on a later run that follows the candidate, so this one need only show that a step works.
+        first = self.reference_job(later_inputs=())
+        self.oracle = self.cache.oracle(self.reference, first, self.noise, None, self.backend.sizes)
         tensors = job.inputs.tensors() | self.expected.output_tensors()
         if job.case.layout:
             tensors |= to_candidate(job.weights, job.case.weights)
@@ -147,8 +153,7 @@ class Runner:
         job = replace(self.job, **changes)
         if job.dtype == self.job.dtype:
             return job
-        earlier = job.earlier and rounded_inputs(job.earlier, job.dtype)
-        return replace(job, inputs=rounded_inputs(job.inputs, job.dtype), earlier=earlier, output_grads={})
+        return replace(job.in_dtype(job.dtype), output_grads={})
 
     def consult(self, proposals: Sequence[torch.Tensor] | None = None, **changes: Any) -> Oracle:
         """Run the reference again, on a changed job or following the candidate's `proposals` at near-ties."""
@@ -163,10 +168,26 @@ class Runner:
             # The candidate may run in another process, to which this one's cached memory is lost.
             torch.cuda.empty_cache()
         with code_unchanged(self.reference):
-            observations = observe(self.backend, job)
+            observations = (_resumed if "resume" in job.checks else observe)(self.backend, job)
         if self.is_large:
             gc.collect()
         return observations
+
+
+def _resumed(backend: Backend, job: Job) -> list[Observation]:
+    """Train and save, then load that into a new candidate, which may be on another backend, and train on."""
+    other: Backend = getattr(job.case.training, "resume_on", None) or backend
+    if why := other.unavailable():
+        raise Skip(why)
+    with tempfile.TemporaryDirectory(prefix="parity-checkpoint-") as folder:
+        saved = observe(backend, replace(job, save_to=folder))
+        try:
+            resumed = observe(other, replace(job, load_from=folder, options={**job.options, **other.sizes}))
+        finally:
+            if other is not backend:
+                other.finish()
+    resumed[0].before_saving = saved
+    return resumed
 
 
 def observe(backend: Backend, job: Job) -> list[Observation]:

@@ -8,6 +8,8 @@ from parity.compare.pair import Pair
 from parity.compare.routes import Routing
 from parity.execution.job import Job
 from parity.execution.observation import Observation
+from parity.execution.training.steps import GRADIENT, LOSS
+from parity.paths import is_grad
 from parity.reference.cache import OracleCache
 from parity.reference.expected import Expected
 from parity.results.model import Comparison
@@ -79,12 +81,20 @@ class Trial:
 
     def _same_random_numbers(self) -> bool:
         """Whether the outputs agree, though they would not under other random numbers."""
-        forward = [comparison.passed for comparison in self.verdict.comparisons if comparison.check == "forward"]
-        if not (forward and all(forward)):
+        is_training = self.job.is_training
+        first = [c for c in self.verdict.comparisons if c.check == "forward" or is_training]
+        first = [c for c in first if not is_training or c.tensor.startswith((LOSS, GRADIENT))]
+        # The reference updates from the candidate's own gradients, so chance plays no part in what follows from those.
+        if is_training and all(comparison.passed for comparison in first):
+            return True
+        shown = [comparison for comparison in first if not is_grad(comparison.tensor)]
+        if not (shown and all(comparison.passed for comparison in shown)):
             return False
-        other = self.runner.consult(attempt=self.job.attempt + 1, checks=("forward",), output_grads={})
+        checks = self.job.checks if is_training else ("forward",)
+        other = self.runner.consult(attempt=self.job.attempt + 1, checks=checks, output_grads={})
         return other.random == self.runner.oracle.random and any(
             isinstance(expected := self.runner.expected.outputs.get(path), Expected)
             and (real.shape != expected.real.shape or expected.exceeds(expected.error_of(real)))
             for path, real in other.expected.output_tensors().items()
+            if not is_training or path.startswith(LOSS)
         )

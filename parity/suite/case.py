@@ -11,16 +11,19 @@ from parity.paths import covers
 from parity.suite.budgets import Noise, Tolerance, as_tolerances
 from parity.suite.factories import Factory
 from parity.suite.layouts import Layout, validate_layouts
+from parity.suite.training import Call as Call
+from parity.suite.training import Side as Side
+from parity.suite.training import Training
 
-CHECK_NAMES = ("forward", "backward", "replicas", "round_trip", "decode", "generate")
+CHECK_NAMES = ("forward", "backward", "replicas", "round_trip", "decode", "generate", "training", "resume")
 VARIED = ("values", "strides", "calls")
 PASSES = ("forward", "backward")
 STEPPING = frozenset({"decode", "generate"})
 """These run only where a case asks for them, since most candidates have no cache."""
-Side = Literal["reference", "candidate"]
+TRAINING = ("training", "resume")
+"""Each of these is a run of its own, through the case's `training`."""
 StateDict = dict[str, torch.Tensor]
 WeightMapping = Mapping[str, str] | Callable[[StateDict], Mapping[str, torch.Tensor]]
-Call = Callable[..., Any] | Mapping[Side, Callable[..., Any]]
 Tolerances = Tolerance | Literal["exact"] | Mapping[str, Any]
 
 
@@ -54,14 +57,18 @@ class Case:
     layers: bool | None = None
     dequantize: Callable[[Any], Mapping[str, torch.Tensor]] | None = None
     reference_device: torch.device | str | None = None
+    training: Training | None = None
 
     def __post_init__(self) -> None:
         __tracebackhide__ = True
         if not isinstance(self.name, str) or not self.name.strip():
             raise InvalidArgument(f"A case's first argument is its name, a non-empty string, not {self.name!r}.")
         try:
+            if self.checks is None and isinstance(self.training, Training):
+                object.__setattr__(self, "checks", TRAINING[: 1 + self.training.resume])
             self._validate_callables()
             self._validate_options()
+            self._validate_training()
         except InvalidArgument as error:
             raise InvalidArgument(f"Case {self.name!r}: {error}") from None
 
@@ -129,6 +136,16 @@ class Case:
             ) from None
         as_tolerances(self.tolerance)
         validate_layouts(self.layout)
+
+    def _validate_training(self) -> None:
+        asked = [check for check in self.checks or () if check in TRAINING]
+        if not (isinstance(self.training, Training) or (self.training is None and not asked)):
+            raise InvalidArgument(
+                f"training={self.training!r:.80} must be a parity.Training(optimizer=..., step=...)"
+                + (f", for the check {asked[0]!r}." if asked else ".")
+            )
+        if self.training is not None and not asked:
+            raise InvalidArgument(f"training= is given, but checks={self.checks!r} leaves it out. Add 'training'.")
 
     def caller(self, side: Side) -> Callable[..., Any] | None:
         return self.call.get(side) if isinstance(self.call, Mapping) else self.call

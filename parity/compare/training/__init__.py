@@ -1,0 +1,1 @@
+"""The candidate's training steps against the reference's."""

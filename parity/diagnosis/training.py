@@ -1,0 +1,251 @@
+"""Names the first step and the stage in which training goes wrong, and the factor if there is one."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from parity.compare.pair import Pair
+from parity.compare.training.gathering import Gathered
+from parity.diagnosis.reruns import wrong_values
+from parity.errors import RunError, Skip
+from parity.execution.training.steps import (
+    BEFORE,
+    BUFFER,
+    COPY,
+    GRADIENT,
+    LOSS,
+    STATE,
+    UNCLIPPED,
+    UPDATE,
+    WEIGHT,
+    Quantity,
+)
+from parity.reference.norms import size_of
+from parity.results.model import Comparison, Finding
+from parity.results.text import listing, percent, ranks_text
+from parity.running.training import steps_of, was_clipped
+from parity.running.trial import Trial
+
+_HOW_IT_RUNS = {"foreach", "fused", "capturable", "differentiable", "initial_lr"}
+
+
+def training_findings(trial: Trial) -> Iterator[Finding]:
+    wrong: dict[int, dict[str, list[Comparison]]] = {}
+    for comparison in trial.mismatches:
+        quantity = Quantity.of(comparison.tensor)
+        stage = comparison.problem if comparison.problem in ("no_step", "not_restored") else quantity.stage
+        wrong.setdefault(quantity.step, {}).setdefault(str(stage), []).append(comparison)
+    number = min(wrong)
+    yield from _FirstWrongStep(trial, number, wrong[number]).findings()
+
+
+class _FirstWrongStep:
+    def __init__(self, trial: Trial, number: int, wrong: dict[str, list[Comparison]]) -> None:
+        self._trial, self._number, self._wrong = trial, number, wrong
+        self._steps = steps_of(trial.runner, trial.observations)
+        self._theirs: Gathered = self._steps[number - 1]
+        self._ours = trial.runner.expected.steps[number]
+        self._is_resumed = "resume" in trial.job.checks
+
+    def findings(self) -> Iterator[Finding]:
+        wrong = self._wrong
+        if "not_restored" in wrong:
+            names = self._names("not_restored")
+            yield Finding("not_restored", f"After loading, these weights are not what was saved: {listing(names)}.")
+            return
+        stages: list[tuple[str, str]] = []
+        if LOSS in wrong:
+            stages.append(("loss", self._loss()))
+        if GRADIENT in wrong:
+            stages.append(self._gradients())
+        if "no_step" in wrong:
+            why = " Its gradients were not finite." * self._theirs.overflowed
+            stages.append(("update", f"the candidate's optimizer never steps.{why}"))
+        elif UPDATE in wrong:
+            stages.append(("update", self._updates()))
+        elif STATE in wrong:
+            keys = list(dict.fromkeys(Quantity.of(c.tensor).kind.partition(".")[2] for c in wrong[STATE]))
+            stages.append(
+                ("update", f"the optimizer's {listing(keys)} of {self._which(STATE)} differs.{self._settings(STATE)}")
+            )
+        if COPY in wrong:
+            stages.append(("update", f"the master weights are not copied back into {self._which(COPY)}."))
+        if BUFFER in wrong:
+            stages.append(("buffers", f"{listing(self._names(BUFFER))} came out otherwise than in the reference."))
+        if WEIGHT in wrong:
+            stages.append(("replicas", f"the ranks no longer agree about {self._which(WEIGHT)}."))
+        resumed = f" after resuming from step {self._trial.job.steps_before_saving}" * self._is_resumed
+        for index, (stage, text) in enumerate(stages):
+            start = f"Also wrong in that step, at the {stage}"
+            if not index:
+                start = f"Training first goes wrong in step {self._number}{resumed}, at the {stage}"
+            yield Finding(f"training_{stage}", f"{start}: {text}")
+        if self._is_resumed and {UPDATE, STATE} & wrong.keys():
+            yield Finding(
+                "not_restored", "See that the state of the optimizer and of its scheduler is saved and loaded."
+            )
+
+    def _names(self, stage: str) -> list[str]:
+        return list(dict.fromkeys(Quantity.of(comparison.tensor).name for comparison in self._wrong[stage]))
+
+    def _pairs(self, stage: str) -> list[Pair]:
+        paths = {comparison.tensor for comparison in self._wrong[stage]}
+        return [pair for pair in wrong_values(self._trial) if pair.path in paths]
+
+    def _which(self, stage: str) -> str:
+        names, total = self._names(stage), len(self._ours.table(BEFORE))
+        return f"all {total} parameters ({listing(names, 2)})" if len(names) == total > 2 else listing(names)
+
+    def _loss(self) -> str:
+        if not (pairs := self._pairs(LOSS)) or pairs[0].actual.numel() != 1:
+            return f"{self._wrong[LOSS][0].detail.splitlines()[0].rstrip('.')}."
+        got, due = float(pairs[0].actual), float(pairs[0].expected.truth)
+        whole = self._whole_factor(pairs[:1])
+        return f"got {got:.6g}, expected {due:.6g}." + (f" That is {whole}." if whole else "")
+
+    def _gradients(self) -> tuple[str, str]:
+        pairs, which = self._pairs(GRADIENT), self._which(GRADIENT)
+        if not pairs:
+            return "gradient", f"for the gradient of {which}, {self._wrong[GRADIENT][0].detail.rstrip('.')}."
+        factor = self._common_factor(pairs)
+        size = f"are {factor}" if factor else f"are off by up to {_worst(pairs)}"
+        if self._is_clipping(pairs):
+            hint = (
+                " Ranks or tensors are scaled by different factors, so look at what the norm is taken over."
+                if factor is None
+                else ""
+            )
+            return "clipping", f"after clipping, the gradients {size}. This concerns {which}.{hint}"
+        return "gradient", f"the gradients {size}. This concerns {which}.{self._cause_of_gradients(pairs)}"
+
+    def _cause_of_gradients(self, pairs: Sequence[Pair]) -> str:
+        pair = max(pairs, key=lambda pair: pair.actual.numel())
+        quantity = Quantity.of(pair.path)
+        for earlier in self._steps[self._number - 2 : self._number - 1] if self._number > 1 else ():
+            for replica in earlier.replicas(quantity.kind, quantity.name)[:1]:
+                if torch.is_tensor(replica.value) and not pair.expected.exceeds(
+                    pair.expected.error_of(pair.actual - replica.value) * 0.5
+                ):
+                    return " They still hold those of the step before, so look for a missing zero_grad()."
+        first, *others = self._theirs.replicas(quantity.kind, quantity.name)
+        for other in others:
+            if (
+                torch.is_tensor(other.value)
+                and torch.is_tensor(first.value)
+                and not torch.equal(other.value, first.value)
+            ):
+                return (
+                    f" They differ between {ranks_text(first.ranks)} and {ranks_text(other.ranks)}, so look for a "
+                    "reduction over the ranks that is missing."
+                )
+        return ""
+
+    def _is_clipping(self, pairs: Sequence[Pair]) -> bool:
+        """Whether only clipping can account for the gradients, or they were still right before it."""
+        if not (was_clipped(self._ours) or any(map(was_clipped, self._theirs.parts))):
+            return False
+        # Clipping to a norm undoes a factor that all gradients had before it.
+        if was_clipped(self._ours) and self._common_factor(pairs):
+            return True
+        with contextlib.suppress(RunError, Skip):
+            runner = self._trial.runner
+            theirs = steps_of(runner, runner.observe(probe=True))[self._number - 1]
+            ours = runner.consult(probe=True).expected.steps[self._number].table(UNCLIPPED)
+            ratios = []
+            for pair in [pair for pair in pairs if pair.expected.size.rms > pair.expected.allowed().rms] or pairs:
+                name, budget = Quantity.of(pair.path).name, pair.expected.allowed().rms / (pair.expected.size.rms or 1)
+                found = [r.value.double() for r in theirs.replicas(UNCLIPPED, name) if torch.is_tensor(r.value)]
+                if name not in ours or not found or found[0].shape != ours[name].shape:
+                    return False
+                # The loop may yet reduce them over the ranks, or take out a loss scale, so only their direction counts.
+                mean, due = torch.stack(found).mean(0), ours[name].double()
+                if (mean / mean.norm() - due / due.norm()).norm() > 2 * budget:
+                    return False
+                ratios.append(float(mean.norm() / due.norm()))
+            return max(ratios) < 1.1 * min(ratios) and (was_clipped(self._ours) or not self._whole_factor(pairs))
+        return False
+
+    def _updates(self) -> str:
+        pairs, which = self._pairs(UPDATE), self._which(UPDATE)
+        if not pairs:
+            return f"for {which}, {self._wrong[UPDATE][0].detail.rstrip('.')}."
+        if not any(pair.actual.any() for pair in pairs):
+            what = "is missing: they do not move"
+        elif not any(pair.expected.size.peak for pair in pairs):
+            what = "should be zero: the reference leaves them alone"
+        elif factor := self._common_factor(pairs):
+            what = f"is {factor}"
+        elif (decay := self._decay(pairs)) is not None:
+            what = f"differs by {decay:.3g} times the weight itself, so look at the weight decay"
+        else:
+            what = f"is off by up to {_worst(pairs)}"
+        same = "" if GRADIENT in self._wrong else "the gradients are right, but "
+        return f"{same}the update of {which} {what}.{self._settings(UPDATE)}"
+
+    def _settings(self, stage: str) -> str:
+        """The hyperparameters that the two optimizers themselves disagree about."""
+        for name in self._names(stage):
+            ours, theirs = self._ours.settings.get(name, {}), self._theirs.settings.get(name, {})
+            if ours and not theirs and self._theirs.settings:
+                return f" No optimizer of the candidate holds {name}."
+            if keys := [key for key in ours if key not in _HOW_IT_RUNS and theirs.get(key, ours[key]) != ours[key]]:
+                found = ", ".join(f"{key}={theirs[key]} (expected {ours[key]})" for key in keys)
+                return f" For {name}, the candidate's optimizer has {found}."
+        return ""
+
+    def _decay(self, pairs: Sequence[Pair]) -> float | None:
+        pair = max(pairs, key=lambda pair: pair.actual.numel())
+        before, expected = self._ours.table(BEFORE)[Quantity.of(pair.path).name].double(), pair.expected
+        gaps, weights = expected.gaps(pair.actual), before if expected.weight is None else before * expected.weight
+        share = float((gaps * weights).sum() / weights.square().sum())
+        return share if gaps.numel() > 3 and size_of(gaps - share * weights) / expected.allowed() <= 1 else None
+
+    def _common_factor(self, pairs: Sequence[Pair]) -> str | None:
+        if whole := self._whole_factor(pairs):
+            return whole
+        largest = max(pairs, key=lambda pair: pair.actual.numel())
+        factor = _factor(largest)
+        if largest.actual.numel() < 4 or not factor or not all(_fits(pair, factor) for pair in pairs):
+            return None
+        return f"{factor:.4g} times the reference's" if factor < 0 else _times(factor)
+
+    def _whole_factor(self, pairs: Sequence[Pair]) -> str | None:
+        sizes = self._trial.runner.backend.sizes
+        counts = {sizes.get("world_size", 1): "the world size"}
+        for name, size in sizes.items():
+            counts.setdefault(size, f"the size of the mesh axis {name.removesuffix('_size')}")
+        passes = max(part.backward_passes for part in self._theirs.parts)
+        counts[passes] = " and also ".join(
+            filter(None, [counts.get(passes), "the number of backward passes in a step"])
+        )
+        for count, words in counts.items():
+            for factor in (count, 1 / count) if count > 1 else ():
+                if all(_fits(pair, factor) for pair in pairs):
+                    return f"{_times(factor)}, which is {words}"
+        return None
+
+
+def _times(factor: float) -> str:
+    return f"{factor:.4g} times too large" if factor > 1 else f"{1 / factor:.4g} times too small"
+
+
+def _worst(pairs: Sequence[Pair]) -> str:
+    seen = [pair for pair in pairs if pair.expected.size.rms > pair.expected.allowed().rms] or pairs
+    return percent(max(pair.error.rms / (pair.expected.size.rms or pair.error.rms) for pair in seen))
+
+
+def _factor(pair: Pair) -> float:
+    actual, truth = pair.actual.double().flatten(), pair.expected.truth.flatten()
+    return float(actual @ truth / (truth @ truth)) if truth.any() and actual.shape == truth.shape else 0.0
+
+
+def _fits(pair: Pair, factor: float) -> bool:
+    """Whether the tensor is right but for this factor. One that is all noise fits any."""
+    expected = pair.expected
+    left = expected.error_of(pair.actual.double() / factor)
+    slack = 2 * max(1.0, 1 / abs(factor))
+    is_noise = expected.size.rms < expected.allowed().rms
+    return bool(
+        is_noise or (left / (expected.allowed() * slack) <= 1 and 3 * left.rms * min(1, abs(factor)) < pair.error.rms)
+    )

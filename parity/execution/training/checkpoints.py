@@ -1,0 +1,39 @@
+"""Saving and loading by `state_dict`, for a training loop that has no functions of its own for that."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from parity.errors import RunError
+
+
+def save(model: Any, optimizer: Any, folder: Path) -> None:
+    torch.save([part.state_dict() for part in _parts([model, optimizer])], _file(folder))
+
+
+def load(model: Any, optimizer: Any, folder: Path) -> None:
+    if not _file(folder).exists():
+        raise RunError(
+            "This rank saved nothing. To resume on another world size, give Training(save=..., load=...) functions "
+            "that can reshard, as those of torch.distributed.checkpoint do."
+        )
+    # This run wrote the file a moment ago, and a scheduler's state may hold objects of any class.
+    states = torch.load(_file(folder), weights_only=False)
+    for part, state in zip(_parts([model, optimizer]), states, strict=True):
+        part.load_state_dict(state)
+
+
+def _file(folder: Path) -> Path:
+    return folder / f"rank{dist.get_rank() if dist.is_available() and dist.is_initialized() else 0}.pt"
+
+
+def _parts(value: Any) -> list[Any]:
+    if hasattr(value, "state_dict"):
+        return [value]
+    inner = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else None
+    if inner is None:
+        inner = [part for part in getattr(value, "__dict__", {}).values() if hasattr(part, "state_dict")]
+    return [part for item in inner for part in _parts(item)]

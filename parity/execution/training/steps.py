@@ -1,0 +1,72 @@
+"""What one training step did, and the names of its tensors."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
+
+from parity.paths import in_step
+
+LOSS, GRADIENT, UPDATE, BUFFER, STATE = "loss", "grad", "update", "buffer", "state"
+BEFORE, AFTER, COPY, UNCLIPPED = "before", "after", "copy", "unclipped"
+WEIGHT = "weight"
+
+
+@dataclass
+class Step:
+    """`tables` go from a kind of tensor to a weight's name to a value.
+
+    `BEFORE` and `AFTER` hold each weight as its optimizer keeps it. Where that is a master weight, `COPY` holds the
+    model's own. `UNCLIPPED` holds the gradients as the last backward pass left them, when the run was probed.
+    """
+
+    number: int
+    tables: dict[str, dict[str, Any]] = field(default_factory=dict)
+    settings: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """For each weight, the learning rate and the other plain values of its parameter group."""
+    stepped: bool = False
+    """An optimizer took a step."""
+    overflowed: bool = False
+    """A backward pass left a gradient that is not finite."""
+    scales_loss: bool = False
+    """A `GradScaler` scaled the loss."""
+    backward_passes: int = 0
+    shrinkage: float = 1.0
+    """The norm of the gradients that the optimizer saw, over that of those that the last backward pass left."""
+    idle: list[str] = field(default_factory=list)
+    """The trainable weights that have had no gradient so far, and that no optimizer holds."""
+    strangers: int = 0
+    """How many of the optimizers' tensors are neither a weight of the model nor a copy of one."""
+
+    def table(self, kind: str) -> dict[str, Any]:
+        return self.tables.setdefault(kind, {})
+
+
+def state_kind(key: str) -> str:
+    return f"{STATE}.{key}"
+
+
+def gradient_kind(earlier: int) -> str:
+    """An optimizer may look at a weight's gradient several times in one step, as L-BFGS does."""
+    return f"{GRADIENT}[{earlier}]" if earlier else GRADIENT
+
+
+class Quantity(NamedTuple):
+    """One tensor of one step. It reads `grad(fc.weight) in step 1` or `state(fc.weight).exp_avg in step 2`."""
+
+    step: int
+    kind: str
+    name: str
+
+    @classmethod
+    def of(cls, path: str) -> Self:
+        tensor, _, step = path.rpartition(" in step ")
+        found = re.fullmatch(r"(\w+)\((.*)\)(.*)", tensor)
+        return cls(int(step), found[1] + found[3], found[2]) if found else cls(int(step), LOSS, tensor)
+
+    @property
+    def stage(self) -> str:
+        return re.split(r"\W", self.kind)[0]
+
+    def __str__(self) -> str:
+        tensor = self.name if self.kind == LOSS else f"{self.stage}({self.name}){self.kind.removeprefix(self.stage)}"
+        return in_step(tensor, self.step)

@@ -1,0 +1,239 @@
+"""Calls the user's step function, and watches the backward passes and the optimizers inside it."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from parity.errors import RunError, as_run_error
+from parity.examples.seeds import seeded
+from parity.execution.job import Job
+from parity.execution.model import Model
+from parity.execution.shards import local_part
+from parity.execution.training import checkpoints
+from parity.execution.training.borrowing import borrowing
+from parity.execution.training.steps import (
+    AFTER,
+    BEFORE,
+    BUFFER,
+    COPY,
+    LOSS,
+    UNCLIPPED,
+    Step,
+    gradient_kind,
+    state_kind,
+)
+from parity.execution.training.weights import TrainedWeights
+from parity.paths import Inputs, grad_of, leaves
+from parity.suite.case import Side
+from parity.torch_internals import without_dispatch_modes
+
+
+class Held(NamedTuple):
+    """A weight that an optimizer is about to step, with its parameter group."""
+
+    name: str
+    tensor: torch.Tensor
+    group: dict[str, Any]
+
+
+class Trainer:
+    """`place` puts an input where the model runs, and `export` makes a record of a tensor, as an `Execution` does."""
+
+    def __init__(
+        self,
+        subject: Model,
+        job: Job,
+        side: Side,
+        place: Callable[[str, torch.Tensor], torch.Tensor],
+        export: Callable[[str, str, Any], Any],
+    ) -> None:
+        assert job.case.training is not None
+        self.job, self._training, self._side = job, job.case.training, side
+        self._subject, self._place, self._export = subject, place, export
+        self.weights = TrainedWeights(subject)
+        self.step = Step(0)
+        self._open: list[tuple[Optimizer, list[Held]]] = []
+        self._had_gradient: set[str] = set()
+        self._norms: dict[str, float] = {}
+
+    def run(self) -> list[Step]:
+        job, training, model = self.job, self._training, self._subject.target
+        make, take_step = (training.function(name, self._side) for name in ("optimizer", "step"))
+        batches, steps = list(enumerate((job.inputs, *job.later_inputs), start=1)), []
+        with contextlib.ExitStack() as stack:
+            with without_dispatch_modes():
+                stack.enter_context(borrowing([make, take_step, training.save, training.load], self._subject))
+            stack.enter_context(self._watching())
+            if (optimizer := self._named(make, "optimizer", model)) is None:
+                raise RunError("Training's optimizer function returned None. It must return the optimizer.")
+            if job.load_from is not None:
+                self._named(training.load or checkpoints.load, "load", model, optimizer, Path(job.load_from))
+                batches = batches[job.steps_before_saving :]
+            for number, batch in batches[: job.steps_before_saving if job.save_to else None]:
+                steps.append(self._one_step(Step(number), take_step, optimizer, batch))
+            if job.save_to is not None:
+                self._named(training.save or checkpoints.save, "save", model, optimizer, Path(job.save_to))
+        return steps
+
+    def _named(self, function: Callable[..., Any], name: str, *args: Any) -> Any:
+        try:
+            return function(*args)
+        except Exception as error:
+            raise as_run_error(error, f"The {self._side}'s {name} function") from None
+
+    def _one_step(self, step: Step, take_step: Callable[..., Any], optimizer: Any, batch: Inputs) -> Step:
+        self.step, self._norms = step, {}
+        self._open.clear()
+        self._record(BEFORE, self.weights.widest())
+        batch = batch.map(self._place)
+        # A step gets the same random numbers whether or not the run was resumed before it.
+        with seeded(self.job.seed + self.job.attempt + 7919 * step.number):
+            returned = self.call(take_step, self._subject.target, optimizer, *batch.args, **batch.kwargs)
+        for path, loss in leaves(returned, LOSS):
+            if isinstance(loss, float) or (isinstance(loss, torch.Tensor) and loss.is_floating_point()):
+                step.table(LOSS)[path] = self._export(path, path, loss)
+        own = self.weights.of_model()
+        self._record(AFTER, self.weights.widest())
+        self._record(COPY, {name: own[name] for name in sorted(self.weights.masters)})
+        self._record(BUFFER, self.weights.buffers())
+        active = self._had_gradient | self.weights.held.keys()
+        step.idle = [name for name, weight in own.items() if weight.requires_grad and name not in active]
+        with without_dispatch_modes():
+            self.after_step()
+        return step
+
+    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    def before_update(self, held: list[Held], scale: float) -> None:
+        """The gradients have been recorded, and are `scale` times what the optimizer will use."""
+
+    def after_update(self) -> None:
+        """The optimizer has stepped."""
+
+    def after_step(self) -> None:
+        """The user's function has returned, and all is recorded."""
+
+    def _record(self, kind: str, tensors: dict[str, Any], gradients: bool = False) -> None:
+        table = self.step.table(kind)
+        for name, tensor in tensors.items():
+            table[name] = self._export(grad_of(name) if gradients else name, name, tensor)
+
+    @contextlib.contextmanager
+    def _watching(self) -> Iterator[None]:
+        """torch's hooks for all optimizers also see those inside a wrapper. It has none for these two functions."""
+        backward, scale = torch.autograd.backward, torch.amp.GradScaler.scale
+        depth = 0
+
+        def watched_backward(*args: Any, **kwargs: Any) -> None:
+            nonlocal depth
+            depth += 1
+            try:
+                backward(*args, **kwargs)
+            finally:
+                depth -= 1
+            if not depth:  # Activation checkpointing may run one backward pass inside another.
+                with without_dispatch_modes():
+                    self._after_backward()
+
+        def watched_scale(scaler: torch.amp.GradScaler, outputs: Any) -> Any:
+            self.step.scales_loss |= scaler.is_enabled()
+            return scale(scaler, outputs)
+
+        with (
+            register_optimizer_step_pre_hook(torch.compiler.disable(self._before_optimizer)),
+            register_optimizer_step_post_hook(torch.compiler.disable(self._after_optimizer)),
+            patch.object(torch.autograd, "backward", torch.compiler.disable(watched_backward, recursive=True)),
+            patch.object(torch.amp.GradScaler, "scale", watched_scale),
+        ):
+            yield
+
+    def _after_backward(self) -> None:
+        grads = {name: weight.grad for name, weight in self.weights.of_model().items() if weight.grad is not None}
+        self._had_gradient |= grads.keys()
+        self._norms = {name: _norm(grad) for name, grad in grads.items()}
+        self.step.backward_passes += 1
+        self.step.overflowed |= not all(map(math.isfinite, self._norms.values()))
+        if self.job.probe:
+            self._record(UNCLIPPED, grads, gradients=True)
+
+    def _before_optimizer(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        # A wrapper may still reduce or clip before the optimizer inside it steps.
+        if any(isinstance(value, Optimizer) for value in vars(optimizer).values()):
+            return None
+        # A subclass's step may call that of its base class, which has the same hooks.
+        again = any(optimizer is other for other, _ in self._open)
+        with without_dispatch_modes():
+            held = [] if again else self._held_by(optimizer)
+        self._open.append((optimizer, held))
+        if not callable(closure := kwargs.get("closure", args[1] if len(args) > 1 else None)):
+            self._see_gradients(optimizer, held)
+            return None
+
+        def watched_closure() -> Any:
+            loss = closure()
+            self._see_gradients(optimizer, held)
+            return loss
+
+        if "closure" in kwargs:
+            return args, {**kwargs, "closure": watched_closure}
+        return (args[0], watched_closure, *args[2:]), kwargs
+
+    def _held_by(self, optimizer: Optimizer) -> list[Held]:
+        members = [(tensor, group) for group in optimizer.param_groups for tensor in group["params"]]
+        known = set(self.weights.masters)
+        names = self.weights.name_all([tensor for tensor, _ in members])
+        self._record(BEFORE, {name: self.weights.held[name] for name in self.weights.masters - known})
+        self.step.strangers += names.count(None)
+        return [Held(name, *member) for name, member in zip(names, members, strict=True) if name is not None]
+
+    def _see_gradients(self, optimizer: Optimizer, held: list[Held]) -> None:
+        step = self.step
+        with without_dispatch_modes():
+            # A GradScaler leaves it to a fused optimizer to unscale the gradients, and to skip the step.
+            skips, scale = (getattr(optimizer, name, None) for name in ("found_inf", "grad_scale"))
+            if skips is not None and local_part(skips).any():
+                return
+        step.stepped, factor = True, 1.0 if scale is None else float(scale)
+        for name, tensor, group in held:
+            earlier = sum(name in table for kind, table in step.tables.items() if kind.startswith(gradient_kind(0)))
+            grad = tensor.grad if tensor.grad is None or factor == 1 else tensor.grad / factor
+            self._record(gradient_kind(earlier), {name: grad}, gradients=True)
+            step.settings[name] = dict(_plain_values(group))
+        with without_dispatch_modes():
+            seen = [one for one in held if one.tensor.grad is not None and one.name in self._norms]
+            if left := math.hypot(*(self._norms[one.name] for one in seen)):
+                step.shrinkage = math.hypot(*(_norm(one.tensor.grad) for one in seen)) / factor / left
+            if held:
+                self.before_update(held, factor)
+
+    def _after_optimizer(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if not self._open or self._open[-1][0] is not optimizer:
+            return
+        for name, tensor, _ in (held := self._open.pop()[1]):
+            for key, value in optimizer.state.get(tensor, {}).items():
+                if type(value) is int or (torch.is_tensor(value) and not value.ndim and key == "step"):
+                    self.step.table(state_kind(key))[name] = int(value)
+                elif torch.is_tensor(value) and value.is_floating_point() and value.shape == tensor.shape:
+                    self._record(state_kind(key), {name: value})
+        if held:
+            self.after_update()
+
+
+def _norm(tensor: Any) -> float:
+    return float(torch.linalg.vector_norm(local_part(tensor).to_dense().abs(), dtype=torch.float64))
+
+
+def _plain_values(group: dict[str, Any]) -> Iterable[tuple[str, Any]]:
+    for key, value in group.items():
+        if isinstance(value, int | float) or (torch.is_tensor(value) and value.numel() == 1):
+            yield key, value if isinstance(value, bool) else float(value)
+        elif isinstance(value, tuple | list) and value and all(isinstance(item, int | float) for item in value):
+            yield key, tuple(map(float, value))
