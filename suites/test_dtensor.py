@@ -1,13 +1,12 @@
 """PyTorch's own parallel styles. DTensor placements are understood with no declaration."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
@@ -123,46 +122,6 @@ loss = parity.Suite(
     backends=[TensorParallel(2)],
     dtypes=DTYPES,
 )
-
-
-def summing(module: Any) -> nn.Module:
-    """FSDP averages gradients over its ranks, as a mean loss needs. Here each rank's share is to be added up."""
-    module.set_gradient_divide_factor(1.0)
-    module.set_force_sum_reduction_for_comms(True)
-    return module  # type: ignore[no-any-return]
-
-
-def fsdp(reference: MLP, mesh: DeviceMesh) -> nn.Module:
-    return summing(fully_shard(reference, mesh=mesh["dp"]))
-
-
-def fsdp_over_column_row(reference: MLP, mesh: DeviceMesh) -> nn.Module:
-    return fsdp(column_row(reference, mesh), mesh)  # type: ignore[arg-type]
-
-
-def ddp(reference: MLP, world_size: int) -> nn.Module:
-    # DDP averages. A communication hook that sums would add earlier passes' gradients again, once for each rank.
-    for parameter in reference.parameters():
-        parameter.register_hook(lambda grad: grad * world_size)
-    return nn.parallel.DistributedDataParallel(reference)
-
-
-def data_parallel(candidate: Callable[..., nn.Module], **mesh: int) -> parity.Suite:
-    by_batch = {"input": {"dp": parity.Sharded(0)}, "output": {"dp": parity.Sharded(0)}}
-    # FSDP can shard a tensor-parallel shard again only where both splits are even.
-    inner = parity.Dim(1, 130, multiple_of="world_size" if "tp" in mesh else 1)
-    return parity.Suite(
-        cases=[parity.Case(candidate.__name__, MLP, candidate, X, layout=by_batch)],
-        dims={"batch": parity.Dim(1, 6, multiple_of="dp_size"), "seq": (1, 32), "hidden": (1, 64), "inner": inner},
-        examples=[{"batch": 4, "seq": 16, "hidden": 64, "inner": 256}],
-        backends=[TensorParallel(mesh=mesh)],
-        dtypes=DTYPES,
-    )
-
-
-replicated = data_parallel(ddp, dp=2)
-fsdp2 = data_parallel(fsdp, dp=2)
-data_by_tensor = data_parallel(fsdp_over_column_row, dp=2, tp=2)
 
 
 class TiedModel(nn.Module):

@@ -74,7 +74,10 @@ def gradients(expected: Expectations, observed: Sequence[Observation], rules: Ru
                 yield replace(result, problem="no_gradient", detail=detail)
 
     for name in expected.input_grads:
-        yield from judge(name, name, replicas_of(observed, "input_grads", name))
+        if all(own.has_input_grads for own in observed):
+            yield from judge(name, name, replicas_of(observed, "input_grads", name))
+        else:
+            yield f"{grad_of(name)} was not compared: the candidate ran its own backward pass, which is for weights."
     trained = {name for name, parameter in expected.parameters.items() if parameter.requires_grad}
     if idle := [name for name, due in expected.weight_grads.items() if due is None and name in trained]:
         yield f"The reference gave no gradient to {listing(idle)}."

@@ -62,6 +62,8 @@ class _FirstWrongStep:
         if "no_step" in wrong:
             why = " Its gradients were not finite." * self._theirs.overflowed
             stages.append(("update", f"the candidate's optimizer never steps.{why}"))
+        elif GRADIENT in wrong and WEIGHT in wrong:
+            pass  # The reference could follow only one rank's gradients, so the others' updates are bound to differ.
         elif UPDATE in wrong:
             stages.append(("update", self._updates()))
         elif STATE in wrong:
@@ -95,7 +97,7 @@ class _FirstWrongStep:
 
     def _which(self, stage: str) -> str:
         names, total = self._names(stage), len(self._ours.table(BEFORE))
-        return f"all {total} parameters ({listing(names, 2)})" if len(names) == total > 2 else listing(names)
+        return f"all {total} parameters ({listing(names, 2)})" if len(names) == total > 2 else listing(names, 3)
 
     def _loss(self) -> str:
         if not (pairs := self._pairs(LOSS)) or pairs[0].actual.numel() != 1:
@@ -190,7 +192,7 @@ class _FirstWrongStep:
             if ours and not theirs and self._theirs.settings:
                 return f" No optimizer of the candidate holds {name}."
             if keys := [key for key in ours if key not in _HOW_IT_RUNS and theirs.get(key, ours[key]) != ours[key]]:
-                found = ", ".join(f"{key}={theirs[key]} (expected {ours[key]})" for key in keys)
+                found = ", ".join(f"{key}={_short(theirs[key])} (expected {_short(ours[key])})" for key in keys)
                 return f" For {name}, the candidate's optimizer has {found}."
         return ""
 
@@ -206,7 +208,11 @@ class _FirstWrongStep:
             return whole
         largest = max(pairs, key=lambda pair: pair.actual.numel())
         factor = _factor(largest)
-        if largest.actual.numel() < 4 or not factor or not all(_fits(pair, factor) for pair in pairs):
+        if factor and _fits(largest, simple := float(f"{factor:.2g}")) and abs(simple / factor - 1) < 0.005:
+            factor = simple
+        # Where a gradient is nearly zero, Adam's epsilon takes over, and its update follows no factor.
+        fitting = sum(pair.actual.numel() for pair in pairs if _fits(pair, factor)) if factor else 0
+        if largest.actual.numel() < 4 or fitting < 0.9 * sum(pair.actual.numel() for pair in pairs):
             return None
         return f"{factor:.4g} times the reference's" if factor < 0 else _times(factor)
 
@@ -224,6 +230,10 @@ class _FirstWrongStep:
                 if all(_fits(pair, factor) for pair in pairs):
                     return f"{_times(factor)}, which is {words}"
         return None
+
+
+def _short(value: object) -> str:
+    return f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
 def _times(factor: float) -> str:
@@ -244,8 +254,7 @@ def _fits(pair: Pair, factor: float) -> bool:
     """Whether the tensor is right but for this factor. One that is all noise fits any."""
     expected = pair.expected
     left = expected.error_of(pair.actual.double() / factor)
-    slack = 2 * max(1.0, 1 / abs(factor))
-    is_noise = expected.size.rms < expected.allowed().rms
-    return bool(
-        is_noise or (left / (expected.allowed() * slack) <= 1 and 3 * left.rms * min(1, abs(factor)) < pair.error.rms)
-    )
+    if expected.size.rms < expected.allowed().rms:
+        return True
+    share: float = left.rms * min(1.0, abs(factor)) / pair.error.rms
+    return share < 0.02 or (share < 1 / 3 and bool(left / expected.allowed() <= 2 * max(1.0, 1 / abs(factor))))

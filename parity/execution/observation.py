@@ -83,6 +83,8 @@ class Observation:
     """What each step of training did."""
     before_saving: list[Observation] = field(default_factory=list)
     """If this run was resumed, what each rank of the run that saved it had done."""
+    has_input_grads: bool = True
+    """False after a pipeline schedule's own backward pass, which averages only the weights' gradients."""
     is_stage: bool = False
     """This rank holds only some of the weights, as a stage of a pipeline does. What it lacks is left to the others."""
 

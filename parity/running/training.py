@@ -64,7 +64,7 @@ def training(runner: Runner, observed: Sequence[Observation]) -> Found:
 
 def was_clipped(step: Step) -> bool:
     """Whether the gradients shrank on their way to the optimizer, and not just by a loss scale or a whole number."""
-    if not 0 < step.shrinkage < 0.999:
+    if not (step.shrinks_evenly and 0 < step.shrinkage < 0.999):
         return False
     divisor = 1 / step.shrinkage
     whole = 2.0 ** round(math.log2(divisor)) if step.scales_loss else round(divisor)

@@ -32,6 +32,8 @@ class Step:
     backward_passes: int = 0
     shrinkage: float = 1.0
     """The norm of the gradients that the optimizer saw, over that of those that the last backward pass left."""
+    shrinks_evenly: bool = False
+    """Each gradient shrank by that same factor, as under clipping."""
     idle: list[str] = field(default_factory=list)
     """The trainable weights that have had no gradient so far, and that no optimizer holds."""
     strangers: int = 0

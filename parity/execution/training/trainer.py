@@ -208,9 +208,10 @@ class Trainer:
             self._record(gradient_kind(earlier), {name: grad}, gradients=True)
             step.settings[name] = dict(_plain_values(group))
         with without_dispatch_modes():
-            seen = [one for one in held if one.tensor.grad is not None and one.name in self._norms]
-            if left := math.hypot(*(self._norms[one.name] for one in seen)):
-                step.shrinkage = math.hypot(*(_norm(one.tensor.grad) for one in seen)) / factor / left
+            seen = {one.name: _norm(one.tensor.grad) / factor for one in held if one.tensor.grad is not None}
+            if left := {name: self._norms[name] for name in seen if self._norms.get(name)}:
+                step.shrinkage = math.hypot(*(seen[name] for name in left)) / math.hypot(*left.values())
+                step.shrinks_evenly = all(math.isclose(seen[n], left[n] * step.shrinkage, rel_tol=0.02) for n in left)
             if held:
                 self.before_update(held, factor)
 
