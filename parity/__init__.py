@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from parity.errors import InvalidArgument, ParityError, ReplayError, Skip
     from parity.results.model import ParityFailure, Result
     from parity.running.backend import Backend
+    from parity.running.dump import Dump
     from parity.running.local import Local
     from parity.suite.budgets import Noise, Tolerance
     from parity.suite.case import Case
@@ -25,13 +26,14 @@ if TYPE_CHECKING:
     from parity.suite.training import Training
 
 __all__ = [
-    "Backend", "Case", "Dim", "InvalidArgument", "Local", "Noise", "ParityError", "ParityFailure", "Partial",
+    "Backend", "Case", "Dim", "Dump", "InvalidArgument", "Local", "Noise", "ParityError", "ParityFailure", "Partial",
     "ReplayError", "Replicated", "Result", "Sharded", "Skip", "Suite", "Tolerance", "Training", "assert_close",
     "assert_parity", "check", "load_replay", "normal", "padding_mask", "token_ids", "uniform",
 ]  # fmt: skip
 
 _HOMES = {
     "running.backend": ("Backend",),
+    "running.dump": ("Dump",),
     "running.local": ("Local",),
     "compare.close": ("assert_close",),
     "errors": ("InvalidArgument", "ParityError", "ReplayError", "Skip"),

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from parity.arrays import is_foreign_array
 from parity.errors import TooLarge
 from parity.limits import how_to_raise, limit
 
@@ -45,9 +46,14 @@ def leaves(tree: object, path: str, _within: tuple[int, ...] = ()) -> Iterator[t
 
 def _tensors_of_object(value: object, path: str, within: tuple[int, ...]) -> list[tuple[str, Any]]:
     """The tensors in an object of any other class, such as a key-value cache or a distribution."""
-    if isinstance(value, torch.Tensor | torch.nn.Module | type | type(torch)) or not hasattr(value, "__dict__"):
+    if _is_array(value) or isinstance(value, torch.nn.Module | type | type(torch)) or not hasattr(value, "__dict__"):
         return []
-    return [(inner, leaf) for inner, leaf in leaves(vars(value), path, within) if isinstance(leaf, torch.Tensor)]
+    found = leaves(vars(value), path, within)
+    return [(inner, leaf) for inner, leaf in found if _is_array(leaf) and not isinstance(leaf, np.ndarray)]
+
+
+def _is_array(value: object) -> bool:
+    return isinstance(value, torch.Tensor) or is_foreign_array(value)
 
 
 def map_tensors(tree: T, tensors: Iterable[tuple[str, Any]], change: Callable[[str, torch.Tensor], object]) -> T:

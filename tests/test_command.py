@@ -282,7 +282,8 @@ def test_a_damaged_checkpoint_exits_2(parity, original, copy, side, file):
     damaged = copy() / file
     damaged.write_bytes(damaged.read_bytes()[:-40])
     run = parity(f"check {side.format(original=original)}")
-    assert (run.status, "copy: its" in run.err, "save the model again" in run.err) == (2, True, True)
+    named = "copy: its config" if file == "config.json" else "copy/model.safetensors is cut short"
+    assert (run.status, named in run.err, "save the model again" in run.err) == (2, True, True)
 
 
 def test_a_reference_that_lacks_a_weight_is_refused(parity, copy):
@@ -313,13 +314,13 @@ def test_mistakes_in_the_arguments_need_no_torch():
 
 
 @pytest.mark.parametrize(
-    ("command", "words"),
+    ("line", "words"),
     [
         ("check --tiny llama --seq 5000000000", "10,000,000,000 elements"),
         ("check --tiny LLAMA", "Did you mean 'llama'?"),
         ("check --tiny gpt2 --checks forward --examples 0 --max-floor 0.00001%", "the most that was asked for"),
     ],
 )
-def test_what_cannot_be_shown_as_asked_gives_no_verdict(parity, command, words):
-    run = parity(command)
+def test_what_cannot_be_shown_as_asked_gives_no_verdict(parity, line, words):
+    run = parity(line)
     assert (run.status, words in run.out + run.err) == (2, True)

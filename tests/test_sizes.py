@@ -40,6 +40,8 @@ def reordered(reference):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("candidate", [reordered, lambda reference: lambda x: reference(x) * 1.2])
 def test_treating_tensors_as_large_changes_no_verdict(run, monkeypatch, dtype, candidate):
+    # A matrix that is large enough to be spared a copy is also one whose terms get no simulated rounding.
+    monkeypatch.setattr("parity.reference.calls._LARGE", 1)
     small = run(mlp, candidate, dtype=dtype, examples=2)
     monkeypatch.setattr(model, "LARGE", 1)
     large = run(mlp, candidate, dtype=dtype, examples=2)

@@ -30,7 +30,9 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _describe(name: str) -> Iterator[str]:
-    from parity.recipes.backends import backend_class, options_of
+    from parity.recipes.backends import options_of
+    from parity.running.backend import Backend
+    from parity.running.registry import backend_class
 
     kind = backend_class(name)
     try:
@@ -44,6 +46,8 @@ def _describe(name: str) -> Iterator[str]:
     yield f"dtypes: {', '.join(map(name_of, backend.dtypes))}"
     if backend.runs_modules:
         yield " ".join([f"parity check --backend {name}", *(f"[--{o.replace('_', '-')}]" for o in options_of(kind))])
+    elif type(backend).signature is not Backend.signature:
+        yield f"parity check MODEL --candidate FILE.{name}"
     else:
         yield "It needs a candidate that was written for it, in a suite."
 

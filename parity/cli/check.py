@@ -1,7 +1,6 @@
 """`parity check`: its arguments. `checking` does the work, and is imported only once those are sound."""
 
 import argparse
-import dataclasses
 import os
 import tempfile
 from collections.abc import Callable
@@ -14,7 +13,7 @@ from parity.errors import InvalidArgument
 from parity.recipes.options import READERS, Recipe
 
 _CANDIDATE = {
-    "candidate": ("OTHER_MODEL", "a converted checkpoint, which runs with its own weights"),
+    "candidate": ("OTHER_MODEL", "a converted checkpoint, an .onnx file, or an engine's dump as .safetensors or .npz"),
     "backend": ("NAME", "where it runs (default: local); `parity backends` lists them"),
     "world_size": ("N", "how many ranks or servers"),
     "dtype": ("DTYPE", "dtypes to check beside float32, such as bf16"),
@@ -37,7 +36,7 @@ _REPEATABLE = ("backend", "world_size", "dtype", "checks", "set")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", nargs="+", metavar="MODEL", help="a causal LM: its name on the hub, or its folder")
+    parser.add_argument("model", nargs="+", metavar="MODEL", help="a model's name on the hub, or its folder")
     for title, options in (("the candidate", _CANDIDATE), ("both sides", _BOTH)):
         group = parser.add_argument_group(title)
         for name, (metavar, text) in options.items():
@@ -69,6 +68,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("seed", "SEED", readers.seed, 0, "a whole number, or 'random' (default: 0)")
     add("timeout", "SECONDS", readers.seconds, 900.0, "the limit for each phase of the candidate (default: 900)")
+    add("write-inputs", "FILE", Path, None, "only write inputs for an engine to read, as .safetensors or .npz")
     add("replay", "EXAMPLE", readers.example, None, "run only this example: a bundle, or sizes as in batch=1,seed=7")
 
 
@@ -83,7 +83,7 @@ def _explaining(read: Callable[[str], Any]) -> Callable[[str], Any]:
 
 
 def recipe_of(arguments: argparse.Namespace) -> Recipe:
-    values = {}
+    values: dict[str, Any] = {"dtype": ()}
     for name in ("model", *_CANDIDATE, *_BOTH, "layers", "stream"):
         given = getattr(arguments, name)
         try:
@@ -93,9 +93,7 @@ def recipe_of(arguments: argparse.Namespace) -> Recipe:
             option = "MODEL" if name == "model" else f"--{name.replace('_', '-')}"
             shown = ",".join(given) if isinstance(given, list) else given
             raise InvalidArgument(f"{option} is {shown!r}. {error}") from None
-    recipe = Recipe(**values, max_examples=arguments.examples)
-    # Faults of a few percent hide in half precision's rounding.
-    return dataclasses.replace(recipe, dtype=tuple(dict.fromkeys(["float32", *recipe.dtype])))
+    return Recipe(**values, max_examples=arguments.examples)
 
 
 def run(arguments: argparse.Namespace) -> int:

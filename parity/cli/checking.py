@@ -15,6 +15,7 @@ from parity.cli import FAILED, NO_VERDICT, PASSED
 from parity.engine.item import Item, Settings
 from parity.engine.replay import load_replay
 from parity.errors import InvalidArgument, ReplayError, Skip
+from parity.recipes.files import FileItem, is_file, write_inputs
 from parity.recipes.model_item import ModelItem
 from parity.recipes.models import model_suite
 from parity.recipes.options import Recipe
@@ -32,6 +33,13 @@ def _say(item: Item, text: str) -> None:
 
 
 def check(recipe: Recipe, arguments: argparse.Namespace) -> int:
+    if arguments.write_inputs is not None:
+        written = write_inputs(recipe, arguments.write_inputs.expanduser(), arguments.seed)
+        print(f"Wrote {', '.join(written)} to {arguments.write_inputs}. Save your engine's tensors beside that.")
+        return PASSED
+    if not is_file(recipe.candidate):
+        # Faults of a few percent hide in half precision's rounding.
+        recipe = dataclasses.replace(recipe, dtype=tuple(dict.fromkeys(["float32", *recipe.dtype])))
     suite, folder = model_suite(recipe), arguments.report.expanduser()
     items = [item for group in suite.items(_SUITE, _SUITE, Counter()) for item in group]
     if isinstance(arguments.replay, Path):
@@ -77,7 +85,7 @@ def check(recipe: Recipe, arguments: argparse.Namespace) -> int:
 def _prepare_alone(item: Item) -> None:
     """With one model, a refusal ends the command before anything runs. With several, it is that model's result."""
     _say(item, "loading")
-    assert isinstance(item, ModelItem)
+    assert isinstance(item, ModelItem | FileItem)
     try:
         item.prepare()
     except Skip as skip:

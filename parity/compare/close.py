@@ -3,8 +3,10 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
+from parity.arrays import as_tensor, is_foreign_array
 from parity.execution.model import is_plain
 
 # torch's defaults, as (rtol, atol).
@@ -55,7 +57,11 @@ def _pairs(actual: Any, expected: Any, path: str) -> Iterator[tuple[str, Any, An
     elif all(isinstance(side, Sequence) and not isinstance(side, str) for side in (actual, expected)):
         keys = range(len(actual)) if len(actual) == len(expected) else None
     if keys is None:
-        yield path, actual, expected
+        sides = [actual, expected]
+        # torch has its own rules for NumPy arrays, and knows no others.
+        if any(is_foreign_array(side) and not isinstance(side, np.ndarray) for side in sides):
+            sides = [as_tensor(side) if is_foreign_array(side) else side for side in sides]
+        yield path, sides[0], sides[1]
     for key in keys or ():
         yield from _pairs(actual[key], expected[key], f"{path}[{key!r}]")
 

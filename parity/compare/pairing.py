@@ -17,7 +17,7 @@ Call = tuple[str, int]
 Pairing = dict[str, list[Replica]]
 """For each of the reference's boundaries, the candidate's whole values in the reference's shape."""
 # A value of another name counts as the same tensor only within this relative distance.
-_NEAR = 0.3
+NEAR = 0.3
 _SAMPLED = 4096
 _DEEPEST_PREFIX = 4
 
@@ -48,9 +48,9 @@ def pair_boundaries(
                 for option in _layouts(replicas_of(observed, "trace", b.key), real.shape)
             ]
             if len(options) > 1 or (options and (most < math.inf or not same)):
-                distance, best = min(((_distance(o[0].value, real, valid), o) for o in options), key=lambda d: d[0])
+                gap, best = min(((distance(o[0].value, real, valid), o) for o in options), key=lambda d: d[0])
                 is_main = boundary.tensor in ("input", "output", "output[0]")
-                options = [best] if distance <= (most if same or is_main else _NEAR) else []
+                options = [best] if gap <= (most if same or is_main else NEAR) else []
             if options:
                 found[boundary.key] = options[0]
         return found
@@ -64,14 +64,14 @@ def pair_boundaries(
     for call, others in _nearest_calls(
         free, {c: b for c, b in theirs.items() if c not in taken}, ours, observed[0], masks
     ):
-        fullest = max([pair(call, other, _NEAR) for other in others], key=len)
+        fullest = max([pair(call, other, NEAR) for other in others], key=len)
         pairing |= fullest
     return {key: pairing[key] for key in ours if key in pairing}
 
 
 def is_private(replicas: Sequence[Replica]) -> bool:
     """Whether each rank works on something else here, as on the tokens of its own experts."""
-    return any(_distance(other.value, replicas[0].value, None) > _NEAR for other in replicas[1:])
+    return any(distance(other.value, replicas[0].value, None) > NEAR for other in replicas[1:])
 
 
 def whole_values(found: list[Replica], shape: torch.Size) -> list[Replica]:
@@ -132,7 +132,7 @@ def _sample(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.reshape(-1)[:: step | 1].double().nan_to_num(0.0, 0.0, 0.0)
 
 
-def _distance(value: torch.Tensor, real: torch.Tensor, valid: torch.Tensor | None) -> float:
+def distance(value: torch.Tensor, real: torch.Tensor, valid: torch.Tensor | None) -> float:
     weight = 1 if valid is None else _sample(valid)
     return float(((_sample(value) - _sample(real)) * weight).norm() / (_sample(real) * weight).norm().clamp(min=1e-300))
 
@@ -166,7 +166,7 @@ def _nearest_calls(
             own = _sample(real) * weight
             rows.append((others * weight - own).norm(dim=1) / own.norm())
         distances = torch.stack(rows).nan_to_num(math.inf)
-        mutual = (distances <= distances.amin(0, True)) & (distances <= distances.amin(1, True)) & (distances <= _NEAR)
+        mutual = (distances <= distances.amin(0, True)) & (distances <= distances.amin(1, True)) & (distances <= NEAR)
         for call, row in zip(reals, mutual.tolist(), strict=True):
             if found := list(itertools.compress(candidates[size], row)):
                 yield call, found

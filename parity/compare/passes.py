@@ -18,7 +18,9 @@ from parity.suite.case import StateDict, WeightMapping
 
 def outputs(expected: Expectations, observed: Sequence[Observation], rules: Rules, check: str = "forward") -> Found:
     for path in dict.fromkeys([*expected.outputs, *names_in(observed, "outputs")]):
-        for replica in [] if rules.ignores(path) else replicas_of(observed, "outputs", path):
+        for replica in (
+            [] if rules.ignores(path) or path in observed[0].uncompared else replicas_of(observed, "outputs", path)
+        ):
             if replica.absent and path.endswith(AFTER_CALL) and not path.startswith("input"):
                 yield f"{path} was not compared: the reference changes it, and the candidate's could not be seen."
             elif path in expected.outputs:
@@ -55,7 +57,8 @@ def detached_outputs(observed: Sequence[Observation]) -> list[Comparison]:
 def gradients(expected: Expectations, observed: Sequence[Observation], rules: Rules) -> Found:
     def judge(name: str, alias: str, replicas: list[Replica]) -> Found:
         path, due, parameter = grad_of(alias), expected.by_path[grad_of(name)], expected.parameters.get(name)
-        if rules.ignores(path) or (parameter is not None and due is None and not parameter.requires_grad):
+        frozen = parameter is not None and due is None and not parameter.requires_grad
+        if rules.ignores(path) or frozen or grad_of(name) in observed[0].uncompared:
             return
         for replica in replicas:
             result = Comparison(check="backward", tensor=path, ranks=list(replica.ranks), problem="structure")
@@ -74,10 +77,7 @@ def gradients(expected: Expectations, observed: Sequence[Observation], rules: Ru
                 yield replace(result, problem="no_gradient", detail=detail)
 
     for name in expected.input_grads:
-        if all(own.has_input_grads for own in observed):
-            yield from judge(name, name, replicas_of(observed, "input_grads", name))
-        else:
-            yield f"{grad_of(name)} was not compared: the candidate ran its own backward pass, which is for weights."
+        yield from judge(name, name, replicas_of(observed, "input_grads", name))
     trained = {name for name, parameter in expected.parameters.items() if parameter.requires_grad}
     if idle := [name for name, due in expected.weight_grads.items() if due is None and name in trained]:
         yield f"The reference gave no gradient to {listing(idle)}."

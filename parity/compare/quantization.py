@@ -65,7 +65,7 @@ def _plainly_rounded(
     rounded = ((groups / step).round() * step).view(matrix.shape)
     words = "one scale" if len(groups) == 1 else f"a scale for every {groups.shape[1]} elements"
     seen = groups.shape[1] if sharing else original.numel() if _fits(stored.reshape(1, -1), 2 * levels + 2) else None
-    return rounded.T if by_column else rounded, f"{name} with {words}", seen if levels < 127 else None
+    return rounded.T if by_column else rounded, f"{name} with {words}", seen if levels < 63 else None
 
 
 def judge_weight(name: str, original: torch.Tensor, stored: torch.Tensor, ranks: list[int], noise: Noise) -> Comparison:

@@ -55,6 +55,8 @@ def explain(failure: Failure, trial: Trial, roomy: Callable[[], Trial] | None) -
                     larger = roomy() if roomy else None
                 for finding in _from_reruns(trial, larger, failure):
                     failure.findings.append(finding)
+    with contextlib.suppress(RunError, Skip):
+        failure.findings += trial.runner.backend.diagnose(trial)
     pictures.add_tensors(failure, larger if larger and pictures.drawable(larger) else trial)
 
 
@@ -201,7 +203,7 @@ def _from_reruns(trial: Trial, larger: Trial | None, failure: Failure) -> Iterat
         trial, at = larger, f"At {example_text(sizes)}: "
     precise = None
     with contextlib.suppress(RunError, Skip):
-        if dtype in _HALF and not trial.reference.is_streamed:
+        if dtype in _HALF and not (trial.reference.is_streamed or trial.runner.backend.builds_once):
             widened = trial.variant(dtype=torch.float32)
             widened.judge()
             if trial.layers is not None and not widened.mismatches:

@@ -1,5 +1,6 @@
 """Names every module whose own code is wrong, each with its kind of fault."""
 
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -70,6 +71,10 @@ def module_findings(trial: Trial, layers: LayerVerdict, explained: bool) -> Iter
             yield Finding("first_backward", f"Going backward, the first module that diverges is {name}: {what}")
         else:
             yield Finding("first_forward", f"The first module whose output diverges is {name}: {what}")
+        if names := layers.their_names:
+            before = list(itertools.takewhile(pair.path.__ne__, names))
+            if place := trial.runner.backend.locate(names.get(pair.path), [names[path] for path in before]):
+                yield Finding("place", place)
         if pattern is not None and apart:
             yield Finding(pattern.kind, f"There, the candidate's is {pattern.text}.")
         directions.add(backward)

@@ -66,7 +66,7 @@ def lower_precision(trial: Trial) -> Finding | None:
     seen = [
         dtype for dtype in coarser if any(dtype in o.dtypes for o in trial.runner.observe(probe=True, output_grads={}))
     ]
-    if not pairs or not (seen or _is_rounding(trial, pairs)):
+    if not pairs or not (seen or (not trial.runner.backend.builds_once and _is_rounding(trial, pairs))):
         return None
     for dtype in seen or coarser:
         case = replace(trial.job.case, noise=trial.job.case.noise | Noise(arithmetic=dtype))

@@ -9,7 +9,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from torch.nn.parameter import is_lazy
@@ -25,7 +25,10 @@ from parity.paths import Inputs
 from parity.reference.cache import OracleCache
 from parity.results.model import ParityFailure, Result
 from parity.running.backend import Backend
+from parity.running.dump import Dump, Recorded
+from parity.running.dump_files import is_meant_as_dump
 from parity.running.local import Local
+from parity.running.registry import backend_class, backend_for
 from parity.suite.budgets import Noise
 from parity.suite.case import VARIED, Call, Case, Tolerances, WeightMapping
 from parity.suite.training import Training
@@ -35,7 +38,7 @@ _KEPT_REPLAYS = 20
 
 def check(
     reference: Callable[..., Any],
-    candidate: Callable[..., Any],
+    candidate: Callable[..., Any] | Dump | str | os.PathLike[str],
     args: Sequence[Any] | torch.Tensor = (),
     kwargs: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
     dtype: torch.dtype | str | None = None,
@@ -63,19 +66,34 @@ def check(
 ) -> Result:
     """Compare two modules or functions, forward and backward, with the weights that they have. Neither is modified.
 
+    The candidate may also be a `Dump`, or whatever its `backend` runs, such as an ONNX file or a JAX function.
+
     `dtype` casts parameters and floating inputs on both sides. This raises only for invalid arguments: look at
     `passed`, or print the result. The keyword options are those of `Case`. With `training`, `args` may be a list of
     tuples and `kwargs` a list of dicts, with one batch for each step.
     """
     __tracebackhide__ = True
-    for name, side in (("reference", reference), ("candidate", candidate)):
+    if not (backend is None or isinstance(backend, Backend)):
+        raise InvalidArgument(f"backend={backend!r} must be a Backend instance, such as parity.Local('cpu').")
+    title = " vs ".join(map(_name_of, (candidate, reference)))
+    if isinstance(candidate, str | os.PathLike) and backend is None:
+        kind = backend_for(candidate)
+        backend = backend_class(kind)() if kind else None
+        candidate = Dump(candidate) if is_meant_as_dump(Path(candidate)) else candidate
+    if isinstance(candidate, Dump):
+        if backend is not None or kwargs or not (isinstance(args, tuple | list) and not args):
+            raise InvalidArgument(
+                "A dump has run already, on the inputs that it holds. Give no args, kwargs or backend."
+            )
+        backend = recorded = Recorded(candidate)
+        args, kwargs, dtype = recorded.inputs.args, recorded.inputs.kwargs, dtype or candidate.dtype
+    is_foreign = backend is not None and not backend.runs_modules
+    for name, side in {"reference": reference, **({} if is_foreign else {"candidate": candidate})}.items():
         if not callable(side) or isinstance(side, type):
             raise InvalidArgument(
                 f"{name}={side!r:.80} must be a module or a function. To compare tensors, use parity.assert_close."
             )
     inputs, *later = _batches(args, kwargs) if training else [_inputs(args, kwargs)]
-    if not (backend is None or isinstance(backend, Backend)):
-        raise InvalidArgument(f"backend={backend!r} must be a Backend instance, such as parity.Local('cpu').")
     if not (isinstance(seed, int) and 0 <= seed < 2**32 and isinstance(timeout, int | float) and 0 < timeout < 1e6):
         raise InvalidArgument(
             f"seed={seed!r} must be a whole number from 0 to 2**32, and timeout={timeout!r} from 0 to a million "
@@ -83,14 +101,14 @@ def check(
         )
     if isinstance(checks, Sequence) and "round_trip" in checks:
         raise InvalidArgument("round_trip builds a fresh reference, which takes a factory. Use a Suite.")
-    first, second = Model(reference, given=True), Model(candidate, given=True)
+    first, second = Model(reference, given=True), Model(cast(Any, candidate), given=True)
     if lazy := [name for side in (first, second) for name, tensor in side.state().items() if is_lazy(tensor)]:
         raise InvalidArgument(f"{lazy[0]} belongs to a lazy module and has no values yet. Call the module once first.")
     if made := [name for side in (first, second) for name, tensor in side.state().items() if tensor.is_inference()]:
         raise InvalidArgument(f"{made[0]} was created under torch.inference_mode. Build the module outside it.")
     second.adopt_names(first, parameters=weights is None)
     case = Case(
-        " vs ".join(getattr(side, "__name__", type(side).__name__) for side in (candidate, reference)),
+        title,
         Prebuilt(first),
         Prebuilt(second),
         inputs,
@@ -136,6 +154,11 @@ def check(
     return result
 
 
+def _name_of(side: object) -> str:
+    file = side.path if isinstance(side, Dump) else side
+    return Path(file).name if isinstance(file, str | os.PathLike) else getattr(side, "__name__", type(side).__name__)
+
+
 def _inputs(args: Any, kwargs: Any) -> Inputs:
     __tracebackhide__ = True
     if not isinstance(args, tuple | list | torch.Tensor):
@@ -160,7 +183,7 @@ def _batches(args: Any, kwargs: Any) -> list[Inputs]:
     ]
 
 
-def assert_parity(reference: Callable[..., Any], candidate: Callable[..., Any], *args: Any, **kwargs: Any) -> Result:
+def assert_parity(reference: Callable[..., Any], candidate: Any, *args: Any, **kwargs: Any) -> Result:
     """`check`, raising `ParityFailure` (an AssertionError) unless the result is a pass."""
     __tracebackhide__ = True
     result = check(reference, candidate, *args, **kwargs)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -121,7 +123,9 @@ class Item:
     def job(self, example: Example, timeout: float, variation: Variation = (), space: Space | None = None) -> Job:
         """The job has those features of `variation` that the case allows and that apply to its inputs and checks."""
         case, checks = self.case, self.plain_checks
-        variation = tuple(feature for feature in variation if FEATURES[feature][0] in case.vary)
+        variation = tuple(
+            feature for feature in variation if FEATURES[feature][0] in {*case.vary} & {*self.backend.varies}
+        )
         if NO_GRADIENTS in variation and {*PASSES} <= {*checks}:
             checks = ("forward",)
         else:
@@ -144,9 +148,7 @@ class Item:
         elif EARLIER_CALLS & {*variation}:
             dims = dict(example.dims)
             if space is not None and SECOND_CALL not in variation:
-                # A dim that a factory asks for is built into the model.
-                free = [n for n in dims if not (asks_for(case.reference, n) or asks_for(case.candidate, n))]
-                dims = space.resized(example, free, larger=AFTER_LONGER in variation)
+                dims = space.resized(example, self._free_dims(example), larger=AFTER_LONGER in variation)
             if dims == example.dims:
                 variation = tuple(SECOND_CALL if feature in EARLIER_CALLS else feature for feature in variation)
             earlier = self._inputs(Example(dims, example.seed + _EARLIER_SEED), ())[0]
@@ -162,7 +164,17 @@ class Item:
             variation=variation,
             earlier=earlier,
             unbounded=unbounded,
+            extremes=partial(self._extremes, example, space) if space and self.backend.builds_once else None,
         )
+
+    def _free_dims(self, example: Example) -> list[str]:
+        """A dim that a factory asks for is built into the model."""
+        return [n for n in example.dims if not (asks_for(self.case.reference, n) or asks_for(self.case.candidate, n))]
+
+    def _extremes(self, example: Example, space: Space) -> tuple[Inputs, Inputs]:
+        fixed = {name: size for name, size in example.dims.items() if name not in self._free_dims(example)}
+        smallest, largest = (Example(space.pick(itemgetter(end), fixed), example.seed) for end in (0, -1))
+        return self._inputs(smallest, ())[0], self._inputs(largest, ())[0]
 
     def training_job(self, example: Example, timeout: float, check: str) -> Job:
         """Each step has a batch of its own, of the same sizes. Given batches are gone through in turn."""

@@ -23,6 +23,14 @@ class Notes:
         """Keep what any example, passing or not, tells about how it was judged."""
         job, oracle, expected = trial.job, trial.runner.oracle, trial.runner.expected
         notes = [*trial.notes, *oracle.notes]
+        uncompared: dict[str, list[str]] = {}
+        for observation in trial.observations[:1]:
+            notes += observation.notes
+            for path, why in observation.uncompared.items():
+                uncompared.setdefault(why, []).append(path)
+        notes += [f"Not compared, since {why}: {listing(paths)}." for why, paths in uncompared.items()]
+        if trial.layers is not None and trial.layers.unmatched:
+            notes.append(f"These intermediate values match no module's output: {listing(trial.layers.unmatched)}.")
         if trial.runner.noise:
             notes.append(f"Declared noise widened the budget: {trial.runner.noise}.")
         if oracle.random:

@@ -215,7 +215,9 @@ class Execution:
             scales = [pipeline.scale_of_gradients()] * 2 if pipeline.went_backward else [1.0, 1 / self._passes]
             # Only one stage reads each input.
             read = {path: t for path, t in self._sources.items() if t.grad is not None or not pipeline.is_stage}
-            self.observation.has_input_grads = pipeline.takes_gradients or not pipeline.went_backward
+            if pipeline.went_backward and not pipeline.takes_gradients:
+                why = "the candidate ran its own backward pass, and a schedule averages only the weights' gradients"
+                self.observation.uncompared = dict.fromkeys(map(grad_of, self._sources), why)
             self.observation.input_grads = self._gradients(read, scales[0])
             self.observation.weight_grads = self._gradients(self.subject.parameters | self._strays, scales[1])
         if "backward" in self.job.checks:

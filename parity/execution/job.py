@@ -1,6 +1,6 @@
 """Everything that a backend needs to run one example."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -59,6 +59,8 @@ class Job:
     """Record what goes into and out of each module, for the verdict layer by layer."""
     later_inputs: tuple[Inputs, ...] = ()
     """The batches of the training steps after the first."""
+    extremes: Callable[[], tuple[Inputs, Inputs]] | None = None
+    """For a backend that builds once, this draws the smallest and the largest inputs that the same model can get."""
     save_to: str | None = None
     """The folder in which training is to stop and save, in the check `resume`."""
     load_from: str | None = None
@@ -67,6 +69,11 @@ class Job:
     @property
     def is_training(self) -> bool:
         return any(check in TRAINING for check in self.checks)
+
+    @property
+    def is_given(self) -> bool:
+        """Whether the two sides were handed to `check`, each with its own weights, and not built by factories."""
+        return isinstance(self.case.inputs, Inputs)
 
     @property
     def mode(self) -> bool | None:

@@ -11,6 +11,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from parity.errors import RunError, suggest
+from parity.examples.inputs import rounded
 from parity.examples.seeds import seeded
 from parity.examples.weights import is_blank, redrawn, replaceable, to_candidate
 from parity.execution.devices import CPU, as_current
@@ -169,6 +170,24 @@ def load_candidate(
         return case.candidate.model
     with cpu_as_accelerator() if mesh is not None and device.type == "cpu" else contextlib.nullcontext():
         return _candidate(job, provided, mesh)
+
+
+def build_candidate(job: Job) -> Any:
+    """Whatever the candidate's factory returns, or what `check` was given, for a backend that loads it by itself."""
+    factory, provided = job.case.candidate, {**job.options, "dtype": job.dtype, "device": CPU}
+    if asks_for(factory, "reference"):
+        provided["reference"] = _private_reference(job, CPU).target
+    with seeded(job.seed):
+        return call_by_name(factory, provided)
+
+
+def reference_weights(job: Job) -> StateDict:
+    """Under `parity.check` the job has no weights, since a torch candidate has its own, so take the reference's."""
+    if not isinstance(job.case.reference, Prebuilt):
+        return job.weights
+    weights = job.case.reference.model.weights()
+    cast = {id(weight): rounded(weight, job.dtype) for weight in weights.values()}
+    return {name: cast[id(weight)] for name, weight in weights.items()}
 
 
 def lazy_candidate(job: Job) -> Model | None:

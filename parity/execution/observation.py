@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from parity.arrays import as_tensor, is_foreign_array
 from parity.execution.shards import Shard, join
 from parity.execution.tracing import Boundary
 from parity.execution.training.steps import Step
@@ -30,8 +31,8 @@ def output_leaves(output: object) -> dict[str, Any]:
 def _comparable(leaf: object) -> object:
     if isinstance(leaf, np.generic):
         leaf = leaf.item()
-    if isinstance(leaf, np.ndarray):
-        return torch.from_numpy(leaf.copy())
+    if is_foreign_array(leaf):
+        return as_tensor(leaf)
     if leaf is None or isinstance(leaf, torch.Tensor | int | float | str | bytes):
         return leaf
     return Opaque(type(leaf).__name__)
@@ -83,8 +84,11 @@ class Observation:
     """What each step of training did."""
     before_saving: list[Observation] = field(default_factory=list)
     """If this run was resumed, what each rank of the run that saved it had done."""
-    has_input_grads: bool = True
-    """False after a pipeline schedule's own backward pass, which averages only the weights' gradients."""
+    has_own_names: bool = False
+    """`outputs` are under the runtime's own names, and are still to be paired with the reference's."""
+    uncompared: dict[str, str] = field(default_factory=dict)
+    """The reference's tensors that this runtime cannot give, such as `grad(fc.weight)`, each with the reason."""
+    notes: list[str] = field(default_factory=list)
     is_stage: bool = False
     """This rank holds only some of the weights, as a stage of a pipeline does. What it lacks is left to the others."""
 
@@ -95,27 +99,33 @@ class Observation:
     @classmethod
     def of(
         cls,
-        output: object,
+        output: Any,
         *,
         input_grads: Mapping[str, Any] | None = None,
         weight_grads: Mapping[str, Any] | None = None,
         rank: int | None = None,
         layers: Mapping[str, Any] | None = None,
+        own_names: bool = False,
     ) -> Observation:
-        """From a nested output, and gradients by input path ("input") and by weight name. NumPy arrays will do.
+        """From a nested output, and gradients by input path ("input") and by weight name. Any DLPack array will do.
 
-        `layers` holds intermediate values under any names. A list stands for the calls of one module, in order.
+        `layers` holds intermediate values under any names. A list stands for the calls of one module, in order, and a
+        dict for values of which any may be its output. With `own_names`, `output` is a flat dict under the runtime's
+        names, whose values are paired with the reference's outputs by name and then by value.
         """
 
         def table(grads: Mapping[str, Any] | None) -> dict[str, Any]:
             return {name: _comparable(grad) for name, grad in (grads or {}).items()}
 
         trace = {
-            Boundary(name, call, "output").key: value
+            Boundary(name, call, path).key: leaf
             for name, given in (layers or {}).items()
             for call, value in enumerate(given if isinstance(given, list) else [given])
+            for path, leaf in leaves(value, "output")
         }
-        return cls(output_leaves(output), table(input_grads), table(weight_grads), rank=rank, trace=table(trace))
+        outputs = table(output) if own_names else output_leaves(output)
+        grads = table(input_grads), table(weight_grads)
+        return cls(outputs, *grads, rank=rank, trace=table(trace), has_own_names=own_names)
 
 
 @dataclass

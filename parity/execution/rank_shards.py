@@ -4,11 +4,10 @@ from collections.abc import Mapping
 
 import torch
 
-from parity.examples.inputs import rounded
 from parity.examples.weights import to_candidate
 from parity.execution.execution import wants_gradient
 from parity.execution.job import Job
-from parity.execution.loading import Prebuilt
+from parity.execution.loading import reference_weights
 from parity.execution.observation import Observation
 from parity.execution.shards import Mesh, Shard
 from parity.paths import AFTER_CALL, grad_of
@@ -22,7 +21,7 @@ class RankShards:
     def __init__(self, job: Job, mesh: Mesh) -> None:
         self._job, self._mesh = job, mesh
         with torch.enable_grad():
-            weights = to_candidate(_reference_weights(job), job.case.weights)
+            weights = to_candidate(reference_weights(job), job.case.weights)
         inputs = job.inputs.tensors()
         self._shapes = {**job.shapes, **{name: tuple(weight.shape) for name, weight in weights.items()}}
         self.inputs: StateDict = {path: self._part(path, tensor) for path, tensor in inputs.items()}
@@ -67,12 +66,3 @@ class RankShards:
     def _placed(self, path: str, primal: str, local: torch.Tensor) -> torch.Tensor | Shard:
         layout, shape = layout_of(self._job.case.layout, path), self._shapes.get(primal)
         return local if layout is None or shape is None else self._mesh.shard(local, shape, layout, path)
-
-
-def _reference_weights(job: Job) -> StateDict:
-    """Under `parity.check` the job has no weights, since a torch candidate has its own, so take the reference's."""
-    if not isinstance(job.case.reference, Prebuilt):
-        return job.weights
-    weights = job.case.reference.model.weights()
-    cast = {id(weight): rounded(weight, job.dtype) for weight in weights.values()}
-    return {name: cast[id(weight)] for name, weight in weights.items()}

@@ -65,6 +65,8 @@ class Checkpoint:
     trust_remote_code: bool = False
     parts: int = 1
     """The number of ranks or servers that a tiny model must be split over."""
+    auto_class: str = "AutoModelForCausalLM"
+    """The class of transformers that loads it."""
 
     def config(self) -> Any:
         return self._config_of(self._fields)
@@ -97,6 +99,7 @@ class Checkpoint:
         with self._explained("its weights"):
             model, report = pretrained(
                 self.name,
+                self.auto_class,
                 trust_remote_code=self.trust_remote_code,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
@@ -202,7 +205,11 @@ class Checkpoint:
     def _fields(self) -> Fields:
         stored = self._stored
         known = type(stored) in import_transformers().MODEL_FOR_CAUSAL_LM_MAPPING
-        if not known and "AutoModelForCausalLM" not in getattr(stored, "auto_map", {}):
+        if (
+            self.auto_class == Checkpoint.auto_class
+            and not known
+            and "AutoModelForCausalLM" not in getattr(stored, "auto_map", {})
+        ):
             raise InvalidArgument(
                 f"{self.name} is a {stored.model_type!r} model, which transformers has no causal LM for. "
                 "Check it with a suite of your own, or with parity.check."
@@ -242,7 +249,7 @@ class Checkpoint:
             return type(self._stored).from_dict(copy.deepcopy(fields))
 
     def _build(self, fields: Fields, **options: Any) -> Any:
-        return import_transformers().AutoModelForCausalLM.from_config(
+        return getattr(import_transformers(), self.auto_class).from_config(
             self._config_of(fields), trust_remote_code=self.trust_remote_code, dtype=torch.float32, **options
         )
 

@@ -1,27 +1,14 @@
 """Backends by their entry points. Options reach them by the names of their constructors' parameters."""
 
 import inspect
-from importlib import metadata
 from typing import Any
 
 from parity.errors import InvalidArgument
-from parity.hf.loading import headline
 from parity.recipes.interpreter import OtherInterpreter
 from parity.recipes.options import Placement
 from parity.running.backend import Backend
 from parity.running.local import Local
-
-
-def backend_class(name: str) -> type[Backend]:
-    entry = metadata.entry_points(group="parity.backends")[name]
-    try:
-        kind: type[Backend] = entry.load()
-    except Exception as error:
-        package = entry.dist.name if entry.dist else entry.module
-        raise InvalidArgument(
-            f"The backend {name} cannot be imported ({headline(error)}). Install {package} again, with what it needs."
-        ) from None
-    return kind
+from parity.running.registry import backend_class
 
 
 def backends_of(placement: Placement, **wishes: Any) -> list[Backend]:

@@ -9,6 +9,7 @@ import torch
 from parity.dtypes import name_of
 from parity.engine.item import Item
 from parity.errors import InvalidArgument, Skip
+from parity.examples.inputs import require_room_for_inputs
 from parity.examples.seeds import seeded
 from parity.execution.devices import unavailable_device
 from parity.execution.stepping import Prompts
@@ -50,6 +51,7 @@ class ModelItem(Item):
             raise Skip(f"The reference cannot run here: {why}")
         if self.dtype not in backend.dtypes:
             raise Skip(f"The backend {backend.name} has no {name_of(self.dtype)}. Choose another dtype.")
+        require_room_for_inputs([(1, self.case.recipe.seq)] * 2)
         for checkpoint in (self.case.reference.checkpoint, candidate.checkpoint):
             checkpoint.require_sound_files()
         original = self.case.reference.checkpoint.outline(**EAGER)

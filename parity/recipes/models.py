@@ -12,9 +12,10 @@ from parity.hf.checkpoint import Checkpoint
 from parity.hf.loading import PRELOAD
 from parity.hf.sides import Candidate, Prompts, Reference, logits
 from parity.recipes.backends import backends_of
+from parity.recipes.files import file_suite, is_file
 from parity.recipes.interpreter import OtherInterpreter
 from parity.recipes.model_item import ModelCase, ModelItem
-from parity.recipes.options import MODEL_CHECKS, MOST_ROWS, Recipe
+from parity.recipes.options import MODEL_CHECKS, Recipe, drawn_sizes
 from parity.results.model import Result
 from parity.running.backend import Backend
 from parity.running.local import Local
@@ -30,25 +31,23 @@ class ModelSuite(Suite):
 
 
 def model_suite(recipe: Recipe) -> Suite:
-    """This reads no model, so that collecting a file of them is quick and needs no network."""
+    """This reads no model, so that collecting a file of them is quick and needs no network.
+
+    With an empty `recipe.dtype`, it is float32 or that of a dump.
+    """
     if recipe.tiny and recipe.candidate:
         raise InvalidArgument("--tiny draws its own weights, so it would not look at those of --candidate. Drop one.")
     if recipe.candidate and len(recipe.model) > 1:
         raise InvalidArgument("A candidate is the conversion of one model. Give each pair a case of its own.")
+    if is_file(recipe.candidate):
+        return file_suite(recipe, _title(recipe.model[0]))
+    recipe = replace(recipe, dtype=recipe.dtype or Recipe.dtype)
     backends = backends_of(recipe, preload=PRELOAD)
     for backend in backends:
         _require_honoured(recipe, backend)
     parts = math.lcm(*(backend.sizes.get("world_size", 1) for backend in backends))
-    seq = recipe.seq
-    return ModelSuite(
-        [_case(recipe, model, parts) for model in recipe.model],
-        dims={"batch": (1, MOST_ROWS), "seq": (1, seq), "padding": (0, seq - 1)},
-        # Kernels take one path where there is a mask and another where there is none.
-        examples=[{"batch": 1, "seq": seq, "padding": 0}, {"batch": 2, "seq": seq // 2 + 1, "padding": -(-seq // 8)}],
-        backends=backends,
-        dtypes=recipe.dtype,
-        max_examples=recipe.max_examples,
-    )
+    cases = [_case(recipe, model, parts) for model in recipe.model]
+    return ModelSuite(cases, **drawn_sizes(recipe), backends=backends, dtypes=recipe.dtype)
 
 
 def _require_honoured(recipe: Recipe, backend: Backend) -> None:

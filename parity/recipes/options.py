@@ -61,6 +61,20 @@ class Recipe(Placement):
         return self.backend == ("local",) and (self.device or "cpu") == "cpu" and not (self.python or self.compile)
 
 
+def drawn_sizes(recipe: Recipe) -> dict[str, Any]:
+    """The arguments of a suite that say which batches of text it runs."""
+    seq = recipe.seq
+    return {
+        "dims": {"batch": (1, MOST_ROWS), "seq": (1, seq), "padding": (0, seq - 1)},
+        # Kernels take one path where there is a mask and another where there is none.
+        "examples": [
+            {"batch": 1, "seq": seq, "padding": 0},
+            {"batch": 2, "seq": seq // 2 + 1, "padding": -(-seq // 8)},
+        ],
+        "max_examples": recipe.max_examples,
+    }
+
+
 def command_of(recipe: Recipe) -> str:
     """The command that runs `recipe`, as far as it has options for that."""
     words, usual = ["parity", "check", *recipe.model], Recipe(model=())

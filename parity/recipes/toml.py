@@ -12,6 +12,7 @@ from parity.engine.suite import Suite
 from parity.errors import InvalidArgument, suggest
 from parity.readers import count, text
 from parity.recipes import factories
+from parity.recipes.files import is_file
 from parity.recipes.models import model_suite
 from parity.recipes.options import READERS, Recipe
 
@@ -120,8 +121,9 @@ def _model_suite(values: dict[str, Any], folder: Path) -> Suite:
     def located(name: str) -> str:
         """Paths are relative to the file, so that it does not matter where pytest is run."""
         path = folder / Path(name.replace("\\", "/")).expanduser()
-        return str(path) if path.exists() or name.startswith((".", "~")) else name
+        return str(path) if path.exists() or name.startswith((".", "~")) or is_file(name) else name
 
+    values.setdefault("dtype", ())
     recipe = Recipe(**{key: value for key, value in values.items() if key != "name"})
     paths: dict[str, Any] = {key: located(values[key]) for key in ("candidate", "python") if key in values}
     return model_suite(dataclasses.replace(recipe, model=tuple(map(located, recipe.model)), **paths))

@@ -35,6 +35,8 @@ class Adoption:
     """Whole tensors of each training step, by the reference's names."""
     skipped: frozenset[int] = field(default=frozenset(), kw_only=True)
     """The steps that the candidate's gradient scaler skipped."""
+    notes_all: bool = field(default=False, kw_only=True)
+    """Note the reference's own value at every boundary, and not only where one is adopted."""
 
     def instead_of(self, key: str, own: Twinned) -> torch.Tensor | None:
         """What the reference goes on with at this boundary, or None for its `own` value."""

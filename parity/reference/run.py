@@ -134,7 +134,7 @@ class ReferenceRun(Execution):
         """Note what is expected at a boundary, and then adopt the candidate's value. With none, note all boundaries."""
         trace, values, shadow = self.observation.trace, self._adoption.values, self._shadow
         with without_dispatch_modes():
-            if not values:
+            if not values or self._adoption.notes_all:
                 trace.setdefault(key, Twinned(tensor.detach().to("cpu", copy=True), []))
             if key not in values or values[key].shape != tensor.shape:
                 return tensor

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
@@ -15,10 +17,18 @@ from parity.execution.model import Model
 from parity.execution.observation import Observation
 from parity.results.model import Comparison, Finding
 from parity.suite.budgets import Noise
-from parity.suite.case import StateDict
+from parity.suite.case import VARIED, StateDict
 
 if TYPE_CHECKING:
     from parity.running.trial import Trial
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The shape of each input and output of a stored candidate, with None for a size that is left open."""
+
+    inputs: Mapping[str, tuple[int | None, ...]]
+    outputs: Mapping[str, tuple[int | None, ...]]
 
 
 class Backend(ABC):
@@ -41,6 +51,12 @@ class Backend(ABC):
     """It is for models with experts, and its ranks divide those experts between them."""
     crowds_tokens: bool = False
     """In every fourth example, make all drawn tokens nearly equal, so that a router sends them all the same way."""
+    varies: Sequence[str] = VARIED
+    """The kinds of variation that can reach a candidate here. Arrays that are copied over lose their strides."""
+    builds_once: bool = False
+    """The candidate is exported or read once for all examples, so its weights and its dtype cannot be changed."""
+    lists_layers: bool = False
+    """The user chose each intermediate value that it hands in, so they are always judged, and all are accounted for."""
 
     @property
     def label(self) -> str:
@@ -60,7 +76,7 @@ class Backend(ABC):
         return self.noise
 
     def load_reference(self, job: Job) -> Model:
-        return load_reference(job)
+        return load_reference(replace(job, seed=0) if self.builds_once else job)
 
     @abstractmethod
     def load_candidate(self, job: Job) -> Any:
@@ -83,6 +99,21 @@ class Backend(ABC):
     def findings(self) -> list[Finding]:
         """What only the backend knows about why its latest run went wrong."""
         return []
+
+    def diagnose(self, trial: Trial) -> Iterable[Finding]:
+        """What it can find out by running the smallest failing example again in other ways."""
+        return ()
+
+    def locate(self, value: str | None, before: Sequence[str]) -> str | None:
+        """A sentence on where a wrong intermediate `value` is computed, or with None the output.
+
+        The values `before` it were paired too, and come in the order of the reference's modules.
+        """
+        return None
+
+    def signature(self, file: Path) -> Signature | None:
+        """For a backend that is named after the suffix of the files that it runs: what such a file takes and gives."""
+        return None
 
     def not_checked(self) -> dict[str, str]:
         """What it left out of this item's checks, such as one kind of gradient, each with the reason."""

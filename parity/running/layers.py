@@ -24,6 +24,7 @@ from parity.results.model import Comparison
 from parity.results.text import listing
 from parity.running.checks import run_checks
 from parity.running.moved_boundaries import moved_boundaries
+from parity.running.realignment import realigned
 from parity.running.runner import Runner
 from parity.suite.case import PASSES, Case
 
@@ -49,6 +50,9 @@ class LayerVerdict:
     same_program: bool = True
     """The hooks left the candidate's outputs as they were, bit for bit, so this verdict holds for the plain run too."""
     oracle: Oracle | None = None
+    their_names: dict[str, str] = field(default_factory=dict)
+    """For each paired tensor, in the order of the reference, its name in a runtime that handed it in."""
+    unmatched: list[str] = field(default_factory=list)
 
     def place(self, path: str) -> str:
         """Where a tensor was computed, in words."""
@@ -92,7 +96,13 @@ def judge_layers(plain: Runner, unhooked: Sequence[Observation], passed: bool) -
         return LayerVerdict(
             f"the reference does not run with hooks on its modules ({as_run_error(error, 'It').args[0]})"
         )
-    pairing = pair_boundaries(ours, observed, module_names(plain.job.case), plain.expected.padding_masks)
+
+    def pair(values: Mapping[str, torch.Tensor]) -> Pairing:
+        return pair_boundaries(values, observed, module_names(plain.job.case), plain.expected.padding_masks)
+
+    # Values that no hook recorded may pair only by value, which a large fault before them spoils.
+    is_handed_in = len(observed) == 1 and not observed[0].callers
+    pairing = realigned(plain, observed[0], ours, pair) if is_handed_in and not passed else pair(ours)
     pairing = {key: replicas for key, replicas in pairing.items() if not (passed and is_private(replicas))}
     if not pairing:
         return LayerVerdict("no module of the candidate pairs with one of the reference, by name or by value")
@@ -120,7 +130,19 @@ def judge_layers(plain: Runner, unhooked: Sequence[Observation], passed: bool) -
         plain.quantization["layers_that_lose_most"] = _losses(runner)
     verdict = _placed(pairs, pairing, list(ours), {(module, call): caller for module, call, caller in callers}, runner)
     verdict.same_program = all(same_outputs(*runs) for runs in zip(unhooked, observed, strict=True))
+    if is_handed_in:
+        verdict.their_names = {str(Boundary.of(key)): _own_name(found[0].name) for key, found in pairing.items()}
+        named = [_own_name(key) for key in observed[0].trace if not is_grad(key)]
+        verdict.unmatched = [
+            name for name in named if name not in verdict.their_names.values()
+        ] * plain.backend.lists_layers
     return verdict
+
+
+def _own_name(key: str) -> str:
+    """What the runtime itself calls a value that it handed in."""
+    boundary = Boundary.of(key)
+    return boundary.tensor.removeprefix("output.") if boundary.tensor.startswith("output.") else boundary.module
 
 
 def module_names(case: Case) -> Mapping[str, str]:

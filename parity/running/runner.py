@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from parity.compare.outputs import with_reference_names
 from parity.compare.rules import Rules
 from parity.errors import RunError, Skip, as_run_error
 from parity.examples.strides import laid_out
@@ -26,6 +27,7 @@ from parity.reference.record import Expectations
 from parity.reference.softmax_inputs import masked_inputs
 from parity.running.backend import Backend
 from parity.running.placement import reference_device, require_room_on_gpus
+from parity.suite.budgets import Noise
 
 _LARGE_BYTES = 2**27
 
@@ -81,7 +83,7 @@ class Runner:
         if "backward" in job.checks or not self.reference.is_streamed:
             require_room_for(self.reference.parameters.values(), job.has_gradients)
         require_room_on_gpus(self.backend, job, self.reference)
-        self.noise = self.backend.noise_for(job, self.reference.modules) | job.case.noise
+        self.noise = self._backend_noise(job) | job.case.noise
         if MINUS_INFINITY in job.variation:
             try:
                 masked = masked_inputs(self.reference, job)
@@ -112,6 +114,12 @@ class Runner:
         )
         if self.assumes_no_state and any(name in self.expected.weights for name in self.expected.overwritten):
             self.repeat_earlier_calls()
+
+    def _backend_noise(self, job: Job) -> Noise:
+        try:
+            return self.backend.noise_for(job, self.reference.modules)
+        except BaseException as error:
+            raise as_run_error(error, f"Loading the candidate on the backend {self.backend.name!r}") from None
 
     def reference_job(self, **changes: Any) -> Job:
         job = replace(self.job, **changes)
@@ -171,7 +179,7 @@ class Runner:
             observations = (_resumed if "resume" in job.checks else observe)(self.backend, job)
         if self.is_large:
             gc.collect()
-        return observations
+        return [with_reference_names(one, self.expected) if one.has_own_names else one for one in observations]
 
 
 def _resumed(backend: Backend, job: Job) -> list[Observation]:

@@ -10,7 +10,7 @@ from parity import dtypes
 from parity.errors import InvalidArgument, suggest
 
 # The largest code of each symmetric integer weight format.
-INTEGER_LEVELS = {"int8": 127, "int4": 7}
+INTEGER_LEVELS = {"int8": 127, "int7": 63, "int4": 7}
 _FORMATS = (*INTEGER_LEVELS, "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
 
 
@@ -23,7 +23,7 @@ class Noise:
     tf32: bool = False
     """Matrix products and convolutions round their float32 operands to TF32."""
     weights: torch.dtype | str | None = None
-    """Weight matrices are stored as "int8", "int4" or a float8 dtype, and need have no gradient."""
+    """Weight matrices are stored as "int8", "int7", "int4" or a float8 dtype, and need have no gradient."""
     accumulate: torch.dtype | None = None
     """Sums keep their running total in this dtype."""
     arithmetic: torch.dtype | None = None

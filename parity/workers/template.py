@@ -44,8 +44,8 @@ def main(descriptor: str, folder: str, codec: str, *preload: str) -> None:
         # A worker that needs a module that cannot be imported will say so itself.
         with contextlib.suppress(Exception):
             importlib.import_module(name)
-        if name in preload and _has_started_cuda():
-            # CUDA does not survive a fork. So start afresh without this module, and let each worker import it.
+        if name in preload and (_has_started_cuda() or _has_started_jax()):
+            # Neither survives a fork. So start afresh without this module, and let each worker import it.
             dropped = len(preload) - preload.index(name)
             os.execv(sys.executable, sys.orig_argv[:-dropped])
     # A worker's collector would walk all these objects again and again, and copy each page that it touches.
@@ -80,6 +80,12 @@ def main(descriptor: str, folder: str, codec: str, *preload: str) -> None:
 def _has_started_cuda() -> bool:
     """Some packages start it when they are imported, as torchao does. transformers imports that if it is installed."""
     return "torch.cuda" in sys.modules and bool(sys.modules["torch.cuda"].is_initialized())
+
+
+def _has_started_jax() -> bool:
+    """Its threads start with its first array. It has no public way to ask, so an unknown version counts as started."""
+    bridge = sys.modules.get("jax._src.xla_bridge")
+    return bridge is not None and bool(getattr(bridge, "backends_are_initialized", lambda: True)())
 
 
 def _trim(log: str) -> None:

@@ -1,0 +1,78 @@
+"""The backend. It imports JAX only when it runs, so that it can say how to install it."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+import parity
+from parity.adapter import Backend, InvalidArgument, Job, Observation
+
+if TYPE_CHECKING:
+    from parity_jax.programs import Program
+
+_PRECISIONS = ("highest", "high", "default")
+
+
+class Jax(Backend):
+    """Runs a JAX function or a Flax NNX module on JAX's default device, under `jax.jit` unless `jit` is False.
+
+    On accelerators JAX multiplies float32 matrices in less than float32. `precision="highest"` pins that. With "high"
+    or "default" it is left to do so, and the loss is declared as noise.
+    """
+
+    name = "jax"
+    varies = ("values",)
+    runs_modules = False
+
+    def __init__(self, *, precision: str = "highest", jit: bool = True) -> None:
+        if precision not in _PRECISIONS:
+            raise InvalidArgument(f"precision={precision!r} must be one of {', '.join(map(repr, _PRECISIONS))}.")
+        self._precision, self._jit = precision, jit
+        self._platform: str | None = None
+        self._most_devices = 1
+
+    @property
+    def label(self) -> str:
+        return self.name + f"-{self._precision}" * (self._precision != "highest") + "-eager" * (not self._jit)
+
+    def unavailable(self) -> str | None:
+        if importlib.util.find_spec("jax") is None:
+            return "jax is not installed. Install it: pip install 'pytest-parity[jax]'"
+        return None
+
+    def details(self) -> dict[str, Any]:
+        """This does not start JAX, since it is also asked of items that never run."""
+        facts = {"device": self._platform or "cpu", "matmul_precision": self._precision, "jit": self._jit}
+        return facts | ({"devices": self._most_devices} if self._most_devices > 1 else {})
+
+    def noise_for(self, job: Job, modules: Mapping[str, torch.nn.Module]) -> parity.Noise:
+        # JAX would otherwise take three quarters of a GPU's memory, which the reference may need too.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+        self._platform = importlib.import_module("jax").default_backend()
+        if self._precision == "highest" or self._platform == "cpu":
+            return parity.Noise()
+        one_pass = self._platform == "tpu" and self._precision == "default"
+        return parity.Noise(arithmetic=torch.bfloat16) if one_pass else parity.Noise(tf32=True)
+
+    def load_candidate(self, job: Job) -> Program:
+        from parity_jax.programs import program_of
+        from parity_jax.running import configured
+
+        with configured(job, self._precision):
+            return program_of(job)
+
+    def run(self, candidate: Program, job: Job) -> list[Observation]:
+        from parity_jax.running import configured, observe
+
+        with configured(job, self._precision):
+            observation, devices = observe(candidate, job, self._jit)
+        self._most_devices = max(self._most_devices, devices)
+        return [observation]
+
+    def finish(self) -> None:
+        self._most_devices = 1

@@ -1,0 +1,85 @@
+"""One forward and backward pass of a program, with the values and gradients at its modules' boundaries if asked."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import torch
+
+from parity.adapter import Job, Observation, as_tensor, leaves, reference_weights, wants_gradient
+from parity_jax.arrays import as_array
+from parity_jax.programs import Program
+
+Arrays = dict[str, Any]
+
+
+@contextlib.contextmanager
+def configured(job: Job, precision: str) -> Iterator[None]:
+    """Unless it is told otherwise, JAX narrows float64 to float32 without a word."""
+    is_wide = torch.float64 in (job.dtype, *(tensor.dtype for tensor in job.inputs.tensors().values()))
+    with jax.default_matmul_precision(precision), jax.enable_x64(True) if is_wide else contextlib.nullcontext():
+        yield
+
+
+def observe(program: Program, job: Job, jit: bool) -> tuple[Observation, int]:
+    """Also returns the largest number of devices that any result was spread over."""
+    tensors = job.inputs.tensors()
+    inputs = {path: as_array(tensor) for path, tensor in tensors.items()}
+    sources = {path: inputs.pop(path) for path, tensor in tensors.items() if wants_gradient(job, path, tensor)}
+    plain: dict[str, Any] = {}
+    order: list[str] = []
+
+    def forward(params: Arrays, sources: Arrays, nudges: Arrays, inputs: Arrays) -> tuple[Arrays, Arrays]:
+        """The gradient of a zero that is added at a boundary is the gradient that passes it."""
+        trace: Arrays = {}
+
+        def visit(key: str, value: Any) -> Any:
+            trace[key] = value
+            return value + nudges[key] if key in nudges else value
+
+        given = job.inputs.map(lambda path, _: (sources | inputs)[path])
+        outputs = dict(leaves(program.apply(params, given.args, given.kwargs, visit if job.trace else None), "output"))
+        plain.update({path: value for path, value in outputs.items() if not isinstance(value, jax.Array)})
+        order[:] = trace
+        return {path: value for path, value in outputs.items() if path not in plain}, trace
+
+    def both(params: Arrays, sources: Arrays, inputs: Arrays, incoming: Arrays) -> tuple[Arrays, Arrays, Any]:
+        if not incoming:
+            return *forward(params, sources, {}, inputs), None
+        shapes = jax.eval_shape(forward, params, sources, {}, inputs)[1] if job.trace else {}
+        nudges = {key: jnp.zeros(shape.shape, shape.dtype) for key, shape in shapes.items()}
+        trained = {name: value for name, value in params.items() if jnp.issubdtype(value.dtype, jnp.inexact)}
+
+        def differentiated(trained: Arrays, sources: Arrays, nudges: Arrays) -> tuple[Arrays, tuple[Arrays, Arrays]]:
+            outputs, trace = forward(params | trained, sources, nudges, inputs)
+            return {path: value for path, value in outputs.items() if path in incoming}, (outputs, trace)
+
+        vjp: Any = jax.vjp
+        roots, backward, (outputs, trace) = vjp(differentiated, trained, sources, nudges, has_aux=True)
+        if any(path not in roots or roots[path].shape != grad.shape for path, grad in incoming.items()):
+            return outputs, trace, None
+        return outputs, trace, backward({path: incoming[path].astype(root.dtype) for path, root in roots.items()})
+
+    incoming = {path: as_array(grad) for path, grad in job.output_grads.items()}
+    outputs, trace, grads = (jax.jit(both) if jit else both)(program.params, sources, inputs, incoming)
+    observation = Observation(outputs=Observation.of(plain, own_names=True).outputs)
+    # JAX's integers are int32 where torch's are int64.
+    observation.outputs |= {p: t.long() if t.dtype == torch.int32 else t for p, t in _tensors(outputs).items()}
+    observation.trace = {key: as_tensor(trace[key]) for key in order}
+    if grads is not None:
+        weight_grads, observation.input_grads, at_boundaries = map(_tensors, grads)
+        observation.trace |= {f"grad({key})": at_boundaries[key] for key in reversed(order) if key in at_boundaries}
+        if program.weights is not None:
+            observation.weight_grads = program.weights.as_mapped(weight_grads)
+            observation.parameters = list(observation.weight_grads)
+        else:
+            why = "a function gets gradients only for the weights that it takes as `params`"
+            trained = [name for name, weight in reference_weights(job).items() if weight.requires_grad]
+            observation.uncompared = {f"grad({name})": why for name in trained}
+    return observation, max((len(array.devices()) for array in jax.tree.leaves((outputs, grads))), default=1)
+
+
+def _tensors(arrays: Arrays) -> dict[str, torch.Tensor]:
+    return {name: as_tensor(array) for name, array in arrays.items()}

@@ -1,0 +1,125 @@
+"""An ONNX model: what it takes and gives, and which of its values leave each of the exporter's modules."""
+
+import ast
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+from onnx import external_data_helper, numpy_helper
+
+from parity.adapter import RunError, Signature
+
+_SHAPE_OPS = ("Shape", "Size")
+
+
+class Graph:
+    """Weights that are kept in files of their own stay there. Those are looked for in `folder`."""
+
+    def __init__(self, model: onnx.ModelProto, name: str, folder: Path | None = None) -> None:
+        self.model, self.name, self.folder = model, name, folder
+        self.nodes = list(model.graph.node)
+        self.stored = {tensor.name: tensor for tensor in model.graph.initializer}
+        self.stored |= {n.output[0]: n.attribute[0].t for n in self.nodes if _holds_a_tensor(n)}
+        self.inputs = {value.name: value for value in model.graph.input if value.name not in self.stored}
+        self.outputs = {value.name: value for value in model.graph.output}
+        self.producers = {name: node for node in self.nodes for name in node.output}
+        self.consumers: dict[str, list[onnx.NodeProto]] = defaultdict(list)
+        for node in self.nodes:
+            for name in node.input:
+                self.consumers[name].append(node)
+
+    @classmethod
+    def read(cls, file: Path) -> "Graph":
+        try:
+            model = onnx.load(file, format="protobuf", load_external_data=False)
+        except OSError as error:
+            raise RunError(f"{file} cannot be read: {error.strerror}.") from None
+        except DecodeError:
+            raise RunError(f"{file} is cut short, or is no ONNX model. Export or download it again.") from None
+        if not model.graph.output:
+            raise RunError(f"{file} holds no graph with outputs. Export or download it again.")
+        for tensor in filter(external_data_helper.uses_external_data, model.graph.initializer):
+            info = external_data_helper.ExternalDataInfo(tensor)
+            data = file.parent / info.location
+            if not data.is_file() or data.stat().st_size < (info.offset or 0) + (info.length or 0):
+                raise RunError(
+                    f"{file} keeps its weights in {data}, which is {'cut short' if data.is_file() else 'missing'}. "
+                    "Copy that file along with the model."
+                )
+        return cls(model, file.name, file.parent)
+
+    def signature(self) -> Signature:
+        return Signature(*({name: shape_of(v) for name, v in table.items()} for table in (self.inputs, self.outputs)))
+
+    def array(self, name: str) -> Any:
+        copy = onnx.TensorProto()
+        copy.CopyFrom(self.stored[name])
+        return np.asarray(numpy_helper.to_array(copy, str(self.folder or "")))
+
+    @cached_property
+    def computed(self) -> list[str]:
+        """The values that depend on the values of the inputs, in the order of the nodes."""
+        reached = set(self.inputs)
+        for node in self.nodes:
+            has_subgraph = any(attribute.type == onnx.AttributeProto.GRAPH for attribute in node.attribute)
+            if node.op_type not in _SHAPE_OPS and (has_subgraph or not reached.isdisjoint(node.input)):
+                reached.update(filter(None, node.output))
+        return [name for name in self.producers if name in reached]
+
+    def with_every_value_as_output(self) -> onnx.ModelProto:
+        model = onnx.ModelProto()
+        model.CopyFrom(self.model)
+        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in self.computed if name not in self.outputs)
+        return model
+
+    @cached_property
+    def exits(self) -> dict[str, list[str]]:
+        """For each module that the exporter noted, the values that it computes and that are used outside it."""
+        scopes = {id(node): set(scopes_of(node)) for node in self.nodes}
+        found = defaultdict(list)
+        for name in self.computed:
+            # A node that a quantizer or an optimizer added has no scope, and may stand inside the module.
+            users = [scopes[id(user)] for user in self.consumers[name] if user.op_type not in _SHAPE_OPS]
+            for scope in scopes[id(self.producers[name])]:
+                if name in self.outputs or not all(scope in used for used in users):
+                    found[scope].append(name)
+        return dict(found)
+
+    def nodes_before(self, values: Collection[str], known: Collection[str]) -> list[onnx.NodeProto]:
+        """The nodes that compute these `values` from those that are `known`."""
+        computed, seen, waiting = set(self.computed), set(), [name for name in values if name in self.producers]
+        while waiting:
+            node = self.producers[waiting.pop()]
+            if id(node) not in seen:
+                seen.add(id(node))
+                waiting += [name for name in node.input if name in computed and name not in known]
+        return [node for node in self.nodes if id(node) in seen]
+
+
+def _holds_a_tensor(node: onnx.NodeProto) -> bool:
+    return node.op_type == "Constant" and node.attribute[0].name == "value"
+
+
+def shape_of(value: onnx.ValueInfoProto) -> tuple[int | None, ...]:
+    return tuple(dim.dim_value if dim.dim_value > 0 else None for dim in value.type.tensor_type.shape.dim)
+
+
+def scopes_of(node: onnx.NodeProto) -> Iterator[str]:
+    """The modules that a node was exported from, the outermost first."""
+    for entry in node.metadata_props:
+        if entry.key == "pkg.torch.onnx.name_scopes":
+            # The last is the name of the op.
+            yield from filter(None, ast.literal_eval(entry.value)[:-1])
+            return
+    # The TorchScript exporter writes names such as /encoder/layer.0/output/MatMul, and /net/net.0/Gemm in a Sequential.
+    path = previous = ""
+    for part in node.name.split("/")[1:-1] if node.name.startswith("/") else ():
+        repeats = previous and re.fullmatch(rf"{re.escape(previous)}(\.\d+)+", part)
+        path, previous = path + part.removeprefix(previous) if repeats else f"{path}.{part}".lstrip("."), part
+        yield path

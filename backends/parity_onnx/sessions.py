@@ -1,0 +1,82 @@
+"""onnxruntime's sessions for one graph, and where their nodes really ran."""
+
+import json
+import tempfile
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnxruntime
+import torch
+
+from parity.adapter import RunError
+from parity_onnx.graph import Graph
+
+CPU = "CPUExecutionProvider"
+_FATAL_ONLY = 4
+_LEVELS = {
+    "none": "ORT_DISABLE_ALL",
+    "basic": "ORT_ENABLE_BASIC",
+    "extended": "ORT_ENABLE_EXTENDED",
+    "all": "ORT_ENABLE_ALL",
+}
+
+
+class Sessions:
+    def __init__(self, graph: Graph, providers: Sequence[Any], config: Mapping[str, str]) -> None:
+        self._graph, self._providers, self._config = graph, list(providers), config
+        self._first = providers[0] if isinstance(providers[0], str) else providers[0][0]
+        self._sessions: dict[tuple[str, bool], Any] = {}
+        self.placement: Counter[str] = Counter()
+        """How many nodes each provider ran, if another than the CPU's was asked for."""
+        onnxruntime.disable_telemetry_events()
+
+    def run(self, feeds: Mapping[str, Any], level: str, exposed: bool) -> dict[str, Any]:
+        """The outputs by name. If the intermediate values are `exposed`, those are among them."""
+        if self._first != CPU and not self.placement:
+            self._find_placement(feeds, level)
+        if (level, exposed) not in self._sessions:
+            self._sessions[level, exposed] = self._start(level, exposed)
+        session = self._sessions[level, exposed]
+        return dict(zip([output.name for output in session.get_outputs()], self._run(session, feeds), strict=True))
+
+    def _start(self, level: str, exposed: bool, profile: Path | None = None) -> Any:
+        graph, options = self._graph, onnxruntime.SessionOptions()
+        options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, _LEVELS[level])
+        options.log_severity_level, options.intra_op_num_threads = _FATAL_ONLY, torch.get_num_threads()
+        options.enable_profiling, options.profile_file_prefix = profile is not None, str(profile)
+        # Threads that spin while they wait would take the cores that the reference needs.
+        config = {"session.intra_op.allow_spinning": "0", **self._config}
+        if graph.folder is not None:
+            config["session.model_external_initializers_file_folder_path"] = str(graph.folder.absolute())
+        for key, value in config.items():
+            options.add_session_config_entry(key, value)
+        model = graph.with_every_value_as_output() if exposed else graph.model
+        try:
+            return onnxruntime.InferenceSession(model.SerializeToString(), options, self._providers, enable_fallback=0)
+        except Exception as error:
+            raise RunError(f"onnxruntime cannot load {graph.name}: {error}", shrinkable=exposed) from None
+
+    def _run(self, session: Any, feeds: Mapping[str, Any]) -> list[Any]:
+        try:
+            return list(session.run(None, dict(feeds)))
+        except Exception as error:
+            text = " ".join(str(error).split())
+            sized = any(word in text.lower() for word in ("shape", "broadcast", "dimension"))
+            hint = " If it runs on inputs of other sizes, a size was baked into the graph when it was exported." * sized
+            raise RunError(f"onnxruntime cannot run {self._graph.name}: {text}{hint}", shrinkable=True) from None
+
+    def _find_placement(self, feeds: Mapping[str, Any], level: str) -> None:
+        """onnxruntime gives the CPU whatever a provider cannot take, and tells of that only in its profile."""
+        with tempfile.TemporaryDirectory() as folder:
+            session = self._start(level, False, Path(folder, "profile"))
+            self._run(session, feeds)
+            events = json.loads(Path(session.end_profiling()).read_text())
+        placement = Counter(event["args"]["provider"] for event in events if "provider" in event.get("args", {}))
+        if not placement[self._first]:
+            raise RunError(
+                f"{self._first} was asked for, but onnxruntime fell back to {' and '.join(placement) or CPU} for every "
+                "node, so nothing would be shown of it. See that its libraries load and that it has these ops."
+            )
+        self.placement = placement

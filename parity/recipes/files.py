@@ -1,0 +1,116 @@
+"""From a recipe whose candidate is a file, such as an ONNX graph or an engine's dump, to a suite."""
+
+import dataclasses
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from parity.engine.item import Item, Settings
+from parity.engine.suite import Suite
+from parity.errors import InvalidArgument, RunError, Skip
+from parity.hf.checkpoint import Checkpoint
+from parity.hf.exported import Exported
+from parity.hf.loading import quietly
+from parity.hf.sides import Prompts
+from parity.paths import Inputs
+from parity.recipes.backends import backends_of
+from parity.recipes.options import Recipe, drawn_sizes
+from parity.results.model import Result
+from parity.running import dump_files
+from parity.running.backend import Backend, Signature
+from parity.running.dump import Dump, Recorded
+from parity.running.registry import backend_for
+from parity.suite.case import Case
+
+# These say how transformers is to run a candidate, which a file has no use for.
+_NOT_FOR_FILES = ("attn", "experts", "compile", "tiny", "python", "world_size", "stream")
+
+
+def is_file(candidate: str | None) -> bool:
+    path = Path(candidate or ".")
+    return not path.is_dir() and (dump_files.is_meant_as_dump(path) or backend_for(path) is not None)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class FileCase(Case):
+    exported: Exported = dataclasses.field(kw_only=True)
+
+
+class FileItem(Item):
+    case: FileCase
+
+    def prepare(self) -> None:
+        """Raise for what cannot be checked as asked, and fetch the weights outside any time limit."""
+        if why := self.backend.unavailable():
+            raise Skip(f"The backend {self.backend.name} cannot run here: {why}")
+        self.case.exported.checkpoint.require_sound_files()
+        self.case.exported.reference(None)
+
+
+class FileSuite(Suite):
+    _item_class = FileItem
+
+    def run(self, item: Item, settings: Settings) -> Result:
+        assert isinstance(item, FileItem)
+        try:
+            item.prepare()
+        except (Skip, InvalidArgument, RunError) as error:
+            status: Any = "skipped" if isinstance(error, Skip) else "error"
+            return replace(item.blank_result(), status=status, reason=getattr(error, "reason", str(error)))
+        with quietly():
+            result = super().run(item, settings)
+        result.details["model_class"] = item.case.exported.checkpoint.auto_class
+        return result
+
+
+def file_suite(recipe: Recipe, title: str) -> Suite:
+    """`recipe.dtype` is empty where none was asked for."""
+    file, usual = Path(str(recipe.candidate)).expanduser(), Recipe(model=())
+    for name in _NOT_FOR_FILES:
+        if getattr(recipe, name) != getattr(usual, name):
+            raise InvalidArgument(f"--{name.replace('_', '-')} does not apply to a file such as {file}. Leave it out.")
+    if recipe.checks not in (None, ("forward",)):
+        raise InvalidArgument(f"Only forward can be checked of {file}. Leave --checks out.")
+    kind = backend_for(file)
+    if recipe.backend not in (usual.backend, (kind,)) or (recipe.device and not kind):
+        raise InvalidArgument(f"{file} says by itself where it runs. Leave --backend and --device out.")
+    dump = None if kind else Dump(file)
+    backend: Backend = Recorded(dump) if dump else backends_of(replace(recipe, backend=(str(kind),)))[0]
+
+    def signature() -> Signature:
+        if (found := backend.signature(file)) is None:
+            raise InvalidArgument(f"The backend {backend.name} runs no files. Write a suite for it.")
+        return found
+
+    exported = Exported(Checkpoint(recipe.model[0], False, recipe.set, recipe.trust_remote_code), signature)
+    case = FileCase(
+        f"{file.name} against {title}",
+        exported.reference,
+        lambda: file,
+        _as_batch(backend.inputs) if isinstance(backend, Recorded) else exported.inputs,
+        call={"reference": exported.call},
+        redraw=False,
+        known_fault=recipe.known_fault,
+        max_floor=recipe.max_floor,
+        layers=recipe.layers,
+        reference_device=recipe.reference_device,
+        exported=exported,
+    )
+    if dump:
+        return FileSuite([case], examples=[{}], max_examples=0, backends=[backend], dtypes=recipe.dtype or [dump.dtype])
+    return FileSuite([case], **drawn_sizes(recipe), backends=[backend], dtypes=recipe.dtype or usual.dtype)
+
+
+def _as_batch(inputs: Inputs) -> Inputs:
+    """An engine that runs one sequence at a time has no axis for the batch."""
+    return inputs.map(lambda _, tensor: tensor[None] if tensor.ndim == 1 and not tensor.is_floating_point() else tensor)
+
+
+def write_inputs(recipe: Recipe, file: Path, seed: int) -> dict[str, torch.Tensor]:
+    """Write one row of text for an engine to read, under the names that its dump is to keep."""
+    checkpoint = Checkpoint(recipe.model[0], False, recipe.set, recipe.trust_remote_code, auto_class="AutoModel")
+    tensors = {"input.input_ids": Prompts(checkpoint)(1, recipe.seq, 0, seed)["input_ids"]}
+    dump_files.write(file, tensors)
+    return tensors

@@ -1,0 +1,101 @@
+"""A candidate that has already run, somewhere else, and left its tensors in a file."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from parity.dtypes import TESTABLE, name_of, rounding_unit
+from parity.errors import InvalidArgument
+from parity.execution.job import Job
+from parity.execution.observation import Observation
+from parity.paths import Inputs
+from parity.results.text import listing
+from parity.running import dump_files
+from parity.running.backend import Backend, Signature
+
+
+class Dump:
+    """The inputs, outputs and intermediate values of one run of any engine, from a .safetensors or .npz file.
+
+    Give it to `parity.check` as the candidate. docs/dumps.md describes the format.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        __tracebackhide__ = True
+        self.path = Path(path).expanduser()
+        tensors = dump_files.read(self.path)
+        inputs = {name: t for name, t in tensors.items() if re.fullmatch(r"input(\[\d+\]|\.[A-Za-z_]\w*)?", name)}
+        self._outputs = {name: t for name, t in tensors.items() if re.fullmatch(r"output([.\[].*)?", name)}
+        self._layers = {name: t for name, t in tensors.items() if name not in inputs and name not in self._outputs}
+        held = f"It holds {listing(list(tensors), 8)}." if tensors else "It is empty."
+        if not inputs:
+            raise InvalidArgument(
+                f"The dump {self.path} has no inputs, so the reference cannot be run on them. Name them input, "
+                f"input[1] or input.<keyword>. {held}"
+            )
+        if not self._outputs:
+            raise InvalidArgument(
+                f"The dump {self.path} has no outputs, so there is nothing to judge. Name them output, output[0] or "
+                f"output.<name>. {held}"
+            )
+        self._inputs = self._arguments(inputs)
+        # An engine may widen its logits, so the narrowest dtype is the one that it computed in.
+        dtypes = {t.dtype for t in (*self._outputs.values(), *self._layers.values()) if name_of(t.dtype) in TESTABLE}
+        self.dtype: torch.dtype = max(dtypes, key=rounding_unit, default=torch.float32)
+
+    def __repr__(self) -> str:
+        return f"Dump({str(self.path)!r})"
+
+    def _arguments(self, tensors: dict[str, torch.Tensor]) -> Inputs:
+        # Engines keep indices in whatever integers they like, and torch insists on int64 for some.
+        narrow = (torch.int16, torch.int32, torch.uint16, torch.uint32, torch.uint64)
+        tensors = {name: tensor.long() if tensor.dtype in narrow else tensor for name, tensor in tensors.items()}
+        keywords = {name.removeprefix("input."): tensor for name, tensor in tensors.items() if "." in name}
+        given = sorted((int(name[6:-1] or 0), name) for name in tensors if "." not in name)
+        if [position for position, _ in given] != list(range(len(given))):
+            raise InvalidArgument(
+                f"The dump {self.path} has {listing([name for _, name in given])}. Number its positional inputs from "
+                "input[0] on, with none left out or given twice."
+            )
+        return Inputs(tuple(tensors[name] for _, name in given), keywords)
+
+
+class Recorded(Backend):
+    """Hands out what a `Dump` holds, in place of running anything."""
+
+    name = "dump"
+    checks = ("forward",)
+    varies = ()
+    runs_modules = False
+    builds_once = lists_layers = True
+
+    def __init__(self, dump: Dump) -> None:
+        self.inputs, self._outputs, self._layers, self._path = dump._inputs, dump._outputs, dump._layers, dump.path
+
+    def details(self) -> dict[str, Any]:
+        return {"device": "an unknown device", "file": self._path.name}
+
+    def signature(self, file: Path) -> Signature:
+        outputs = {name.removeprefix("output."): tuple(tensor.shape) for name, tensor in self._outputs.items()}
+        return Signature({name: tuple(tensor.shape) for name, tensor in self.inputs.kwargs.items()}, outputs)
+
+    def load_candidate(self, job: Job) -> None:
+        """It has run already."""
+
+    def run(self, candidate: None, job: Job) -> list[Observation]:
+        # A tensor that was widened to be saved still has the rounding of the dtype that it was computed in.
+        layers = {name: t.to(job.dtype) if _is_wider(t, job.dtype) else t for name, t in self._layers.items()}
+        return [Observation.of(self._outputs, layers=layers if job.trace else None, own_names=True)]
+
+    def locate(self, value: str | None, before: Sequence[str]) -> str:
+        earlier = [name for name in before if name != value]
+        start = f"after {earlier[-1]}, the last value that was paired before it," if earlier else "between its inputs"
+        return f"In the dump, the fault lies {start} and {'no later than ' * bool(earlier)}{value or 'its output'}."
+
+
+def _is_wider(tensor: torch.Tensor, dtype: torch.dtype | None) -> bool:
+    return dtype is not None and tensor.is_floating_point() and tensor.element_size() > dtype.itemsize

@@ -1,0 +1,134 @@
+"""The tests that start JAX. `test_jax.py` runs them."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+import torch
+import torch.nn.functional as F
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from torch import nn
+
+import parity
+from parity_jax import Jax
+from parity_tp import TensorParallel
+
+
+def checked(reference, candidate, *args, backend=None, **options):
+    return parity.check(reference, candidate, args or (torch.randn(4, 8),), backend=backend or Jax(), **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_a_function_is_judged_forward_and_backward(dtype):
+    result = checked(F.silu, jax.nn.silu, dtype=dtype)
+    assert (result.status, result.checks) == ("passed", ["forward", "backward"]), result
+    result = checked(F.silu, lambda x: x * jax.lax.stop_gradient(jax.nn.sigmoid(x)), dtype=dtype)
+    assert [comparison.tensor for comparison in result.failure.comparisons] == ["grad(input)"]
+
+
+def test_it_runs_under_jit_with_its_precision_pinned():
+    seen = []
+
+    def spy(x):
+        seen.append((isinstance(x, jax.core.Tracer), jax.config.jax_default_matmul_precision))
+        return x * 2
+
+    assert checked(lambda x: x * 2, spy, checks=["forward"]).passed
+    assert checked(lambda x: x * 2, spy, checks=["forward"], backend=Jax(precision="high", jit=False)).passed
+    assert seen == [(True, "highest"), (False, "high")]
+
+
+def test_keywords_integers_and_nested_outputs():
+    def pick(x, *, rows, name):
+        return {"picked": x[rows], "best": x.argmax(1), "name": name}
+
+    result = checked(pick, pick, kwargs={"rows": torch.tensor([2, 0]), "name": "text"})
+    assert result.passed, result
+
+
+def test_a_function_gets_the_weights_if_it_asks_for_params():
+    linear = nn.Linear(8, 8)
+    mapping = {"weight": "kernel"}
+    result = checked(linear, lambda x, params: x @ params["kernel"] + params["bias"], weights=mapping)
+    assert {"grad(weight)", "grad(bias)"} < {tensor.tensor for tensor in result.tensors}, result
+    assert checked(linear, lambda x, params: x @ params["weight"] + params["bias"]).status == "failed"
+    weight, bias = (jnp.array(tensor.detach().numpy()) for tensor in linear.parameters())
+    result = checked(linear, lambda x: x @ weight.T + bias)
+    assert result.passed, result
+    assert any("grad(weight), grad(bias)" in note for note in result.notes)
+
+
+class Torch(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm, self.out = nn.Conv1d(8, 6, 3), nn.LayerNorm(6), nn.Linear(6, 6)
+
+    def forward(self, x):
+        return self.out(self.norm(self.conv(x.mT).mT))
+
+
+class Leaky(nnx.LayerNorm):
+    """Right going forward, with a gradient that is 10% too large."""
+
+    def __call__(self, x):
+        return super().__call__(x + 0.1 * (x - jax.lax.stop_gradient(x)))
+
+
+class Flax(nnx.Module):
+    def __init__(self, epsilon=1e-5, norm=nnx.LayerNorm):
+        rngs = nnx.Rngs(0)
+        self.conv, self.out = nnx.Conv(8, 6, 3, padding="VALID", rngs=rngs), nnx.Linear(6, 6, rngs=rngs)
+        self.norm = norm(6, epsilon=epsilon, use_fast_variance=False, rngs=rngs)
+
+    def __call__(self, x):
+        return self.out(self.norm(self.conv(x)))
+
+
+def test_a_module_gets_the_weights_and_is_left_as_it_was():
+    ported, x = Flax(), torch.randn(2, 9, 8)
+    before = ported.out.kernel[...].copy()
+    result = checked(Torch(), ported, x, weights={}, dtype=torch.bfloat16, layers=True)
+    assert result.passed, result
+    assert result.layers["paired"] == 3
+    assert "grad(conv.weight)" in [tensor.tensor for tensor in result.tensors]
+    assert (ported.out.kernel[...] == before).all()
+    assert checked(Torch(), ported, x).status == "failed"
+
+
+@pytest.mark.parametrize(("fault", "kind"), [({"epsilon": 1e-2}, "first_forward"), ({"norm": Leaky}, "first_backward")])
+def test_the_wrong_module_is_named(run, fault, kind):
+    result = run(Torch, lambda: Flax(**fault), parity.normal("2 9 8"), dims={}, backend=Jax(), examples=1)
+    assert result.failure.modules == ["norm"], result
+    assert kind in [finding.kind for finding in result.failure.findings]
+
+
+def test_weights_that_do_not_fit_are_explained():
+    result = checked(nn.Linear(8, 4), nnx.Linear(8, 4, rngs=nnx.Rngs(0)), weights=lambda own: {"kernel": own["weight"]})
+    assert "nothing was loaded into bias, and kernel has the shape (8, 4)" in result.reason
+
+
+def test_arrays_that_are_sharded_over_devices():
+    columns = NamedSharding(Mesh(jax.devices(), ("tp",)), PartitionSpec(None, "tp"))
+    ported = nnx.Linear(8, 4, rngs=nnx.Rngs(0))
+    ported.kernel.set_value(jax.device_put(ported.kernel[...], columns))
+    result = checked(nn.Linear(8, 4), ported, weights={}, dtype=torch.bfloat16)
+    assert (result.status, result.details["devices"]) == ("passed", 2), result
+    parity.assert_close(jax.device_put(jnp.ones((2, 4), jnp.bfloat16), columns), torch.ones(2, 4).bfloat16())
+
+
+def test_any_backend_takes_a_jax_array_for_a_tensor():
+    x = torch.randn(5)
+    assert parity.check(torch.sin, lambda x: jnp.sin(x.numpy()), x, checks=["forward"]).passed
+    assert parity.check(torch.sin, lambda x: jnp.cos(x.numpy()), x, checks=["forward"]).status == "failed"
+    with pytest.raises(AssertionError, match="not close"):
+        parity.assert_close(jnp.ones(5), x)
+
+
+def test_ranks_are_not_forked_from_a_process_that_has_started_jax(recwarn, tmp_path, monkeypatch):
+    (tmp_path / "starts_jax.py").write_text("import jax.numpy as jnp\nONE = jnp.ones(())\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    jnp.ones(1)
+    backend = TensorParallel(2, preload=["starts_jax"])
+    result = parity.check(torch.sin, lambda x: jnp.sin(x.numpy()), torch.randn(5), backend=backend, checks=["forward"])
+    assert result.passed, result
+    assert not [warning for warning in recwarn if "fork" in str(warning.message)]

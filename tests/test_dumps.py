@@ -1,0 +1,158 @@
+"""`parity.Dump`: an engine's saved tensors as the candidate."""
+
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+import parity
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.mlp = nn.LayerNorm(32), nn.Sequential(nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 32))
+
+    def forward(self, x):
+        return x + self.mlp(self.norm(x))
+
+
+@pytest.fixture
+def model():
+    return nn.Sequential(*(Block() for _ in range(6)))
+
+
+def engine(model, dtype=torch.float32, fault=lambda hidden: hidden, every=1):
+    """The output of some blocks, flattened, under names that sort in the wrong order. Block 3 has the `fault`."""
+    tensors = {"input": (hidden := torch.randn(2, 5, 32).to(dtype))}
+    for number, block in enumerate(model):
+        weights = {name: weight.detach().to(dtype) for name, weight in block.named_parameters()}
+        hidden = torch.func.functional_call(block, weights, hidden)
+        hidden = fault(hidden) if number == 3 else hidden
+        if number % every == 0:
+            tensors[f"h{9 - number}"] = hidden.flatten(0, 1).clone()
+    return tensors | {"output": hidden}
+
+
+@pytest.fixture
+def checked(model, tmp_path):
+    def checked(tensors, **options):
+        save_file(tensors, tmp_path / "dump.safetensors")
+        return parity.check(model, parity.Dump(tmp_path / "dump.safetensors"), **options)
+
+    return checked
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_sound_dump_passes_in_its_own_dtype(model, checked, dtype):
+    result = checked(engine(model, dtype) | {"scratch": torch.randn(7, 3).to(dtype)})
+    assert result.passed, result
+    assert (result.dtype, result.layers["paired"]) == (str(dtype).removeprefix("torch."), 6)
+    assert "These intermediate values match no module's output: scratch." in result.notes
+
+
+def test_a_given_dtype_overrides_that_of_the_file(model, checked):
+    widened = {name: tensor.float() for name, tensor in engine(model, torch.bfloat16).items()}
+    assert checked(widened).status == "failed"
+    assert checked(widened, dtype=torch.bfloat16).passed
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [lambda x: x * 1.01, lambda x: x * 3, lambda x: x + torch.randn(x.shape), lambda x: x.flip(-1)],
+    ids=["slight", "scale", "noise", "unrecognizable"],
+)
+def test_the_wrong_span_is_named_however_far_off_it_is(model, checked, fault):
+    result = checked(engine(model, fault=fault))
+    assert (result.status, result.failure.modules) == ("failed", ["3"]), result
+    assert "after h7, the last value that was paired before it, and no later than h6" in str(result)
+
+
+def test_a_fault_between_two_saved_values_names_the_span(model, checked):
+    text = str(checked(engine(model, fault=lambda x: x * 2, every=2)))
+    assert "after h7, the last value that was paired before it, and no later than h5" in text
+
+
+def test_a_wrong_intermediate_value_shows_in_half_precision(model, checked):
+    result = checked(engine(model, torch.bfloat16, lambda x: x * 1.04))
+    assert (result.status, result.failure.modules) == ("failed", ["3"])
+
+
+def test_an_npz_file_with_keywords_and_named_outputs(tmp_path):
+    def reference(ids, *, scale):
+        return {"doubled": ids * 2, "scaled": ids * scale}
+
+    ids, scale = np.arange(1, 7, dtype=np.int32), np.float32([0.3])
+    np.savez(
+        tmp_path / "dump.npz", **{"input[0]": ids, "input.scale": scale, "output.scaled": (ids * scale).astype(">f4")}
+    )
+    result = parity.check(reference, tmp_path / "dump.npz")
+    assert result.passed, result
+    assert "Not compared, since the candidate has no such output: output.doubled." in result.notes
+
+
+class Bomb:
+    def __reduce__(self):
+        return pytest.fail, ("A dump was executed.",)
+
+
+ONE = torch.ones(2)
+BAD = {
+    "has no inputs": lambda file: save_file({"output": ONE}, file),
+    "has no outputs": lambda file: save_file({"input": ONE}, file),
+    "none left out": lambda file: save_file({"input[1]": ONE, "output": ONE.clone()}, file),
+    "version 2": lambda file: save_file({"input": ONE}, file, {"parity_dump_version": "2"}),
+    "cut short or damaged": lambda file: file.write_bytes(b"\x40" + bytes(7) + b'{"input'),
+    "is a pickle": lambda file: file.write_bytes(pickle.dumps(Bomb())),
+    "cannot be read": lambda file: None,
+    "npz: is a pickle of Python objects": lambda file: np.savez(file, input=np.array([Bomb()])),
+    "npz: as torch.save writes them": lambda file: torch.save({"input": Bomb()}, file),
+    "npz: cut short or damaged": lambda file: file.write_bytes(b"PK\x03\x04"),
+    "npz: holds no numbers": lambda file: np.savez(file, input=np.array(["text"])),
+    "safetensors: as torch.save writes them": lambda file: torch.save({"input": Bomb()}, file),
+}
+
+
+@pytest.mark.parametrize("words", BAD)
+def test_a_dump_that_cannot_be_used_is_explained(tmp_path, words):
+    BAD[words](file := tmp_path / ("dump.npz" if words.startswith("npz") else "dump.safetensors"))
+    with pytest.raises(parity.InvalidArgument, match=words.rpartition(": ")[2]) as caught:
+        parity.Dump(file)
+    assert file.name in str(caught.value)
+
+
+def test_a_dump_takes_no_other_inputs(model, checked):
+    with pytest.raises(parity.InvalidArgument, match="Give no args"):
+        checked(engine(model), args=(ONE,))
+
+
+def test_the_command_writes_inputs_and_checks_what_comes_back(command):
+    transformers = pytest.importorskip("transformers")
+    sizes = {
+        "vocab_size": 90,
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "num_hidden_layers": 3,
+        "num_attention_heads": 2,
+    }
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, initializer_range=0.2))
+    model.save_pretrained("model")
+    assert command("check model --write-inputs inputs.safetensors --seq 9").status == 0
+    assert "File exists" in command("check model --write-inputs inputs.safetensors").err
+    ids = load_file("inputs.safetensors")["input.input_ids"]
+
+    def checked():
+        with torch.no_grad():
+            output = model.bfloat16()(ids, output_hidden_states=True)
+        hidden = {f"l_out-{number}": state[0].clone() for number, state in enumerate(output.hidden_states)}
+        save_file({"input": ids[0].int(), "output": output.logits[0].float(), **hidden}, "dump.safetensors")
+        return command("check model --candidate dump.safetensors")
+
+    run = checked()
+    assert (run.status, [result["dtype"] for result in run.results]) == (0, ["bfloat16"]), run.out
+    model.model.layers[1].mlp.down_proj.weight.data *= 1.3
+    run = checked()
+    assert (run.status, run.results[0]["failure"]["modules"]) == (1, ["model.layers.1"]), run.out
