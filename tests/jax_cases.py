@@ -89,7 +89,8 @@ def test_a_module_gets_the_weights_and_is_left_as_it_was():
     before = ported.out.kernel[...].copy()
     result = checked(Torch(), ported, x, weights={}, dtype=torch.bfloat16, layers=True)
     assert result.passed, result
-    assert result.layers["paired"] == 3
+    # torch's convolution has its channels before its positions, and so is judged as one with the norm after it.
+    assert (result.layers["paired"], len(result.layers["spans"])) == (2, 1)
     assert "grad(conv.weight)" in [tensor.tensor for tensor in result.tensors]
     assert (ported.out.kernel[...] == before).all()
     assert checked(Torch(), ported, x).status == "failed"

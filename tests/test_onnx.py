@@ -107,8 +107,9 @@ def test_a_size_that_is_baked_into_the_graph_is_found(run, tmp_path):
     options = {"inputs": parity.normal("rows 4"), "dims": {"rows": (1, 9)}, "backend": OnnxRuntime()}
     result = run(Mean, traced, **options)
     assert (result.status, result.failure.example["rows"]) == ("failed", 2)
-    result = run(Mean, Mean, **options)
-    assert not result.passed
+    assert run(Mean, Mean, **options).status == "failed"
+    torch.onnx.export(Mean(), (torch.ones(1, 4),), tmp_path / "fixed.onnx", dynamo=False)
+    result = parity.check(Mean(), tmp_path / "fixed.onnx", torch.randn(3, 4))
     assert "A size is baked into the graph" in result.reason
 
 
@@ -205,6 +206,16 @@ def test_a_narrow_graph_is_judged_at_its_own_precision(model, x, saved, convert,
     assert words in result.details["quantization"]
     result = parity.check(model, wrong, x)
     assert (result.status, result.failure.modules) == ("failed", ["blocks.1.down"]), result
+
+
+def test_a_deep_quantized_graph_is_seen_through_its_layers(tmp_path):
+    deep = nn.Sequential(*(nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.LayerNorm(64)) for _ in range(32))).eval()
+    x, file = torch.randn(2, 12, 64), tmp_path / "deep.onnx"
+    torch.onnx.export(deep, (x,), file, dynamo=False)
+    dynamic(file)
+    assert parity.check(deep, file, x, layers=False).status == "inconclusive"
+    result = parity.check(deep, file, x)
+    assert result.passed, result
 
 
 def test_outputs_pair_by_value_and_a_far_one_does_not_drop_out(tmp_path, x):

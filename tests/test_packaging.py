@@ -65,15 +65,18 @@ def example(page):
 
 def test_without_an_extra_its_backend_skips_and_names_the_install_command(bare):
     suite = """
-import parity, parity_ipu, parity_moe, parity_swarm, parity_tp, torch
+import parity, parity_ipu, parity_jax, parity_moe, parity_onnx, parity_swarm, parity_tp, torch
 
 def stack():
     return torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4))
 
 case = parity.Case("stack", stack, stack, parity.normal((1, 2, 4)))
-suite = parity.Suite([case], backends=[parity.Local(), parity_swarm.Swarm(2)])
+backends = [parity.Local(), parity_swarm.Swarm(2), parity_onnx.OnnxRuntime(), parity_jax.Jax()]
+suite = parity.Suite([case], backends=backends)
 """
-    local, swarm = bare.results(suite)
+    local, swarm, onnx, jax = bare.results(suite)
+    assert "pytest-parity[onnx]" in onnx["reason"]
+    assert "pytest-parity[jax]" in jax["reason"]
     assert (local["status"], swarm["status"]) == ("passed", "skipped")
     assert re.search(r"pip install .*\[swarm\]", swarm["reason"])
     assert bare.results(suite, "--parity-require=swarm", status=1)[1]["status"] == "failed"

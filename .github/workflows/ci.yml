@@ -22,7 +22,7 @@ jobs:
       fail-fast: false
       matrix:
         python: ["3.11", "3.12", "3.13"]
-        env: [tests, local, tp, moe, swarm, ipu]
+        env: [tests, local, tp, moe, swarm, ipu, onnx, jax]
         include:
           - { python: "3.11", env: lint, single: true }
           - { python: "3.11", env: package, single: true }

@@ -1,6 +1,7 @@
 """An ONNX model: what it takes and gives, and which of its values leave each of the exporter's modules."""
 
 import ast
+import graphlib
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
@@ -23,7 +24,7 @@ class Graph:
 
     def __init__(self, model: onnx.ModelProto, name: str, folder: Path | None = None) -> None:
         self.model, self.name, self.folder = model, name, folder
-        self.nodes = list(model.graph.node)
+        self.nodes = _in_order(list(model.graph.node))
         self.stored = {tensor.name: tensor for tensor in model.graph.initializer}
         self.stored |= {n.output[0]: n.attribute[0].t for n in self.nodes if _holds_a_tensor(n)}
         self.inputs = {value.name: value for value in model.graph.input if value.name not in self.stored}
@@ -100,6 +101,21 @@ class Graph:
                 seen.add(id(node))
                 waiting += [name for name in node.input if name in computed and name not in known]
         return [node for node in self.nodes if id(node) in seen]
+
+
+def _in_order(nodes: list[onnx.NodeProto]) -> list[onnx.NodeProto]:
+    """Each node after those that it reads. onnxruntime's own float16 converter leaves its casts at the end."""
+    makers = {name: number for number, node in enumerate(nodes) for name in node.output if name}
+    sorter = graphlib.TopologicalSorter(
+        {n: [makers[i] for i in node.input if i in makers] for n, node in enumerate(nodes)}
+    )
+    sorter.prepare()
+    ordered, ready = [], list[int]()
+    while sorter.is_active():
+        ready = sorted([*ready, *sorter.get_ready()])
+        ordered.append(nodes[ready[0]])
+        sorter.done(ready.pop(0))
+    return ordered
 
 
 def _holds_a_tensor(node: onnx.NodeProto) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from parity.compare.pair import Pair
 from parity.errors import RunError
 from parity.execution.training.steps import UPDATE
-from parity.paths import AFTER_CALL
+from parity.paths import AFTER_CALL, is_grad
 from parity.reference.expected import Expected
 from parity.results.model import Comparison
 from parity.running.layers import LayerVerdict
@@ -57,7 +57,7 @@ class Sight:
         self.must_be_seen |= {pair.path for pair in pairs if _must_be_seen(pair)}
         self.places |= {pair.path: layers.place(pair.path) for pair in layers.pairs} if layers else {}
         self._examples.add((trial.job.seed, repr(trial.job.options)))
-        comparisons = _merged(trial.verdict.comparisons, layers)
+        comparisons = _merged(trial.verdict.comparisons, trial)
         for new in comparisons:
             old = self.tensors.setdefault((new.check, new.tensor), replace(new, ranks=[]))
             if (new.usage or 0) > (old.usage or 0):
@@ -96,7 +96,7 @@ def _measured(kept: _Kept) -> list[Comparison]:
     for oracle in filter(None, (trial.runner.oracle, layers.oracle if layers else None)):
         with contextlib.suppress(RunError):
             oracle.measure_floor()
-    comparisons = _merged([pair.comparison() for pair in trial.verdict.pairs], layers)
+    comparisons = _merged([pair.comparison() for pair in trial.verdict.pairs], trial)
     return [comparison for comparison in comparisons if (comparison.check, comparison.tensor) in kept.floors]
 
 
@@ -105,9 +105,14 @@ def _sharpening(trial: Trial) -> LayerVerdict | None:
     return trial.layers if trial.layers and trial.layers.pairs and trial.layers.same_program else None
 
 
-def _merged(comparisons: Sequence[Comparison], layers: LayerVerdict | None) -> list[Comparison]:
+def _merged(comparisons: Sequence[Comparison], trial: Trial) -> list[Comparison]:
     """An output or a gradient that was also judged at the end of its own span has the lower of its two floors."""
-    merged = [replace(c) for c in comparisons if c.check != "layers"]
+    merged, layers = [replace(c) for c in comparisons if c.check != "layers"], _sharpening(trial)
+    spans = [c.allowed or 0.0 for c in comparisons if c.check == "layers" and c.informative and not is_grad(c.tensor)]
+    for output in [c for c in merged if c.check == "forward" and not c.informative and spans]:
+        # The hooked program is another one. But it passed, and the plain run's output is no further from it than this.
+        if trial.layers and (floor := trial.layers.gaps.get(output.tensor, math.inf) + max(spans)) < 1:
+            output.allowed, output.informative = floor, True
     by_layers = {c.tensor: c for c in comparisons if c.check == "layers"} if layers else {}
     for comparison in merged:
         sharper = by_layers.get(comparison.tensor)

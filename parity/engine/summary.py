@@ -138,8 +138,8 @@ class Summary:
         )
         if not self._sight.places:
             result.notes.append(
-                "With hooks the candidate gave other bits, as a compiled or a nondeterministic one does. So its "
-                "modules passed as they run with hooks, and the floor is still that of the run without."
+                "With hooks the candidate gave other bits, as a compiled, an optimized or a nondeterministic one does. "
+                "So its modules passed as they run with hooks, and the floor is still that of the run without."
             )
 
     def _describe_quantization(self, result: Result) -> None:

@@ -25,11 +25,12 @@ def is_meant_as_dump(file: Path) -> bool:
 def read(file: Path) -> dict[str, torch.Tensor]:
     try:
         with file.open("rb") as opened:
-            start = opened.read(9)
+            start = opened.read(512)
     except OSError as error:
         raise InvalidArgument(f"The dump {file} cannot be read: {error.strerror}.") from None
     # The first byte of a safetensors file may be that of a pickle too, but its ninth opens the JSON header.
-    if file.suffix.lower() in _PICKLES or (start[:1] == b"\x80" and start[8:] != b"{"):
+    is_bare_pickle = start[:1] == b"\x80" and start[8:9] != b"{"
+    if file.suffix.lower() in _PICKLES or is_bare_pickle or (start[:2] == b"PK" and b"/data.pkl" in start):
         raise InvalidArgument(f"{file} is a pickle, as torch.save writes them. {_NO_PICKLES}")
     if file.suffix.lower() not in SUFFIXES:
         raise InvalidArgument(f"{file} is no dump, since its name ends in neither .safetensors nor .npz.")
@@ -57,8 +58,6 @@ def _read_npz(file: Path) -> tuple[dict[str, torch.Tensor], int]:
     with zipfile.ZipFile(file) as archive:
         for member in archive.namelist():
             name = member.removesuffix(".npy")
-            if member.endswith(".pkl"):
-                raise InvalidArgument(f"{file} is a pickle, as torch.save writes them. {_NO_PICKLES}")
             try:
                 array = np.lib.format.read_array(archive.open(member), allow_pickle=False)
             except ValueError as error:

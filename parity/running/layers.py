@@ -17,6 +17,7 @@ from parity.execution.shards import Shard
 from parity.execution.tracing import Boundary, is_boundary
 from parity.paths import grad_of, is_grad
 from parity.reference.adoption import Adoption
+from parity.reference.expected import Expected
 from parity.reference.norms import size_of
 from parity.reference.oracle import Oracle
 from parity.reference.padding import token_mask
@@ -49,6 +50,8 @@ class LayerVerdict:
     modules: int = 0
     same_program: bool = True
     """The hooks left the candidate's outputs as they were, bit for bit, so this verdict holds for the plain run too."""
+    gaps: dict[str, float] = field(default_factory=dict)
+    """How far each output of the plain run is from that of the run with hooks, as a share of its size."""
     oracle: Oracle | None = None
     their_names: dict[str, str] = field(default_factory=dict)
     """For each paired tensor, in the order of the reference, its name in a runtime that handed it in."""
@@ -130,6 +133,7 @@ def judge_layers(plain: Runner, unhooked: Sequence[Observation], passed: bool) -
         plain.quantization["layers_that_lose_most"] = _losses(runner)
     verdict = _placed(pairs, pairing, list(ours), {(module, call): caller for module, call, caller in callers}, runner)
     verdict.same_program = all(same_outputs(*runs) for runs in zip(unhooked, observed, strict=True))
+    verdict.gaps = _gaps(plain, unhooked[0], observed[0]) if len(observed) == 1 and not verdict.same_program else {}
     if is_handed_in:
         verdict.their_names = {str(Boundary.of(key)): _own_name(found[0].name) for key, found in pairing.items()}
         named = [_own_name(key) for key in observed[0].trace if not is_grad(key)]
@@ -137,6 +141,16 @@ def judge_layers(plain: Runner, unhooked: Sequence[Observation], passed: bool) -
             name for name in named if name not in verdict.their_names.values()
         ] * plain.backend.lists_layers
     return verdict
+
+
+def _gaps(plain: Runner, unhooked: Observation, hooked: Observation) -> dict[str, float]:
+    gaps = {}
+    for path, expected in plain.expected.outputs.items():
+        one, other = unhooked.outputs.get(path), hooked.outputs.get(path)
+        is_comparable = torch.is_tensor(one) and torch.is_tensor(other) and one.shape == other.shape
+        if is_comparable and isinstance(expected, Expected) and expected.size.rms:
+            gaps[path] = size_of(one, [other], expected.weight).rms / expected.size.rms
+    return gaps
 
 
 def _own_name(key: str) -> str:
