@@ -16,7 +16,7 @@ import transformers
 import parity
 from benchmarks.catalog.deep import scale_gradient, scale_output
 from parity.hf import pretrained
-from parity.hf.sides import logits
+from parity.hf.calling import outputs
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = (
@@ -41,7 +41,7 @@ def main() -> int:
 
     def timed(**more: Any) -> tuple[parity.Result, float]:
         start = time.perf_counter()
-        result = parity.check(reference, candidate, kwargs={"input_ids": ids}, call=logits, timeout=900, **more)
+        result = parity.check(reference, candidate, kwargs={"input_ids": ids}, call=outputs, timeout=900, **more)
         return result, time.perf_counter() - start
 
     (plain, baseline), (layered, seconds) = timed(layers=False, vary=[]), timed()

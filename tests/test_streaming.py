@@ -16,8 +16,8 @@ from benchmarks.catalog.deep import scale_gradient, scale_output
 from parity.engine.streaming import candidates
 from parity.execution.lazy import LazyWeights
 from parity.hf import attention, pretrained
+from parity.hf.calling import outputs
 from parity.hf.shards import ShardReader
-from parity.hf.sides import logits
 from parity_swarm import Swarm
 from parity_tp import TensorParallel
 
@@ -61,7 +61,7 @@ def load(folder, dtype=torch.float32, lazy=False, attention="sdpa"):
 
 
 def streamed(folder, candidate, dtype=torch.float32, **options):
-    result = parity.check(load(folder, dtype, True, "eager"), candidate, **{"kwargs": IDS, "call": logits, **options})
+    result = parity.check(load(folder, dtype, True, "eager"), candidate, **{"kwargs": IDS, "call": outputs, **options})
     assert result.details["streamed"]
     return result
 
@@ -252,7 +252,7 @@ def test_an_error_between_two_stages_is_no_pass(original):
 
     reference = load(original, lazy=True)
     reference.lm_head.register_forward_pre_hook(refuse)
-    result = parity.check(reference, load(original, lazy=True), kwargs=IDS, call=logits)
+    result = parity.check(reference, load(original, lazy=True), kwargs=IDS, call=outputs)
     assert (result.status, result.reason) == ("error", "In the head: The reference raised ValueError: no head today")
 
 
@@ -284,7 +284,7 @@ def test_a_whole_candidate_against_a_lazy_reference(original, dtype, plant):
 def test_blocks_of_other_names_are_paired_by_value(original):
     model = load(original)
     port = nn.ModuleDict({"stack": model.model.layers, "whole": model})
-    options = {"call": {"reference": logits, "candidate": lambda port, **inputs: logits(port.whole, **inputs)}}
+    options = {"call": {"reference": outputs, "candidate": lambda port, **inputs: outputs(port.whole, **inputs)}}
     port.forward = None
     assert "Streamed in 4 stage(s)" in streamed(original, port, **options, checks=["forward"]).notes[0]
     scale_output(model.get_submodule(LATE), 1.05)
@@ -293,7 +293,7 @@ def test_blocks_of_other_names_are_paired_by_value(original):
 
 def test_a_candidate_without_blocks_is_judged_whole(original):
     traced = torch.jit.trace(_Logits(load(original, attention="eager")), IDS["input_ids"])
-    options = {"call": {"reference": logits}, "checks": ["forward"]}
+    options = {"call": {"reference": outputs}, "checks": ["forward"]}
     assert streamed(original, lambda input_ids: {"logits": traced(input_ids)}, **options).passed
     assert streamed(original, lambda input_ids: {"logits": traced(input_ids) * 1.01}, **options).status == "failed"
 
@@ -363,7 +363,7 @@ def test_a_suite_with_a_lazy_reference_on_other_backends(run, original, backend,
     def judged(factory):
         inputs, dims = {"input_ids": parity.token_ids("2 seq", vocab=100)}, {"seq": (2, 9)}
         reference = lambda: load(original, lazy=True, attention="eager")  # noqa: E731
-        return run(reference, factory, inputs, dims=dims, backend=backend, call=logits, examples=2)
+        return run(reference, factory, inputs, dims=dims, backend=backend, call=outputs, examples=2)
 
     sound = judged(candidate)
     assert (sound.status, sound.checks, sound.examples) == ("passed", ["forward", "backward"], 2), str(sound)

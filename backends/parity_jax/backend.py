@@ -26,6 +26,7 @@ class Jax(Backend):
     """
 
     name = "jax"
+    checks = ("forward", "backward", "batch")
     varies = ("values",)
     runs_modules = False
 

@@ -53,7 +53,7 @@ class OnnxRuntime(Backend):
     """
 
     name = "onnx"
-    checks = ("forward",)
+    checks = ("forward", "batch")
     dtypes = (torch.float16, torch.float32, torch.float64)
     varies = ("values",)
     runs_modules, builds_once = False, True

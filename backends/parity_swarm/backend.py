@@ -42,7 +42,7 @@ class Swarm(Backend):
     """
 
     name = "swarm"
-    checks = ("forward", "backward", "decode", "generate")
+    checks = ("forward", "backward", "decode", "generate", "batch")
 
     def __init__(self, world_size: int = 2, *, blocks: str | None = None, compression: str = "none") -> None:
         if type(world_size) is not int or world_size < 1:

@@ -54,7 +54,7 @@ class TensorParallel(Backend):
     """
 
     name = "tp"
-    checks = ("forward", "backward", "replicas", "round_trip", "decode", "generate", "training", "resume")
+    checks = ("forward", "backward", "replicas", "round_trip", "decode", "generate", "batch", "training", "resume")
     offers = ("mesh", "rank")
     execution: Callable[..., Execution] = Execution
 

@@ -27,12 +27,14 @@ _BOTH = {
     "tiny": (None, "shrink the config and draw the weights; MODEL may then be a model type, such as llama"),
     "set": ("NAME=VALUE", "change a field of the config; may be repeated"),
     "trust_remote_code": (None, "run the code that comes with the model"),
-    "checks": ("LIST", "some of forward,backward,decode,generate (default: all that apply)"),
+    "model_class": ("NAME", "the class of transformers that loads it (default: the checkpoint's own)"),
+    "inputs": ("FILE", "your own texts, an image, a sound, or tensors; may be repeated"),
+    "checks": ("LIST", "some of forward,backward,decode,generate,batch (default: all that apply)"),
     "reference_device": ("DEVICE", "where the reference and its float64 twin run (default: cpu)"),
     "max_floor": ("SHARE", "make a pass inconclusive if its detection floor is higher than this, as in 5%%"),
     "seq": ("N", f"the longest sequence (default: {Recipe.seq})"),
 }
-_REPEATABLE = ("backend", "world_size", "dtype", "checks", "set")
+_REPEATABLE = ("backend", "world_size", "dtype", "checks", "set", "inputs")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

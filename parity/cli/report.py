@@ -72,7 +72,7 @@ def run(arguments: argparse.Namespace) -> int:
     print(f"Report: {page}", file=sys.stderr if arguments.markdown else sys.stdout)
 
     fails = any(result.status in FAILING for result in report.results) if found is None else "failure" in found
-    return int(arguments.strict and (fails or bool(report.gaps) or not any(r.passed for r in report.results)))
+    return int(arguments.strict and (fails or bool(report.gaps) or not report.shows_something))
 
 
 def _files(paths: Sequence[Path]) -> list[Path]:

@@ -80,6 +80,8 @@ def _circumstances(trial: Trial) -> Iterator[Finding]:
 def _plain_facts(trial: Trial) -> Iterator[Finding]:
     for weight in [comparison for comparison in trial.mismatches if comparison.problem == "weight"][:_MOST_TENSORS]:
         yield Finding("weights", f"{weight.tensor} loses more than its format must: {weight.detail}")
+    for row in [comparison for comparison in trial.mismatches if comparison.problem == "batch"][:1]:
+        yield Finding("batch", row.detail)
     if names := _names(trial, "detached"):
         yield Finding(
             "gradient_missing",

@@ -3,11 +3,10 @@
 import contextlib
 import getpass
 import os
-import re
-import shlex
 import shutil
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, cast
 
@@ -15,14 +14,19 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from parity import dtypes
+from parity.current_test import PYTEST, RunningTest
 from parity.engine.item import Item, Settings
+from parity.engine.replay import load_replay
 from parity.engine.running import run_item
+from parity.engine.suite import Suite
 from parity.errors import InvalidArgument
 from parity.examples.example import Example, Space
+from parity.examples.inputs import has_specs
 from parity.execution.loading import Prebuilt
 from parity.execution.model import Model
 from parity.paths import Inputs
 from parity.reference.cache import OracleCache
+from parity.reports.files import write_bundle
 from parity.results.model import ParityFailure, Result
 from parity.running.backend import Backend
 from parity.running.dump import Dump, Recorded
@@ -31,6 +35,7 @@ from parity.running.local import Local
 from parity.running.registry import backend_class, backend_for
 from parity.suite.budgets import Noise
 from parity.suite.case import VARIED, Call, Case, Tolerances, WeightMapping
+from parity.suite.dims import Dim
 from parity.suite.training import Training
 
 _KEPT_REPLAYS = 20
@@ -54,8 +59,8 @@ def check(
     ignore: Sequence[str] = (),
     missing_grads: Literal["fail", "zero"] = "fail",
     modules: Mapping[str, str] | None = None,
-    seed: int = 0,
-    timeout: float = 120.0,
+    seed: int | None = None,
+    timeout: float | None = None,
     overwrites: Sequence[str] = (),
     vary: Sequence[str] = VARIED,
     max_floor: float | None = None,
@@ -63,6 +68,9 @@ def check(
     dequantize: Callable[[Any], Mapping[str, torch.Tensor]] | None = None,
     reference_device: torch.device | str | None = None,
     training: Training | None = None,
+    name: str | None = None,
+    dims: Mapping[str, int | tuple[int, int] | list[int] | Dim] | None = None,
+    max_examples: int | None = None,
 ) -> Result:
     """Compare two modules or functions, forward and backward, with the weights that they have. Neither is modified.
 
@@ -71,11 +79,20 @@ def check(
     `dtype` casts parameters and floating inputs on both sides. This raises only for invalid arguments: look at
     `passed`, or print the result. The keyword options are those of `Case`. With `training`, `args` may be a list of
     tuples and `kwargs` a list of dicts, with one batch for each step.
+
+    Inputs may be specs such as `parity.normal("rows 64")`, whose `dims` are drawn and shrunk as in a suite. Inside a
+    test, the result goes into pytest's report under `name`, and `seed` and `timeout` default to pytest's options.
+    Elsewhere they are 0 and 120 seconds.
     """
     __tracebackhide__ = True
     if not (backend is None or isinstance(backend, Backend)):
         raise InvalidArgument(f"backend={backend!r} must be a Backend instance, such as parity.Local('cpu').")
-    title = " vs ".join(map(_name_of, (candidate, reference)))
+    if not (name is None or (isinstance(name, str) and name.strip())):
+        raise InvalidArgument(f"name={name!r} must be some text that tells this call from the test's others.")
+    test = PYTEST.test
+    seed = (test.seed % 2**32 if test else 0) if seed is None else seed
+    timeout = (test.timeout if test else 120.0) if timeout is None else timeout
+    title = name or " vs ".join(map(_name_of, (candidate, reference)))
     if isinstance(candidate, str | os.PathLike) and backend is None:
         kind = backend_for(candidate)
         backend = backend_class(kind)() if kind else None
@@ -88,10 +105,10 @@ def check(
         backend = recorded = Recorded(candidate)
         args, kwargs, dtype = recorded.inputs.args, recorded.inputs.kwargs, dtype or candidate.dtype
     is_foreign = backend is not None and not backend.runs_modules
-    for name, side in {"reference": reference, **({} if is_foreign else {"candidate": candidate})}.items():
+    for role, side in {"reference": reference, **({} if is_foreign else {"candidate": candidate})}.items():
         if not callable(side) or isinstance(side, type):
             raise InvalidArgument(
-                f"{name}={side!r:.80} must be a module or a function. To compare tensors, use parity.assert_close."
+                f"{role}={side!r:.80} must be a module or a function. To compare tensors, use parity.assert_close."
             )
     inputs, *later = _batches(args, kwargs) if training else [_inputs(args, kwargs)]
     if not (isinstance(seed, int) and 0 <= seed < 2**32 and isinstance(timeout, int | float) and 0 < timeout < 1e6):
@@ -131,27 +148,60 @@ def check(
         training=training,
     )
     floating = (t.dtype for t in (*first.parameters.values(), *inputs.tensors().values()) if t.is_floating_point())
-    test = re.sub(r" \(\w+\)$", "", os.environ.get("PYTEST_CURRENT_TEST", ""))
+    backend, is_drawn = backend or Local(), has_specs(inputs)
+    if not is_drawn and (dims or max_examples is not None):
+        raise InvalidArgument(
+            "dims and max_examples are for inputs that are drawn, but these are all given. Pass a spec such as "
+            "parity.normal('rows 64') in place of a tensor."
+        )
+    if is_drawn and later:
+        raise InvalidArgument("Specs draw a batch for each training step by themselves. Give one tuple of them.")
+    suite = Suite([case], dims=dims, backends=[backend], max_examples=max_examples) if is_drawn else None
     item = Item(
-        id=test or case.name,
-        suite_name="check",
+        id=test.id_of_a_call(name) if test else case.name,
+        suite_name=test.id.partition("::")[2] if test else "check",
         case=case,
-        backend=backend or Local(),
+        backend=backend,
         dtype=None if dtype is None else dtypes.resolve(dtype),
         native_dtype=next(floating, torch.float32),
-        batches=[inputs, *later],
+        batches=[] if is_drawn else [inputs, *later],
     )
+    return _run(item, suite, Settings(timeout=timeout, seed=seed, can_replay=is_drawn), test)
+
+
+def _run(item: Item, suite: Suite | None, settings: Settings, test: RunningTest | None) -> Result:
+    """With a `suite` the examples are drawn, and otherwise there is the one that was given."""
+    bundles: list[tuple[str, dict[str, bytes]]] = []
+
+    def save_bundle(target: Path, files: dict[str, bytes]) -> None:
+        bundles.append((target.name, files))
+        write_bundle(target, files)
+
     folder = Path(tempfile.gettempdir()) / f"parity-replays-{getpass.getuser()}"
-    command = f"pytest {shlex.quote(test)}" if test else None
-    settings = Settings(
-        timeout=timeout, replay_folder=folder, command=command, can_replay=False, shared=OracleCache(keeping=True)
-    )
-    result = run_item(item, settings, Space({}, {}), lambda attempt: attempt(Example({}, seed)))
+    settings = replace(settings, replay_folder=folder, save_bundle=save_bundle)
+    if test is not None:
+        settings = replace(settings, command=test.command, max_floor=test.max_floor, examples=test.examples)
+    if suite is not None:
+        result = suite.run(item, replace(settings, replay=_replay_for(item, suite, test)))
+    else:
+        settings = replace(settings, shared=OracleCache(keeping=True))
+        result = run_item(item, settings, Space({}, {}), lambda attempt: attempt(Example({}, settings.seed)))
+    if test is not None:
+        test.calls.append((result, bundles[-1] if bundles and test.keeps_bundles else None))
     if result.failure is not None:
         with contextlib.suppress(OSError):
             for stale in sorted(folder.iterdir(), key=lambda path: -path.stat().st_mtime)[_KEPT_REPLAYS:]:
                 shutil.rmtree(stale)
     return result
+
+
+def _replay_for(item: Item, suite: Suite, test: RunningTest | None) -> dict[str, int] | Path | None:
+    """A test may make several calls, and `--parity-replay` is meant for only some of them."""
+    if test is None or test.replay is None:
+        return None
+    if isinstance(test.replay, Path):
+        return test.replay if load_replay(test.replay).id.partition("::")[2] == item.id.partition("::")[2] else None
+    return test.replay if test.replay.keys() <= {*suite.dims, "seed"} else None
 
 
 def _name_of(side: object) -> str:

@@ -15,7 +15,7 @@ import torch
 from parity.dtypes import name_of
 from parity.errors import as_run_error
 from parity.examples.example import Example, Space
-from parity.examples.inputs import draw_inputs, rounded_inputs
+from parity.examples.inputs import draw_inputs, rounded, rounded_inputs
 from parity.examples.other_values import other_values
 from parity.examples.variations import (
     AFTER_LONGER,
@@ -38,7 +38,7 @@ from parity.reference.cache import OracleCache
 from parity.reports.files import write_bundle
 from parity.results.model import Result
 from parity.running.backend import Backend
-from parity.suite.case import CHECK_NAMES, PASSES, STEPPING, TRAINING, Case
+from parity.suite.case import CHECK_NAMES, ON_REQUEST, PASSES, TRAINING, Case
 from parity.suite.factories import asks_for
 from parity.suite.inputs import Spec
 from parity.suite.training import DEFAULT_STEPS
@@ -95,7 +95,7 @@ class Item:
     @property
     def checks(self) -> tuple[str, ...]:
         default = (
-            PASSES if isinstance(self.case.reference, Prebuilt) else {*self.backend.checks} - STEPPING - {*TRAINING}
+            PASSES if isinstance(self.case.reference, Prebuilt) else {*self.backend.checks} - ON_REQUEST - {*TRAINING}
         )
         asked = default if self.case.checks is None else self.case.checks
         return tuple(check for check in CHECK_NAMES if check in asked and check in self.backend.checks)
@@ -141,7 +141,7 @@ class Item:
         earlier = None
         if not {*PASSES} & {*checks}:
             variation = without(variation, REPEATED_CALLS | {OTHER_VALUES})
-        elif isinstance(case.inputs, Inputs) and (SECOND_CALL in variation or OTHER_VALUES in variation):
+        elif isinstance(case.inputs, Inputs) and not specs and (SECOND_CALL in variation or OTHER_VALUES in variation):
             earlier = other_values(inputs)
             inputs, earlier = (earlier, inputs) if OTHER_VALUES in variation else (inputs, earlier)
             earlier = earlier if SECOND_CALL in variation else None
@@ -206,6 +206,8 @@ class Item:
             inputs, specs = draw_inputs(self.case.inputs, provided, example.seed, alike, variation)
         except BaseException as error:
             raise as_run_error(error, "Drawing the inputs") from None
+        if self.dtype is None and specs:
+            inputs = inputs.map(lambda path, t: rounded(t, self.native_dtype) if path in specs else t)
         return rounded_inputs(inputs, self.dtype), specs
 
 

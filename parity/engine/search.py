@@ -17,9 +17,11 @@ from parity.engine.summary import Summary
 from parity.engine.trials import Trials
 from parity.errors import ExpectedFailure, RunError, Skip
 from parity.examples.example import Example, Space
+from parity.examples.inputs import has_specs
 from parity.examples.search import Next
 from parity.examples.variations import OF_GIVEN_INPUTS, Variation, of_drawn_example, of_replayed_example
 from parity.execution.loading import Prebuilt
+from parity.paths import Inputs
 from parity.results.model import Failure, Result
 from parity.running.backend import Backend
 from parity.running.trial import Trial
@@ -109,7 +111,7 @@ class Search:
     def _first_mismatch(self, example: Example, stored: replay.Replay | None) -> Trial | None:
         if self._failing is not None or stored is not None:
             self._variations = [stored.variation] if stored else self._failing or []
-        elif isinstance(self._case.reference, Prebuilt):
+        elif isinstance(self._case.reference, Prebuilt) and not self._draws_its_inputs:
             self._variations = list(OF_GIVEN_INPUTS if "backward" in self._item.checks else OF_GIVEN_INPUTS[:2])
         elif self._settings.replay is not None:
             self._variations = of_replayed_example(example.seed)
@@ -123,6 +125,10 @@ class Search:
             self._summary.add(trial)
             del trial
         return None
+
+    @property
+    def _draws_its_inputs(self) -> bool:
+        return isinstance(self._case.inputs, Inputs) and has_specs(self._case.inputs)
 
     def _conclude(self) -> None:
         result, smallest = self._result, self._smallest

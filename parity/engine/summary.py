@@ -9,9 +9,9 @@ from parity.results.model import Comparison, Result
 from parity.results.text import listing, percent
 from parity.running.layers import NO_LAYERS, LayerVerdict
 from parity.running.trial import Trial
-from parity.suite.case import STEPPING, TRAINING, Case
+from parity.suite.case import ON_REQUEST, TRAINING, Case
 
-_AGAINST_THE_REFERENCE = ("forward", "backward", "decode", "generate", *TRAINING)
+_AGAINST_THE_REFERENCE = ("forward", "backward", "decode", "generate", "batch", *TRAINING)
 _NOTHING_SHOWN = {
     "forward": "the reference's outputs hold no tensor that differs from zero by more than its noise",
     "backward": "no input or parameter of the reference gets a gradient that differs from zero by more than its noise",
@@ -19,6 +19,7 @@ _NOTHING_SHOWN = {
     "round_trip": "the reference has no weights to read back",
     "decode": "no example had two or more tokens and an output other than zeros",
     "generate": "no token was generated",
+    "batch": "no example had two or more rows, with an output other than zeros for each",
     "training": "no step had a loss, a gradient or an update that differs from zero by more than its noise",
     "resume": "no step after loading had a loss, a gradient or an update that differs from zero by more than its noise",
 }
@@ -105,12 +106,13 @@ class Summary:
         boundaries = [t for t in sight.tensors.values() if t.check == "layers" and sight.has_floor(t)]
         result.tensors += sorted(boundaries, key=lambda tensor: -(tensor.allowed or 0))[:_MOST_BOUNDARIES]
         floors = [tensor for tensor in result.tensors if sight.has_floor(tensor)]
-        # Cached steps are judged at the model's end only, which would hide what the layers have shown.
-        if sight.places and (stepped := [tensor.allowed or 0 for tensor in floors if tensor.check in STEPPING]):
-            result.notes.append(
-                f"decode is not judged layer by layer. Its own floor is {percent(min(max(stepped), 1))}."
-            )
-            floors = [tensor for tensor in floors if tensor.check not in STEPPING]
+        # Cached steps and single rows are judged at the model's end only, which would hide what the layers have shown.
+        for check in sorted(ON_REQUEST) if sight.places else ():
+            if own := [tensor.allowed or 0 for tensor in floors if tensor.check == check]:
+                result.notes.append(
+                    f"{check} is not judged layer by layer. Its own floor is {percent(min(max(own), 1))}."
+                )
+                floors = [tensor for tensor in floors if tensor.check != check]
         worst = max(floors, key=lambda tensor: tensor.allowed or 0, default=None)
         result.detection_floor = min(worst.allowed or 0.0, 1.0) if worst else 0.0
         if worst and worst.allowed:

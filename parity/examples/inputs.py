@@ -26,12 +26,14 @@ def draw_inputs(
     declared: Any, provided: Mapping[str, Any], seed: int, alike: bool, variation: Variation = ()
 ) -> tuple[Inputs, dict[str, Spec]]:
     """The inputs of one example, and the spec of each that was drawn. `alike` makes all drawn tokens nearly equal."""
-    if isinstance(declared, Inputs):
+    if isinstance(declared, Inputs) and not has_specs(declared):
         return declared, {}
     if callable(declared):
         with seeded(seed):
             declared = call_by_name(declared, {**provided, "seed": seed})
-    if isinstance(declared, Mapping):
+    if isinstance(declared, Inputs):
+        inputs = declared
+    elif isinstance(declared, Mapping):
         inputs = Inputs((), dict(declared))
     else:
         inputs = Inputs(declared if isinstance(declared, tuple) else (declared,), {})
@@ -50,6 +52,10 @@ def draw_inputs(
         return laid_out(tensor, strides_of(variation, "inputs"))
 
     return _replace_specs(inputs, named, provided, seed).map(varied), specs
+
+
+def has_specs(inputs: Inputs) -> bool:
+    return any(isinstance(leaf, Spec) for _, leaf in inputs.leaves())
 
 
 def require_room_for_inputs(shapes: Sequence[tuple[int, ...]]) -> None:

@@ -1,11 +1,12 @@
-"""Loads the config, weights and tokenizer of a causal LM that a user has named, or explains why it cannot."""
+"""Loads the config, weights and processor of a model that a user has named, or explains why it cannot."""
 
 import contextlib
 import copy
 import inspect
+import itertools
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -17,6 +18,8 @@ from safetensors import SafetensorError
 from parity.dtypes import name_of
 from parity.errors import InvalidArgument, Skip, suggest
 from parity.execution.lazy import blocks_of
+from parity.hf.adapters import Adapter
+from parity.hf.classes import CAUSAL, class_for
 from parity.hf.loading import headline, import_transformers, pretrained, quietly
 from parity.hf.shards import Stored, stored_in, wrong_shape
 from parity.hf.sizes import Fields, depth_of, kind_of, shallower
@@ -24,7 +27,17 @@ from parity.hf.tiny import shrunk
 from parity.results.text import listing
 
 EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
-_TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model")
+MISSING = "is missing"
+_TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "tokenizer.model",
+    "vocab.json",
+    "vocab.txt",
+    "spiece.model",
+)
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+_MOST_SKETCHED = 100_000_000
 
 
 class Unjoinable(InvalidArgument):
@@ -50,6 +63,7 @@ class Outline:
     largest_in_block: int
     block_width: int
     """About how many values pass between the modules of one block for each token."""
+    generates: bool
     stored_dtype: str
     plans: frozenset[str]
     """The axes, "tp" and "ep", that transformers knows how to shard it along."""
@@ -65,8 +79,33 @@ class Checkpoint:
     trust_remote_code: bool = False
     parts: int = 1
     """The number of ranks or servers that a tiny model must be split over."""
-    auto_class: str = "AutoModelForCausalLM"
-    """The class of transformers that loads it."""
+    model_class: str | None = None
+    """The name of a class in transformers, if not the checkpoint's own."""
+
+    @cached_property
+    def adapter(self) -> Adapter | None:
+        path = Path(self.name)
+        if self._is_type or path.is_file() or (path / "config.json").exists():
+            return None
+        with quietly():
+            is_cached = path.is_dir() or self._has_file(self.name, "config.json", offline=True)
+            return Adapter.at(self.name, may_fetch=not is_cached)
+
+    @property
+    def base(self) -> str:
+        """The checkpoint that has the config and the whole weights."""
+        return self.name if self.adapter is None else self.adapter.base
+
+    @cached_property
+    def class_name(self) -> str:
+        asked = self.model_class or (self.adapter.model_class if self.adapter else None)
+        with quietly():
+            return class_for(self._stored, asked, wants_decoder=self.overrides.get("is_decoder") is True)
+
+    @property
+    def is_causal(self) -> bool:
+        """Whether it is a causal LM that reads only text."""
+        return self.class_name == CAUSAL
 
     def config(self) -> Any:
         return self._config_of(self._fields)
@@ -75,19 +114,19 @@ class Checkpoint:
         """The weights in its safetensors files. Those of a model on the hub must have been fetched."""
         with contextlib.suppress(OSError):
             return stored_in(
-                Path(import_transformers().utils.cached_file(self.name, "config.json", local_files_only=True)).parent
+                Path(import_transformers().utils.cached_file(self.base, "config.json", local_files_only=True)).parent
             )
         return {}
 
     def require_sound_files(self) -> None:
         """What the cache lacks of a model on the hub is still to be fetched, so only a folder is looked at."""
-        if not self.tiny and Path(self.name).is_dir():
-            stored_in(Path(self.name))
+        if not self.tiny and Path(self.base).is_dir():
+            stored_in(Path(self.base))
 
-    def load(self, dtype: torch.dtype | None, **options: Any) -> tuple[Any, dict[str, str]]:
+    def load(self, dtype: torch.dtype | None, merged: bool = False, **options: Any) -> tuple[Any, dict[str, str]]:
         """Return the model, and what is wrong with each weight that the checkpoint failed to supply.
 
-        With no `dtype`, it has that of its checkpoint.
+        With no `dtype`, it has that of its checkpoint. An adapter's layers stay beside the weights unless `merged`.
         """
         if self.tiny:
             with quietly():
@@ -98,14 +137,26 @@ class Checkpoint:
         spelling = "dtype" if hasattr(import_transformers().PretrainedConfig(), "dtype") else "torch_dtype"
         with self._explained("its weights"):
             model, report = pretrained(
-                self.name,
-                self.auto_class,
+                self.base,
+                self.class_name,
                 trust_remote_code=self.trust_remote_code,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
                 **{spelling: dtype or self._stored_dtype(), **config, **options},
             )
-        return model, _faults(report)
+        if self.adapter is None:
+            return model, _faults(report)
+        with self._explained("its adapter"):
+            model, replaced = self.adapter.applied_to(model, merged)
+        return model, {name: how for name, how in _faults(report).items() if replaced.isdisjoint(name.split("."))}
+
+    def sketch(self, runnable: bool = False) -> Any:
+        """The model on the meta device. A `runnable` one has random weights instead, if it is small enough."""
+        with quietly(), torch.random.fork_rng(devices=[]):
+            with torch.device("meta"):
+                model = self._build(self._fields, **EAGER)
+            is_small = runnable and model.num_parameters() <= _MOST_SKETCHED
+            return self._build(self._fields, **EAGER) if is_small else model
 
     def save(self, weights: Mapping[str, torch.Tensor], folder: Path) -> None:
         """Write a checkpoint with the weight names that the hub uses, which every release of transformers reads."""
@@ -126,6 +177,9 @@ class Checkpoint:
             raise InvalidArgument(f"transformers cannot build {self.name} as asked. {headline(error)}\n{fix}") from None
         routed = any("expert" in name or "router" in name for name, _ in model.named_parameters())
         text = model.config.get_text_config(decoder=True)
+        embedding = None
+        with contextlib.suppress(NotImplementedError, AttributeError):  # A convolutional network has none.
+            embedding = model.get_input_embeddings()
         blocks = [list(block.parameters()) for block in blocks_of(model).values()]
         return Outline(
             architecture=type(model).__name__,
@@ -136,56 +190,63 @@ class Checkpoint:
             positions=getattr(text, "max_position_embeddings", None),
             key_value_heads=getattr(text, "num_key_value_heads", None) or getattr(text, "num_attention_heads", None),
             vocab=self.vocab,
-            hidden=getattr(model.get_input_embeddings(), "embedding_dim", 0),
+            hidden=getattr(embedding, "embedding_dim", 0),
             heads=_largest(getattr(text, "num_attention_heads", None)),
             block_parameters=max((sum(weight.numel() for weight in block) for block in blocks), default=0),
             largest_in_block=max((weight.numel() for block in blocks for weight in block), default=0),
             block_width=max((sum(sum(weight.shape[-2:]) for weight in block) for block in blocks), default=0),
+            generates=model.can_generate(),
             stored_dtype=name_of(self._stored_dtype()),
             plans=frozenset(axis for axis in ("tp", "ep") if _has_plan(model.config, axis)),
         )
 
     def _stored_dtype(self) -> torch.dtype:
         """By the files where they are at hand, since a config may say otherwise."""
-        weights = sorted(self.stored().values() if Path(self.name).is_dir() else (), key=lambda w: math.prod(w.shape))
+        weights = sorted(self.stored().values() if Path(self.base).is_dir() else (), key=lambda w: math.prod(w.shape))
         claimed = self._stored.to_dict().get("dtype") or self._stored.to_dict().get("torch_dtype")
         return (weights[-1].dtype if weights else None) or getattr(torch, str(claimed), torch.float32)
 
     @cached_property
     def vocab(self) -> int:
-        return int(self.config().get_text_config(decoder=True).vocab_size)
+        return int(getattr(self.config().get_text_config(decoder=True), "vocab_size", 0) or 0)
 
-    def tokenized(self, text: str) -> list[int] | None:
-        """Return the token ids of `text`, or None if there is no tokenizer that fits the model."""
-        if self.tiny or not self._has_tokenizer():
+    def tokenizer(self) -> Any:
+        return self._preprocessor("tokenizer", ("AutoTokenizer",), _TOKENIZER_FILES)
+
+    def processor(self) -> Any:
+        return self._preprocessor("processor", ("AutoProcessor", "AutoFeatureExtractor"), _PROCESSOR_FILES)
+
+    def _preprocessor(self, what: str, classes: Sequence[str], files: Sequence[str]) -> Any:
+        """None if it has none of these `files`, where transformers may make an empty one or ask for a converter."""
+        places = itertools.product((True, False), dict.fromkeys([self.name, self.base]), files)
+        found = (name for offline, name, file in places if self._has_file(name, file, offline))
+        if self.tiny or (name := next(found, None)) is None:
             return None
-        with self._explained("its tokenizer"):
-            tokenizer = pretrained(self.name, "AutoTokenizer", trust_remote_code=self.trust_remote_code)
-            ids: list[int] = tokenizer(text)["input_ids"]
-        return ids if len(set(ids)) > 2 and max(ids) < self.vocab else None
+        for kind in classes[:-1]:
+            with contextlib.suppress(Exception), quietly():
+                return pretrained(name, kind, trust_remote_code=self.trust_remote_code)
+        with self._explained(f"its {what}"):
+            return pretrained(name, classes[-1], trust_remote_code=self.trust_remote_code)
 
-    def _has_tokenizer(self) -> bool:
-        # Without any tokenizer files, transformers may make an empty tokenizer, or ask for a converter.
-        if (folder := Path(self.name)).is_dir():
-            return any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES)
-        for offline in (True, False):
-            for file in ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json"):
-                with contextlib.suppress(OSError):
-                    if import_transformers().utils.cached_file(self.name, file, local_files_only=offline):
-                        return True
+    @staticmethod
+    def _has_file(name: str, file: str, offline: bool) -> bool:
+        with contextlib.suppress(OSError, ValueError):
+            return bool(import_transformers().utils.cached_file(name, file, local_files_only=offline))
         return False
 
     @cached_property
     def _stored(self) -> Any:
         """The config as its authors left it."""
-        transformers, path = import_transformers(), Path(self.name)
+        transformers, path = import_transformers(), Path(self.base)
         if path.is_file():
             raise InvalidArgument(f"{path} is a file. Give the folder that holds config.json and the weights.")
         if path.is_dir() and not (path / "config.json").is_file():
             inner = [str(found.parent) for found in sorted(path.glob("*/config.json"))]
             fix = f"Did you mean {listing(inner)}?" if inner else "Give a folder that save_pretrained wrote."
             raise InvalidArgument(f"The folder {path} has no config.json, so it holds no transformers model. {fix}")
-        if not path.exists() and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", self.name):
+        if self.adapter is not None and self.tiny:
+            raise InvalidArgument(f"{self.name} is an adapter, whose weights --tiny would not look at. Leave that out.")
+        if not path.exists() and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", self.base):
             raise InvalidArgument(f"There is no folder {path}, and that is no name on the hub. Check the path.")
         if self.tiny and not path.exists() and "/" not in self.name and not self._is_type:
             # Few names on the hub have no owner, so this is more likely a misspelled model type.
@@ -195,7 +256,7 @@ class Checkpoint:
         with self._explained("its config"):
             if self._is_type:
                 return transformers.AutoConfig.for_model(self.name, **_updated({}, self.overrides))
-            return pretrained(self.name, "AutoConfig", trust_remote_code=self.trust_remote_code)
+            return pretrained(self.base, "AutoConfig", trust_remote_code=self.trust_remote_code)
 
     @property
     def _is_type(self) -> bool:
@@ -204,16 +265,6 @@ class Checkpoint:
     @cached_property
     def _fields(self) -> Fields:
         stored = self._stored
-        known = type(stored) in import_transformers().MODEL_FOR_CAUSAL_LM_MAPPING
-        if (
-            self.auto_class == Checkpoint.auto_class
-            and not known
-            and "AutoModelForCausalLM" not in getattr(stored, "auto_map", {})
-        ):
-            raise InvalidArgument(
-                f"{self.name} is a {stored.model_type!r} model, which transformers has no causal LM for. "
-                "Check it with a suite of your own, or with parity.check."
-            )
         fields: Fields = stored.to_dict()
         self._require_known(fields, type(stored))
         for name, value in self.overrides.items():
@@ -228,7 +279,7 @@ class Checkpoint:
 
         try:
             with quietly(), torch.random.fork_rng(devices=[]):
-                return _updated(shrunk(fields, build, self.parts), self.overrides)
+                return _updated(shrunk(fields, build, self.parts, self.is_causal), self.overrides)
         except InvalidArgument as error:
             raise InvalidArgument(f"--tiny cannot shrink {self.name}: {error}") from None
 
@@ -249,9 +300,10 @@ class Checkpoint:
             return type(self._stored).from_dict(copy.deepcopy(fields))
 
     def _build(self, fields: Fields, **options: Any) -> Any:
-        return getattr(import_transformers(), self.auto_class).from_config(
-            self._config_of(fields), trust_remote_code=self.trust_remote_code, dtype=torch.float32, **options
-        )
+        kind, config = getattr(import_transformers(), self.class_name), self._config_of(fields)
+        if hasattr(kind, "from_config"):
+            return kind.from_config(config, trust_remote_code=self.trust_remote_code, dtype=torch.float32, **options)
+        return kind._from_config(config, dtype=torch.float32, **options)
 
     @contextlib.contextmanager
     def _explained(self, what: str) -> Iterator[None]:
@@ -296,7 +348,7 @@ def reloaded(model: Any, **options: Any) -> Any:
 
 
 def _faults(report: Mapping[str, Any]) -> dict[str, str]:
-    faults = dict.fromkeys(sorted(report["missing_keys"]), "is missing")
+    faults = dict.fromkeys(sorted(report["missing_keys"]), MISSING)
     for mismatch in sorted(report["mismatched_keys"]):
         if isinstance(mismatch, str):
             faults[mismatch] = "has the wrong shape"

@@ -22,13 +22,16 @@ class Difference:
 
 
 def differences(original: Checkpoint, converted: Checkpoint, lazy: bool) -> list[Difference]:
-    (before, _), (after, faults) = (side.load(None, lazy=lazy, **EAGER) for side in (original, converted))
+    (before, drawn), (after, faults) = (
+        side.load(None, merged=True, lazy=lazy, **EAGER) for side in (original, converted)
+    )
+    faults = {name: how for name, how in faults.items() if name not in drawn}
     found = [Difference(name, how, fault=True) for name, how in faults.items()]
     # Another architecture has its own names and layouts.
     weights = _weights(before) if type(before) is type(after) else {}
     for name, value in _weights(after).items():
         due = weights.get(name)
-        if name in faults or due is None or due.shape != value.shape or _are_equal(value, due):
+        if name in faults or name in drawn or due is None or due.shape != value.shape or _are_equal(value, due):
             continue
         if value.ndim > 1 and _is_transposed(value, due):
             found.append(Difference(name, "is transposed", fault=True))

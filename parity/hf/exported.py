@@ -1,4 +1,4 @@
-"""The reference and the inputs that fit a text model which has left transformers, as a graph or as an engine's dump."""
+"""The reference and the inputs that fit a model which has left transformers, as a graph or as an engine's dump."""
 
 import inspect
 from collections.abc import Callable
@@ -9,14 +9,12 @@ from typing import Any
 import torch
 
 from parity.errors import InvalidArgument
-from parity.examples.seeds import generator
-from parity.hf.checkpoint import EAGER, Checkpoint
-from parity.hf.loading import import_transformers
-from parity.hf.sides import Prompts
+from parity.hf.checkpoint import Checkpoint
+from parity.hf.classes import BARE, class_for
+from parity.hf.samples import Samples
+from parity.hf.sides import Reference
 from parity.results.text import listing
 from parity.running.backend import Signature
-
-_CAUSAL, _BARE = "AutoModelForCausalLM", "AutoModel"
 
 
 @dataclass(frozen=True)
@@ -25,6 +23,7 @@ class Exported:
 
     original: Checkpoint
     read_signature: Callable[[], Signature]
+    files: tuple[str, ...] = ()
 
     @cached_property
     def signature(self) -> Signature:
@@ -32,63 +31,57 @@ class Exported:
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
-        return replace(self.original, auto_class=self._fitting_class())
+        return replace(self.original, model_class=self.original.model_class or self._fitting_class())
 
     def _fitting_class(self) -> str:
         """A candidate that ends in hidden states was made from the bare model, and any other from one with a head."""
-        transformers, config = import_transformers(), replace(self.original, auto_class=_BARE).config()
-        if config.is_encoder_decoder or not hasattr(text := config.get_text_config(), "vocab_size"):
-            raise InvalidArgument(
-                f"{self.original.name} is a {config.model_type!r} model, and the command can make inputs for a file "
-                "only if it holds a text encoder or a causal LM. Call parity.check with inputs of your own."
-            )
-        name, shape = next(iter(self.signature.outputs.items()))
-        named = {"logits" in name for name in self.signature.outputs}
-        width = shape[-1] if shape else None
-        if True not in named and ("hidden" in name or "embedding" in name or width == getattr(text, "hidden_size", 0)):
-            return _BARE
-        own = next((name for name in config.architectures or () if hasattr(transformers, name)), None)
-        causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
-        bare = transformers.MODEL_MAPPING.get(type(config), None)
-        if own and own not in (getattr(kind, "__name__", "") for kind in (causal, bare)):
-            return str(own)
-        is_masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(
-            config, "is_decoder", False
-        )
-        return "AutoModelForMaskedLM" if is_masked else _CAUSAL
-
-    def reference(self, dtype: torch.dtype | None) -> Any:
-        model, faults = self.checkpoint.load(dtype, **EAGER, use_kernels=False)
-        # A checkpoint that was trained with another head has no pooler, and its export has none either.
-        if any(name.startswith("pooler.") for name in faults):
-            model.pooler, faults = None, {name: how for name, how in faults.items() if not name.startswith("pooler.")}
-        if faults:
-            raise InvalidArgument(
-                f"The candidate gives {listing(list(self.signature.outputs))}, which takes a {type(model).__name__}, "
-                f"but in {self.original.name} {listing([f'{name} {how}' for name, how in faults.items()])}. Name the "
-                "checkpoint that it was made from."
-            )
-        return model
+        config, (name, shape) = self.original.config(), next(iter(self.signature.outputs.items()))
+        has_logits = any("logits" in name for name in self.signature.outputs)
+        is_wide = bool(shape) and shape[-1] == getattr(config.get_text_config(), "hidden_size", 0)
+        if not has_logits and ("hidden" in name or "embedding" in name or is_wide):
+            return BARE
+        config.architectures = [name for name in config.architectures or () if "For" in name or "Head" in name]
+        return class_for(config, None)
 
     @cached_property
-    def _prompts(self) -> Prompts:
-        return Prompts(self.checkpoint)
+    def _is_only_the_encoder(self) -> bool:
+        has_encoder = getattr(self.checkpoint.config(), "is_encoder_decoder", False)
+        gives_logits = any("logits" in name or "pred" in name for name in self.signature.outputs)
+        return has_encoder and not gives_logits and "decoder_input_ids" not in self.signature.inputs
 
-    def inputs(self, batch: int, seq: int, padding: int, seed: int) -> dict[str, torch.Tensor]:
+    def reference(self, dtype: torch.dtype | None) -> Any:
+        if "encoder_hidden_states" in self.signature.inputs:
+            raise InvalidArgument(
+                "The candidate is only a decoder, since it takes encoder_hidden_states. Check the encoder's file or an "
+                "export of the whole model, or call parity.check with the decoder and inputs of your own."
+            )
+        model, drawn = Reference(self.checkpoint).load(dtype)
+        # A checkpoint that was trained with another head has no pooler, and its export has none either.
+        if any(name.startswith("pooler.") for name in drawn):
+            model.pooler = None
+        if drawn := [name for name in drawn if not name.startswith("pooler.") and "." in name and "mask" not in name]:
+            raise InvalidArgument(
+                f"The candidate gives {listing(list(self.signature.outputs))}, which takes a {type(model).__name__}, "
+                f"but {self.original.name} lacks {listing(drawn)}. Name the checkpoint that it was made from."
+            )
+        return model.get_encoder() if self._is_only_the_encoder else model
+
+    @cached_property
+    def samples(self) -> Samples:
+        shapes = [shape for shape in self.signature.inputs.values() if len(shape) > 2]
+        has_positions = "position_ids" in self.signature.inputs
+        return Samples(self.checkpoint, self.files, has_positions, resizes=all(None in s[-2:] for s in shapes))
+
+    def inputs(
+        self, seed: int, batch: int = 1, seq: int = 8, padding: int = 0, part: int = 0
+    ) -> dict[str, torch.Tensor]:
         """Those that the candidate asks for, in the sizes that it has fixed, if any."""
         asked = self.signature.inputs
-        fixed = (*next(iter(asked.values()), ()), None, None)
-        batch, seq = fixed[0] or batch, fixed[1] or seq
-        inputs = self._prompts(batch, seq, padding if "attention_mask" in asked else 0, seed)
-        mask = inputs.pop("attention_mask")
-        if "attention_mask" in asked:
-            inputs["attention_mask"] = mask if self.checkpoint.auto_class == _CAUSAL else mask.flip(1)
-        if "token_type_ids" in asked:
-            kinds = getattr(self.checkpoint.config(), "type_vocab_size", 1) or 1
-            inputs["token_type_ids"] = torch.randint(kinds, mask.shape, generator=generator(seed, "token_type_ids"))
-        if "position_ids" in asked:
-            inputs["position_ids"] = (inputs.get("attention_mask", mask).cumsum(1) - 1).clamp(min=0)
-        return inputs
+        first = next(iter(asked.values()), ())
+        fixed = (*(first if len(first) == 2 and self.samples.form.reads_text else first[:1]), None, None)
+        inputs = self.samples(seed, fixed[0] or batch, fixed[1] or seq, padding * ("attention_mask" in asked), part)
+        optional = ["attention_mask", "token_type_ids", *["decoder_input_ids"] * self._is_only_the_encoder]
+        return {name: tensor for name, tensor in inputs.items() if name in asked or name not in optional}
 
     def call(self, model: Any, *args: Any, **inputs: Any) -> Any:
         """A cache is compared only where the candidate returns one."""

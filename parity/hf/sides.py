@@ -1,29 +1,20 @@
-"""The factories, inputs and call of a case that compares two ways of running a causal LM."""
+"""The two factories of a case that compares two ways of running a transformers model."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
-from functools import cached_property
 from importlib import import_module
 from typing import Any
 
 import torch
 
 from parity.errors import InvalidArgument
-from parity.examples.inputs import require_room_for_inputs
-from parity.examples.seeds import generator
+from parity.examples.weights import redrawn
 from parity.execution.devices import CPU
+from parity.execution.shards import distributed_like, is_dtensor
 from parity.hf.attention import attend_in_pieces
-from parity.hf.checkpoint import EAGER, Checkpoint, reloaded
+from parity.hf.checkpoint import EAGER, MISSING, Checkpoint, reloaded
 from parity.hf.loading import quietly
 from parity.results.text import listing
-
-_TEXT = (
-    "A cat sat on a mat, and it stayed there until the sun had crossed the kitchen floor and climbed the far wall. "
-    "Nobody in the house thought of moving it, least of all the dog, who had tried that once in 2019.\n\n"
-    "Floating-point addition is not associative: (0.1 + 0.2) + 0.3 != 0.1 + (0.2 + 0.3), so two correct programs may "
-    'disagree. "By how much?" is the only useful question.\n\n'
-    "def mean(values):\n    return sum(values) / len(values)\n\n"
-    "Am Abend regnete es über München, et le lendemain il a fait très beau."
-)
 
 
 @dataclass(frozen=True)
@@ -34,17 +25,41 @@ class Reference:
     lazy: bool = False
 
     def __call__(self, dtype: torch.dtype | None) -> Any:
-        model, faults = self.checkpoint.load(dtype, lazy=self.lazy, **EAGER, use_kernels=False)
-        if faults:
+        return self.load(dtype)[0]
+
+    def load(self, dtype: torch.dtype | None) -> tuple[Any, list[str]]:
+        """The model, and the weights that were drawn because the checkpoint lacks them."""
+        model, faults = self.checkpoint.load(dtype, merged=False, lazy=self.lazy, **EAGER, use_kernels=False)
+        sizes = {name: weight.numel() for name, weight in model.state_dict().items()}
+        missing = [name for name, fault in faults.items() if fault == MISSING]
+        # A new head or an unused embedding may be absent. A hole in a language model, or a large one, is damage.
+        in_trunk = any(name.startswith(f"{model.base_model_prefix}.") for name in missing)
+        is_damaged = 2 * sum(sizes.get(name, 0) for name in missing) > sum(sizes.values())
+        if len(missing) < len(faults) or is_damaged or (in_trunk and self.checkpoint.is_causal):
             files = {name: f" in {stored.file.name}" for name, stored in self.checkpoint.stored().items()}
             problems = listing([f"{name}{files.get(name, '')} {fault}" for name, fault in faults.items()])
             raise InvalidArgument(
                 f"The checkpoint {self.checkpoint.name} does not fit {type(model).__name__}: {problems}. Download or "
-                "save it again. If it is a conversion to be checked, give it as --candidate."
+                "save it again, or name its class with --model-class. If it is a conversion to be checked, give it as "
+                "--candidate."
             )
+        draw(model, missing)
         if not self.lazy:
             attend_in_pieces(model)
-        return model
+        return model, missing
+
+
+def draw(model: Any, names: Collection[str]) -> None:
+    """Give these weights values that follow from their names. transformers draws others on every load."""
+    for name, weight in model.named_parameters() if names else ():
+        if name in names:
+            is_gain = weight.ndim == 1 and name.endswith("weight")
+            values = redrawn(name, torch.full(weight.shape, float(is_gain)), 0).to(weight.dtype)
+            if weight.is_meta:
+                owner, _, key = name.rpartition(".")
+                setattr(model.get_submodule(owner), key, torch.nn.Parameter(values))
+            else:
+                weight.data.copy_(distributed_like(values, weight) if is_dtensor(weight) else values)
 
 
 @dataclass(frozen=True)
@@ -58,6 +73,8 @@ class Candidate:
     backward: bool = False
     """Whether its gradients are checked. transformers gives a model in eval mode kernels that may have none."""
     lazy: bool = False
+    drawn: tuple[str, ...] = ()
+    """The weights that the reference's checkpoint lacks."""
 
     @property
     def kernels(self) -> dict[str, str]:
@@ -79,8 +96,13 @@ class Candidate:
             options["device_map"] = {"": device}
         if self.checkpoint.tiny:
             model, faults = reloaded(reference, dtype=dtype, **options), dict[str, str]()
+        elif self.checkpoint.adapter is not None:
+            model, faults = self.checkpoint.load(dtype, merged=True)
+            model = reloaded(model, dtype=dtype, **options)
         else:
             model, faults = self.checkpoint.load(dtype, lazy=self.lazy, **options)
+        draw(model, self.drawn)
+        faults = {name: fault for name, fault in faults.items() if name not in self.drawn}
         if self.backward and getattr(model, "use_kernels", False) and hasattr(model, "kernels_mode"):
             with quietly():
                 model.kernels_mode = import_module("kernels").Mode.TRAINING
@@ -106,32 +128,3 @@ def _sharding(mesh: Any) -> dict[str, Any]:
         # transformers 5.17 has only the switch.
         options |= {"ep_size": mesh.size()} if hasattr(config, "ep_size") else {"enable_expert_parallel": True}
     return {"distributed_config": config(**options)}
-
-
-@dataclass(frozen=True)
-class Prompts:
-    """Rows of real text, or of drawn ids where there is no tokenizer."""
-
-    checkpoint: Checkpoint
-
-    @cached_property
-    def text(self) -> list[int] | None:
-        return self.checkpoint.tokenized(_TEXT)
-
-    def __call__(self, batch: int, seq: int, padding: int, seed: int) -> dict[str, torch.Tensor]:
-        """The last row has so much `padding`, on the left: a causal model never looks at padding on the right."""
-        require_room_for_inputs([(batch, seq)] * 2)
-        stream = generator(seed, "input.input_ids")
-        if self.text is None:
-            ids = torch.randint(self.checkpoint.vocab, (batch, seq), generator=stream)
-        else:
-            starts = torch.randint(len(self.text), (batch, 1), generator=stream)
-            ids = torch.tensor(self.text)[(starts + torch.arange(seq)) % len(self.text)]
-        mask = torch.ones_like(ids)
-        mask[-1, : padding % seq] = 0
-        return {"input_ids": ids, "attention_mask": mask}
-
-
-def logits(model: Any, **inputs: Any) -> dict[str, torch.Tensor]:
-    """Caches are laid out as each implementation likes, so they are checked by what is decoded from them."""
-    return {"logits": model(**inputs, use_cache=False).logits}

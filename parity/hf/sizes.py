@@ -16,6 +16,7 @@ from typing import Any
 Fields = dict[str, Any]
 
 _VOCAB, _EXPERTS, _WINDOW, _STATE = 128, 8, 8, 8
+_PATCHES, _PIXELS, _FRAMES = 4, 64, 48
 # torch's grouped products need rows of whole 16-byte words.
 _ALIGNMENT = 8
 
@@ -23,7 +24,11 @@ _HIDDEN = r"hidden_size|d_model|n_embd|n_embed|emb_dim|embed_dim"
 _HEADS = r"(num_|n_)?(decoder_)?attention_heads|num_heads|n_heads?|num_decoder_attention_heads"
 # The first pattern that is found in a field's name says what it counts.
 _KINDS = {
+    "media_token": r"(image|video|audio|vision|boi|eoi).*_token_(id|index)$",
     "token": r"token_(id|index)s?$",
+    "pixels": r"^(image|img)_size$",
+    "pooled_patches": r"tokens_per_image$",
+    "stage_depths": r"^depths$",
     "vocab": r"vocab(_size|$)(?!_divisible)",
     "depth": r"^(num|n)_(hidden_|decoder_|encoder_)?(layers?|blocks)$|^(de|en)coder_layers$|^depth$",
     "last_layers": r"shared_layers$",
@@ -37,10 +42,10 @@ _KINDS = {
     "experts": r"(num|n)_(local_|routed_)?experts$|expert_num$",
     "shared_heads": r"(key_value|kv|kv_n)_heads$|query_groups$",
     "state": r"(state_size|d_state)$",
-    "within_head": r"head_?(dim|size)$|d_head$|dim_head$|^(rotary_dim|kv_channels|query_pre_attn_scalar)$",
+    "within_head": r"head_?(dim|size)$|d_head$|dim_head$|^(rotary_dim|d_kv|kv_channels|query_pre_attn_scalar)$",
     "heads": r"heads?(_per_layer)?$",
-    "inner": r"intermediate|ffn_(hidden_size|dim)|[nd]_inner$|^(dff|dim_ff)$|feed_forward_size|rank$|per_layer_input$",
-    "width": rf"{_HIDDEN}|embed(ding)?_(proj_)?(size|dim)$|_width$|d_ssm$|latent_size$",
+    "inner": r"intermediate|ffn_(hidden_size|dim)|[nd]_inner$|^d(|_|im_)ff$|feed_forward_size|rank$|per_layer_input$",
+    "width": rf"{_HIDDEN}|embed(ding)?_(proj_)?(size|dim)$|_width$|d_ssm$|conv_dim$|latent_size$",
 }
 
 
@@ -78,7 +83,8 @@ class _Scale:
     @classmethod
     def of(cls, fields: Mapping[str, Any], target: Target) -> _Scale:
         heads = _find(fields, _HEADS) or target.heads
-        hidden = _find(fields, _HIDDEN) or heads
+        # A convolutional network has only the widths of its stages.
+        hidden = _find(fields, _HIDDEN) or 4 * next(iter(fields.get("hidden_sizes") or ()), 0) or heads
         fewer = min(heads, _round_up(target.heads, 2 * math.gcd(heads, target.parts)))
         within = min(Fraction(target.head_size * heads, hidden), Fraction(1))
         if target.halving:
@@ -96,7 +102,9 @@ class _Scale:
                 smaller = _WINDOW
             case "state":
                 smaller = _STATE
-            case "picks" | "groups":
+            case "pooled_patches":
+                smaller = _PATCHES
+            case "picks" | "groups" | "stage_depths":
                 smaller = 2
             case "picked_groups":
                 smaller = 1
@@ -132,6 +140,14 @@ def narrowed(fields: Mapping[str, Any], target: Target, outer: _Scale | None = N
         if isinstance(value, Mapping):
             named = all(isinstance(key, str) for key in value)
             result[name] = narrowed(value, target, scale if _find(fields, _HIDDEN) else outer) if named else value
+        elif kind == "media_token" and type(value) is int:
+            # It must not become the id of another special token, and those are usually the lowest.
+            result[name] = _VOCAB - 1 - value % 29
+        elif kind == "pixels" and type(value) is int:
+            patch = None if "depths" in fields else _find(fields, "patch_size")
+            result[name] = min(value, _PATCHES * patch if patch else _PIXELS)
+        elif name in ("max_source_positions", "max_length") and "num_mel_bins" in fields and type(value) is int:
+            result[name] = min(value, _FRAMES)
         elif kind == "token":
             result[name] = [_token(one) for one in value] if isinstance(value, list) else _token(value)
         elif isinstance(value, list) and name.endswith("_factor"):  # One for each rotary frequency.

@@ -2,15 +2,18 @@
 
 import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
 from parity.errors import InvalidArgument
+from parity.hf.forms import Form
 from parity.hf.loading import headline
 from parity.hf.sizes import Fields, Target, depth_of, narrowed, shallower
+from parity.hf.texts import Text
 
 # Pairs of head count and head size. The larger ones are for configs whose ratios the smaller ones cannot keep.
 _PROPOSALS = ((4, 16), (4, 32), (8, 16), (8, 64), (16, 64))
@@ -20,16 +23,19 @@ _MOST_TRIES = 4
 Build = Callable[[Fields], Any]
 
 
-def shrunk(fields: Fields, build: Build, parts: int) -> Fields:
+def shrunk(fields: Fields, build: Build, parts: int, is_causal: bool) -> Fields:
     """Small sizes for the config `fields`, with every kind of layer that it has and at least `parts` layers.
 
     `build` makes a model of such fields.
     """
     problems = []
     # A cache may constrain the sizes too. If it works at no size, we shrink without it and the check reports it.
-    for cached, (heads, size), halving in itertools.product((True, False), _PROPOSALS, (False, True)):
+    trials: Sequence[Callable[[Any], None]] = (
+        [partial(_run_on_text, cached=cached) for cached in (True, False)] if is_causal else [_run_on_anything]
+    )
+    for trial, (heads, size), halving in itertools.product(trials, _PROPOSALS, (False, True)):
         try:
-            return _fewest_layers(narrowed(fields, Target(heads, size, parts, halving)), build, max(2, parts), cached)
+            return _fewest_layers(narrowed(fields, Target(heads, size, parts, halving)), build, max(2, parts), trial)
         except Exception as error:
             problems.append(error)
     raise InvalidArgument(
@@ -38,7 +44,16 @@ def shrunk(fields: Fields, build: Build, parts: int) -> Fields:
     )
 
 
-def _fewest_layers(fields: Fields, build: Build, least: int, cached: bool) -> Fields:
+def _run_on_text(model: Any, cached: bool) -> None:
+    with torch.no_grad():
+        model.eval()(input_ids=torch.arange(3, 15).view(1, -1), use_cache=cached)
+
+
+def _run_on_anything(model: Any) -> None:
+    Form.of(model, Text.of(model.config, None, is_causal=False)).fitted(model)
+
+
+def _fewest_layers(fields: Fields, build: Build, least: int, trial: Callable[[Any], None]) -> Fields:
     def sketch(fields: Fields) -> Any:
         with torch.device("meta"):
             return build(fields)
@@ -56,8 +71,7 @@ def _fewest_layers(fields: Fields, build: Build, least: int, cached: bool) -> Fi
             name = max(model.named_parameters(), key=lambda named: named[1].numel())[0]
             raise InvalidArgument(f"it still has {count:,} parameters, and {name} is the largest")
         try:
-            with torch.no_grad():
-                build(fewer).eval()(input_ids=torch.arange(3, 15).view(1, -1), use_cache=cached)
+            trial(build(fewer))
         except Exception as error:
             problems.append(error)
             if len(problems) == _MOST_TRIES:

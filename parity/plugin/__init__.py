@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from parity.plugin.calls import Calls
 from parity.plugin.options import OPTIONS, add_options, read_options
 from parity.plugin.session import REPORTER, Reporter
 
@@ -18,6 +19,7 @@ def pytest_configure(config: pytest.Config) -> None:
     config.stash[OPTIONS] = read_options(config)
     config.stash[REPORTER] = Reporter(config)
     config.pluginmanager.register(config.stash[REPORTER], "parity-reporter")
+    config.pluginmanager.register(Calls(), "parity-calls")
     if config.stash[OPTIONS].torchrun:
         from parity.plugin.hosts import Hosts
 

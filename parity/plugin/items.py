@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import copy
-import os
-import shlex
+import inspect
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,12 +19,14 @@ from parity.engine.item import Item, Settings
 from parity.engine.suite import Suite
 from parity.errors import InvalidArgument, ParityError
 from parity.plugin import bundles
+from parity.plugin.calls import command_for
 from parity.plugin.options import FOR_WORKERS, OPTIONS
 from parity.plugin.session import NEXT_ITEM, REPORTER, RESULT
 from parity.recipes.toml import load_suites
 from parity.reference.cache import OracleCache
 from parity.results.model import ParityFailure
 from parity.running.local import Local
+from parity.suite.factories import bound
 
 
 class TomlFile(pytest.File):
@@ -52,7 +53,13 @@ class SuiteCollector(pytest.Collector):
                 for item in group:
                     # Only an id that is given whole is split at its bracket, as those in the cache of --lf are.
                     name = item.id.removeprefix(f"{self.nodeid}::")
-                    yield SuiteItem.from_parent(self, name=name, nodeid=item.id, suite=suite, item=item, shared=shared)
+                    if fixtures := suite.fixtures_of(item.case, item.backend):
+                        options = {"callobj": _asking_for(fixtures), "shared": OracleCache()}
+                        yield ItemWithFixtures.from_parent(self, name=name, suite=suite, item=item, **options)
+                    else:
+                        yield SuiteItem.from_parent(
+                            self, name=name, nodeid=item.id, suite=suite, item=item, shared=shared
+                        )
 
 
 class SuiteItem(pytest.Item):
@@ -75,7 +82,7 @@ class SuiteItem(pytest.Item):
         torch.set_num_threads(max(1, threads // self._told.get("neighbours", 1)))
         self.shared.keeping = self._is_followed()
         try:
-            result = self.stash[RESULT] = self.suite.run(self.item, self._settings())
+            result = self.stash[RESULT] = self.suite.run(self._ready_item(), self._settings())
         finally:
             torch.set_num_threads(threads)
         if self._device:
@@ -87,6 +94,9 @@ class SuiteItem(pytest.Item):
         if not result.passed:
             raise ParityFailure(result)
 
+    def _ready_item(self) -> Item:
+        return self.item
+
     def teardown(self) -> None:
         if not self._is_followed():
             self.shared.clear()
@@ -97,21 +107,13 @@ class SuiteItem(pytest.Item):
 
     def _settings(self) -> Settings:
         config, options = self.config, self.config.stash[OPTIONS]
-        file, _, names = self.nodeid.partition("::")
-        if "root" in self._told:
-            file = os.path.normpath(os.path.join(self._told["root"], file))
-        else:
-            file = os.path.relpath(self.path, config.invocation_params.dir)
-        kept = [f"--parity-limit={limit}" for limit in config.getoption("parity_limit") or ()]
-        kept += [f"--parity-timeout={options.timeout:g}"] * bool(config.getoption("parity_timeout"))
-        kept += [f"--parity-device={self._device}"] * bool(config.getoption("parity_device"))
         settings = Settings(
             timeout=options.timeout,
             seed=options.seed,
             examples=options.examples,
             max_floor=options.max_floor,
             replay=options.replay,
-            command=shlex.join(["pytest", f"{file}::{names}", *kept]),
+            command=command_for(self, "timeout", "device"),
             shared=self.shared,
             on_progress=config.stash[REPORTER].on_progress,
         )
@@ -129,3 +131,22 @@ class SuiteItem(pytest.Item):
 
     def reportinfo(self) -> tuple[Path, int, str]:
         return self.path, 0, f"{self.item.suite_name}::{self.name}"
+
+
+class ItemWithFixtures(SuiteItem, pytest.Function):
+    """pytest sets up fixtures only for a test function, so this stands for one that asks for the factories'."""
+
+    def _ready_item(self) -> Item:
+        case, names = self.item.case, self.suite.fixtures_of(self.item.case, self.item.backend)
+        values = {name: self.funcargs[name] for name in names}
+        factories = {side: bound(getattr(case, side), values) for side in ("reference", "candidate", "inputs")}
+        return replace(self.item, case=replace(case, **factories))
+
+
+def _asking_for(names: Sequence[str]) -> Callable[..., None]:
+    def factories() -> None:
+        """Only its signature is used."""
+
+    parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
+    vars(factories)["__signature__"] = inspect.Signature(parameters)
+    return factories

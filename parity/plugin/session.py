@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shlex
 from collections.abc import Generator
 from dataclasses import replace
 from importlib import metadata
@@ -19,7 +20,7 @@ from parity.plugin.options import FOR_WORKERS, OPTIONS
 if TYPE_CHECKING:
     from parity.engine.item import Item
     from parity.reports.autosave import Autosave
-    from parity.results.model import Result
+    from parity.results.model import Failure, Result
 
 RESULT: pytest.StashKey[Result] = pytest.StashKey()
 REPORTER = pytest.StashKey["Reporter"]()
@@ -150,16 +151,31 @@ class Reporter:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if self._leads and (data := getattr(report, "parity_result", None)) is not None:
-            from parity.results.model import Result
+        data, calls = getattr(report, "parity_result", None), getattr(report, "parity_calls", ())
+        if not self._leads or not (data or calls):
+            return
+        from parity.results.model import Result
 
-            result = Result.from_dict(data)
+        if data is not None:
+            result = self._results[report.nodeid] = Result.from_dict(data)
             if bundle := vars(report).pop("parity_bundle", None):
                 self._save(result, *bundle)
-            self._results[report.nodeid] = result
             (self._running.add if report.when == "setup" and report.passed else self._running.discard)(report.nodeid)
-            if self._options.report is not None:
-                self._save_so_far(self._options.report)
+        for fields, bundle in vars(report).pop("parity_calls", ()):
+            result = self._results[fields["id"]] = Result.from_dict(fields)
+            if bundle and result.failure:
+                self._move(result.failure, bundle[0])
+                self._save(result, *bundle)
+            if result.status == "skipped" and _is_of(result, self._options.require):
+                self._problems.append(f"--parity-require names {result.backend}, but {result.id} was skipped.")
+        if self._options.report is not None:
+            self._save_so_far(self._options.report)
+
+    def _move(self, failure: Failure, bundle: str) -> None:
+        """A call keeps its bundle in a temporary folder, for the test's own use. The report gets a copy."""
+        folder = bundles.shown(bundles.folder_for(self._config, self._options.report), self._config)
+        before, failure.replay = shlex.quote(failure.replay or bundle), str(folder / bundle)
+        failure.command = failure.command and failure.command.replace(before, shlex.quote(failure.replay))
 
     def on_progress(self, item: Item, news: str, so_far: Result) -> None:
         """A streamed item may run for an hour, so what it has found is shown, and kept in case it is interrupted."""

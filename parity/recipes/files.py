@@ -13,10 +13,11 @@ from parity.errors import InvalidArgument, RunError, Skip
 from parity.hf.checkpoint import Checkpoint
 from parity.hf.exported import Exported
 from parity.hf.loading import quietly
-from parity.hf.sides import Prompts
+from parity.hf.samples import Samples
 from parity.paths import Inputs
 from parity.recipes.backends import backends_of
-from parity.recipes.options import Recipe, drawn_sizes
+from parity.recipes.options import Recipe
+from parity.recipes.sizes import drawn_sizes
 from parity.results.model import Result
 from parity.running import dump_files
 from parity.running.backend import Backend, Signature
@@ -47,6 +48,8 @@ class FileItem(Item):
             raise Skip(f"The backend {self.backend.name} cannot run here: {why}")
         self.case.exported.checkpoint.require_sound_files()
         self.case.exported.reference(None)
+        for part in range(len(self.case.exported.samples.batches) or callable(self.case.inputs)):
+            self.case.exported.inputs(0, part=part)
 
 
 class FileSuite(Suite):
@@ -61,7 +64,8 @@ class FileSuite(Suite):
             return replace(item.blank_result(), status=status, reason=getattr(error, "reason", str(error)))
         with quietly():
             result = super().run(item, settings)
-        result.details["model_class"] = item.case.exported.checkpoint.auto_class
+        result.notes[:0] = item.case.exported.samples.notes
+        result.details["model_class"] = item.case.exported.checkpoint.class_name
         return result
 
 
@@ -71,26 +75,29 @@ def file_suite(recipe: Recipe, title: str) -> Suite:
     for name in _NOT_FOR_FILES:
         if getattr(recipe, name) != getattr(usual, name):
             raise InvalidArgument(f"--{name.replace('_', '-')} does not apply to a file such as {file}. Leave it out.")
-    if recipe.checks not in (None, ("forward",)):
-        raise InvalidArgument(f"Only forward can be checked of {file}. Leave --checks out.")
     kind = backend_for(file)
+    if recipe.inputs and not kind:
+        raise InvalidArgument(f"{file} holds the inputs that it was made from. Leave --inputs out.")
     if recipe.backend not in (usual.backend, (kind,)) or (recipe.device and not kind):
         raise InvalidArgument(f"{file} says by itself where it runs. Leave --backend and --device out.")
     dump = None if kind else Dump(file)
     backend: Backend = Recorded(dump) if dump else backends_of(replace(recipe, backend=(str(kind),)))[0]
+    if not {*(recipe.checks or ())} <= {*backend.checks}:
+        raise InvalidArgument(f"Only {' and '.join(backend.checks)} can be checked of {file}. Leave --checks out.")
 
     def signature() -> Signature:
         if (found := backend.signature(file)) is None:
             raise InvalidArgument(f"The backend {backend.name} runs no files. Write a suite for it.")
         return found
 
-    exported = Exported(Checkpoint(recipe.model[0], False, recipe.set, recipe.trust_remote_code), signature)
+    exported = Exported(_checkpoint(recipe), signature, recipe.inputs)
     case = FileCase(
         f"{file.name} against {title}",
         exported.reference,
         lambda: file,
         _as_batch(backend.inputs) if isinstance(backend, Recorded) else exported.inputs,
         call={"reference": exported.call},
+        checks=recipe.checks,
         redraw=False,
         known_fault=recipe.known_fault,
         max_floor=recipe.max_floor,
@@ -103,14 +110,22 @@ def file_suite(recipe: Recipe, title: str) -> Suite:
     return FileSuite([case], **drawn_sizes(recipe), backends=[backend], dtypes=recipe.dtype or usual.dtype)
 
 
+def _checkpoint(recipe: Recipe) -> Checkpoint:
+    return Checkpoint(recipe.model[0], False, recipe.set, recipe.trust_remote_code, model_class=recipe.model_class)
+
+
 def _as_batch(inputs: Inputs) -> Inputs:
     """An engine that runs one sequence at a time has no axis for the batch."""
     return inputs.map(lambda _, tensor: tensor[None] if tensor.ndim == 1 and not tensor.is_floating_point() else tensor)
 
 
 def write_inputs(recipe: Recipe, file: Path, seed: int) -> dict[str, torch.Tensor]:
-    """Write one row of text for an engine to read, under the names that its dump is to keep."""
-    checkpoint = Checkpoint(recipe.model[0], False, recipe.set, recipe.trust_remote_code, auto_class="AutoModel")
-    tensors = {"input.input_ids": Prompts(checkpoint)(1, recipe.seq, 0, seed)["input_ids"]}
+    """Write one row of inputs for an engine to read, under the names that its dump is to keep."""
+    inputs = Samples(_checkpoint(recipe), recipe.inputs)(seed, seq=recipe.seq)
+    # An engine that knows nothing of masks and token types can leave them out only if they are the defaults.
+    needed = {
+        name: t for name, t in inputs.items() if name != "token_type_ids" and not (name.endswith("mask") and t.all())
+    }
+    tensors = {f"input.{name}": tensor.contiguous() for name, tensor in needed.items()}
     dump_files.write(file, tensors)
     return tensors

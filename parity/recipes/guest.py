@@ -54,11 +54,11 @@ def run(fields: dict[str, Any], inputs: dict[str, Any], device: str) -> dict[str
     from parity.execution.execution import Execution
     from parity.execution.job import Job
     from parity.execution.model import Model
-    from parity.hf.sides import logits
+    from parity.hf.calling import outputs
     from parity.paths import Inputs
     from parity.suite.case import Case
 
-    case = Case("guest", _loaded["candidate"], _loaded["candidate"], inputs, call=logits)
+    case = Case("guest", _loaded["candidate"], _loaded["candidate"], inputs, call=outputs)
     fields["earlier"] = fields["earlier"] and Inputs((), fields["earlier"])
     job = Job(case=case, dtype=_loaded["dtype"], inputs=Inputs((), inputs), **fields)
     observation = Execution(Model(_loaded.pop("model")), job, device=torch.device(device)).run()

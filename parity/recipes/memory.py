@@ -8,9 +8,10 @@ from parity.engine.streaming.candidates import HEAD_LOGITS, HEAD_WEIGHTS
 from parity.errors import InvalidArgument
 from parity.hf.attention import WHOLE_SCORES
 from parity.hf.checkpoint import Outline
+from parity.hf.samples import MOST_ROWS
 from parity.limits import how_to_raise, limit
-from parity.recipes.options import MOST_ROWS, Recipe, command_of
-from parity.suite.case import STEPPING
+from parity.recipes.options import Recipe, command_of
+from parity.suite.case import ON_REQUEST
 
 # Peak bytes per parameter of a whole model, without and with a backward pass: both sides, and the float64 twins.
 _FORWARD_BYTES, _BACKWARD_BYTES = 20, 40
@@ -73,7 +74,7 @@ def must_stream(recipe: Recipe, outline: Outline, ranks: int) -> bool:
 def _lighter(recipe: Recipe, outline: Outline, ranks: int, room: int) -> Recipe:
     """The check that gives up least, with some room to spare."""
     lengths = [recipe.seq >> halvings for halvings in range(recipe.seq.bit_length()) if recipe.seq >> halvings >= 8]
-    passes = tuple(check for check in recipe.checks or () if check not in STEPPING) or None
+    passes = tuple(check for check in recipe.checks or () if check not in ON_REQUEST) or None
     for seq, checks in itertools.product(lengths or [recipe.seq], (passes, ("forward",))):
         option = replace(recipe, seq=seq, checks=checks, stream=None if recipe.tiny else True)
         if needed(option, outline, not recipe.tiny, ranks) <= 0.9 * room:

@@ -10,6 +10,7 @@ from parity.dtypes import name_of
 from parity.engine.item import Item
 from parity.errors import InvalidArgument, Skip
 from parity.examples.inputs import require_room_for_inputs
+from parity.examples.rows import Row
 from parity.examples.seeds import seeded
 from parity.execution.devices import unavailable_device
 from parity.execution.stepping import Prompts
@@ -18,13 +19,14 @@ from parity.hf.conversion import Difference, differences, misfits
 from parity.hf.loading import headline, quietly
 from parity.hf.sides import Candidate, Reference, StandaloneCandidate
 from parity.hf.stepping import hands_out_its_cache, looks_ahead
+from parity.paths import Inputs
 from parity.recipes.interpreter import OtherInterpreter
 from parity.recipes.memory import must_stream
 from parity.recipes.options import Recipe
 from parity.results.model import Failure, Finding, Result
 from parity.results.text import listing
 from parity.running.local import Local
-from parity.suite.case import STEPPING, Case
+from parity.suite.case import ON_REQUEST, STEPPING, Case
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +60,7 @@ class ModelItem(Item):
         # Only the other environment knows which kernels it has.
         outline = candidate.checkpoint.outline(**({} if isinstance(backend, OtherInterpreter) else candidate.kernels))
         self._require_suited(outline)
+        self._choose_checks(original)
         self._stream_if_needed(original)
         self._require_sound()
         self._outline = outline
@@ -73,14 +76,41 @@ class ModelItem(Item):
                 "suite of your own, or choose another backend."
             )
 
+    def _choose_checks(self, outline: Outline) -> None:
+        """Which checks apply shows only once the model's class is known."""
+        case, checkpoint, asked = self.case, self.case.reference.checkpoint, self.case.recipe.checks
+        unfit = {} if outline.generates else dict.fromkeys(STEPPING, f"{outline.architecture} generates no tokens")
+        if checkpoint.adapter is not None or case.candidate.checkpoint.adapter is not None:
+            unfit["backward"] = "a merged adapter has no gradients to compare with an unmerged one's"
+            case = replace(case, recipe=replace(case.recipe, stream=False))
+            if self.case.recipe.stream:
+                raise InvalidArgument("An adapter is merged into the whole model, so it cannot be streamed.")
+        if refused := [check for check in asked or () if check in unfit]:
+            raise InvalidArgument(f"{refused[0]} cannot be checked, since {unfit[refused[0]]}. Leave that check out.")
+        checks = [check for check in case.recipe.wanted_checks if check not in unfit]
+        if asked is None and not checkpoint.is_causal and "batch" in self.backend.checks:
+            checks.append("batch")
+        # A conversion is loaded as the original is, unless it is of another architecture.
+        converted = case.candidate.checkpoint
+        if converted != checkpoint and type(converted.config()) is type(checkpoint.config()):
+            case = replace(
+                case,
+                candidate=replace(case.candidate, checkpoint=replace(converted, model_class=checkpoint.class_name)),
+            )
+        self.case = replace(case, checks=checks)
+
     def _stream_if_needed(self, outline: Outline) -> None:
         case, recipe = self.case, self.case.recipe
         ranks = self.backend.sizes.get("world_size", 1) if "mesh" in self.backend.offers else 0
         if not must_stream(recipe, outline, ranks):
             return
         if recipe.checks is None:
-            why = "a streamed check would read the checkpoint again for each token. Name it in --checks to have it"
-            self._not_checked = {check: why for check in self.checks if check in STEPPING}
+            why = "a streamed check would read the checkpoint again for each {}. Name it in --checks to have it"
+            self._not_checked = {
+                check: why.format("token" if check in STEPPING else "row")
+                for check in self.checks
+                if check in ON_REQUEST
+            }
         self.case = replace(
             case,
             reference=replace(case.reference, lazy=True),
@@ -91,12 +121,16 @@ class ModelItem(Item):
     def _require_sound(self) -> None:
         original, converted = self.case.reference.checkpoint, self.case.candidate.checkpoint
         lazy = self.case.reference.lazy
-        self.case.inputs(batch=1, seq=1, padding=0, seed=0)
+        self._require_usable_inputs()
+        drawn = tuple(self.case.reference.load(None)[1])
+        self.case = replace(self.case, candidate=replace(self.case.candidate, drawn=drawn))
         if converted != original:
             try:
-                faults = converted.load(None, lazy=lazy, **EAGER)[1]
+                faults = converted.load(None, merged=True, lazy=lazy, **EAGER)[1]
                 # A weight that is not on disk cannot be read when its block is reached.
-                self._misfits = [Difference(name, how, fault=True) for name, how in faults.items() if lazy]
+                self._misfits = [
+                    Difference(name, how, fault=True) for name, how in faults.items() if lazy and name not in drawn
+                ]
             except Unjoinable:
                 self._misfits = misfits(original, converted)
                 if not self._misfits:
@@ -106,10 +140,19 @@ class ModelItem(Item):
                     f"{converted.name} has {converted.vocab} tokens, and {original.name} has {original.vocab}. The "
                     "candidate must be a conversion of the same model."
                 )
-        if lazy and not STEPPING & {*self.checks}:
-            self.case.reference(None)
-        else:
+        if original.is_causal and (not lazy or STEPPING & {*self.checks}):
             self._require_decodable()
+
+    def _require_usable_inputs(self) -> None:
+        samples = self.case.inputs
+        given = [samples(0, part=part) for part in range(len(samples.batches) or 1)]
+        if samples.files and self.case.recipe.checks is None and all(Row.of(Inputs((), g)).batch < 2 for g in given):
+            self._not_checked = (
+                {**self._not_checked, "batch": "the inputs have only one row"}
+                if "batch" in self.checks
+                else self._not_checked
+            )
+            self.case = replace(self.case, checks=[check for check in self.checks if check != "batch"])
 
     def _require_decodable(self) -> None:
         original = self.case.reference.checkpoint
@@ -163,16 +206,20 @@ class ModelItem(Item):
             notes.append(f"A tiny {outline.architecture} with drawn weights: {outline.layers} layers.")
         if candidate.checkpoint.tiny and self.case.recipe.stream:
             notes.append("A tiny model has no checkpoint to stream, so it was held whole.")
-        if self.case.inputs.text is None and not candidate.checkpoint.tiny:
-            notes.append("Token ids were drawn, since the model has no tokenizer that fits it.")
+        notes += self.case.inputs.notes
+        if candidate.drawn:
+            notes.append(f"The checkpoint lacks {listing(candidate.drawn, 8)}. Both sides got the same drawn values.")
+        if candidate.checkpoint.adapter is not None:
+            notes.append(f"The candidate is the adapter merged into {candidate.checkpoint.base}.")
         if not isinstance(self.backend, OtherInterpreter):
             result.details |= {"attention": outline.attention} | (
                 {"experts": outline.experts} if outline.experts else {}
             )
         if self._is_the_reference(outline, result):
-            own = "Only the cache was put to the test." if STEPPING & {*self.checks} else "Nothing was put to the test."
+            tested = ["the cache"] * bool(STEPPING & {*self.checks}) + ["batching"] * ("batch" in self.checks)
+            own = f"That leaves {' and '.join(tested)} to be tested." if tested else "Nothing was put to the test."
             notes.append(f"The candidate is eager too, so its full passes run the reference's own code. {own}")
-            if result.passed and not STEPPING & {*self.checks}:
+            if result.passed and not tested:
                 result.status, result.reason = "inconclusive", f"{notes.pop()} Add a check or an option that differs."
         seq = result.failure.example.get("seq", 0) if result.status == "error" and result.failure else 0
         if seq and outline.positions and seq + Prompts.new_tokens > outline.positions > 0:
@@ -188,6 +235,7 @@ class ModelItem(Item):
         kinds = {name.partition(":")[0] for name in (result.device, result.details.get("reference_device", "cpu"))}
         here = alone and len(kinds) == 1 and "kernels" not in result.details
         same = candidate.checkpoint == self.case.reference.checkpoint and not candidate.compile
+        same &= candidate.checkpoint.adapter is None
         return here and same and {outline.attention, outline.experts} <= {"eager", None}
 
 

@@ -1,4 +1,4 @@
-"""From a recipe to a suite of causal LMs."""
+"""From a recipe to a suite of transformers models."""
 
 import functools
 import math
@@ -8,14 +8,17 @@ from pathlib import Path
 from parity.engine.item import Item, Settings
 from parity.engine.suite import Suite
 from parity.errors import InvalidArgument
+from parity.hf.calling import outputs
 from parity.hf.checkpoint import Checkpoint
 from parity.hf.loading import PRELOAD
-from parity.hf.sides import Candidate, Prompts, Reference, logits
+from parity.hf.samples import Samples
+from parity.hf.sides import Candidate, Reference
 from parity.recipes.backends import backends_of
 from parity.recipes.files import file_suite, is_file
 from parity.recipes.interpreter import OtherInterpreter
 from parity.recipes.model_item import ModelCase, ModelItem
-from parity.recipes.options import MODEL_CHECKS, Recipe, drawn_sizes
+from parity.recipes.options import MODEL_CHECKS, Recipe
+from parity.recipes.sizes import drawn_sizes
 from parity.results.model import Result
 from parity.running.backend import Backend
 from parity.running.local import Local
@@ -69,7 +72,7 @@ def _require_honoured(recipe: Recipe, backend: Backend) -> None:
 
 def _case(recipe: Recipe, model: str, parts: int) -> Case:
     def checkpoint(name: str) -> Checkpoint:
-        return Checkpoint(name, recipe.tiny, recipe.set, recipe.trust_remote_code, parts)
+        return Checkpoint(name, recipe.tiny, recipe.set, recipe.trust_remote_code, parts, recipe.model_class)
 
     original = checkpoint(model)
     converted = checkpoint(recipe.candidate) if recipe.candidate else original
@@ -83,9 +86,9 @@ def _case(recipe: Recipe, model: str, parts: int) -> Case:
         ", ".join(words),
         Reference(original),
         Candidate(converted, recipe.attn, recipe.experts, recipe.compile, "backward" in recipe.wanted_checks),
-        Prompts(original),
+        Samples(original, recipe.inputs, with_positions="batch" in recipe.wanted_checks),
         checks=recipe.wanted_checks,
-        call=logits,
+        call=outputs,
         redraw=None if recipe.tiny else False,
         known_fault=recipe.known_fault,
         max_floor=recipe.max_floor,

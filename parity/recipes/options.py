@@ -12,9 +12,7 @@ from parity.dtypes import canonical_name
 from parity.errors import InvalidArgument
 from parity.readers import count, one_of, several, share, switch, text
 
-MODEL_CHECKS = ("forward", "backward", "decode", "generate")
-MOST_ROWS = 3
-"""The largest batch that is drawn."""
+MODEL_CHECKS = ("forward", "backward", "decode", "generate", "batch")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +28,7 @@ class Placement:
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe(Placement):
-    """Which causal LMs to check, and how their candidates differ from them."""
+    """Which models to check, and how their candidates differ from them."""
 
     model: tuple[str, ...]
     candidate: str | None = None
@@ -48,31 +46,19 @@ class Recipe(Placement):
     layers: bool | None = None
     reference_device: str | None = None
     stream: bool | None = None
+    model_class: str | None = None
+    inputs: tuple[str, ...] = ()
 
     @property
     def wanted_checks(self) -> tuple[str, ...]:
         """A conversion may leave no gradients to pair, and each new length of a cache would be compiled anew."""
         unusual = ["backward"] * bool(self.candidate) + ["decode", "generate"] * self.compile
-        return self.checks or tuple(check for check in MODEL_CHECKS if check not in unusual)
+        return self.checks or tuple(check for check in MODEL_CHECKS if check not in (*unusual, "batch"))
 
     @property
     def streams_the_candidate(self) -> bool:
         """Whether a streamed check reads the candidate a block at a time too. Otherwise it runs whole."""
         return self.backend == ("local",) and (self.device or "cpu") == "cpu" and not (self.python or self.compile)
-
-
-def drawn_sizes(recipe: Recipe) -> dict[str, Any]:
-    """The arguments of a suite that say which batches of text it runs."""
-    seq = recipe.seq
-    return {
-        "dims": {"batch": (1, MOST_ROWS), "seq": (1, seq), "padding": (0, seq - 1)},
-        # Kernels take one path where there is a mask and another where there is none.
-        "examples": [
-            {"batch": 1, "seq": seq, "padding": 0},
-            {"batch": 2, "seq": seq // 2 + 1, "padding": -(-seq // 8)},
-        ],
-        "max_examples": recipe.max_examples,
-    }
 
 
 def command_of(recipe: Recipe) -> str:
@@ -84,6 +70,8 @@ def command_of(recipe: Recipe) -> str:
             continue
         if isinstance(value, bool):
             words.append(flag if value else f"--no-{name}")
+        elif name == "inputs":
+            words += [word for file in value for word in (flag, file)]
         elif isinstance(value, Mapping):
             words += [word for key, item in value.items() for word in (flag, f"{key}={json.dumps(item)}")]
         else:
@@ -140,5 +128,7 @@ READERS: dict[str, Callable[[Any], Any]] = {
     "max_floor": share,
     "layers": switch,
     "stream": switch,
+    "model_class": text,
+    "inputs": several(text, split=False),
     "reference_device": lambda value: text(value).lower(),
 }

@@ -36,6 +36,7 @@ def with_other_padding(inputs: Inputs, masks: Sequence[torch.Tensor]) -> Inputs:
         and not torch.equal(tensor.cpu(), mask.to(tensor.dtype))
     }
     varied = {path for path, (tensor, _) in tokens.items() if tensor.is_floating_point() or tensor.min() < tensor.max()}
+    varied = {path for path in varied if not path.endswith("type_ids")} or varied
 
     def change(path: str, tensor: torch.Tensor) -> torch.Tensor:
         if path not in (varied or tokens):
@@ -43,7 +44,10 @@ def with_other_padding(inputs: Inputs, masks: Sequence[torch.Tensor]) -> Inputs:
         if tensor.is_floating_point():
             other = tensor.flip(-1) / 2 - tensor.abs().mean()
         elif varied:
-            other = torch.where(tensor == tensor.min(), tensor.max(), tensor.min())
+            # The commonest token may stand for an image, and must not be added.
+            values, counts = tensor.unique(return_counts=True)
+            rarest, second = values[counts.argsort(stable=True)[:2]]
+            other = torch.where(tensor == rarest, second, rarest)
         else:
             other = (tensor - 1).abs()
         mask = tokens[path][1].to(tensor.device)

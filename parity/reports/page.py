@@ -64,6 +64,11 @@ def render(report: Report, changes: Mapping[str, Sequence[Change]] | None = None
     )
 
 
+def render_alone(result: Result) -> str:
+    """One result with its diagnosis and pictures, as a fragment whose styles stay inside it."""
+    return _templates().get_template("alone.html").render(result=result)
+
+
 @functools.cache
 def _templates() -> jinja2.Environment:
     templates = jinja2.Environment(

@@ -56,15 +56,21 @@ class Report:
             return next(iter(counts)), f"{failing:,} {of_all} {'fails' if failing == 1 else 'fail'}"
         if not total:
             return "inconclusive", "No parity item ran"
-        if not any(result.passed for result in self.results):
+        if not self.shows_something:
             return "inconclusive", f"None {of_all} passed"
         if self.gaps:
             return "inconclusive", "No failure so far, but the report is incomplete"
         if counts.get("passed") == total:
             return "passed", f"All {total:,} results passed" if total > 1 else "The only result passed"
+        if counts.keys().isdisjoint({"passed", "emulated"}):
+            return "known_fault", "No failure beside those that the tests expect"
         if "passed" not in counts:
             return "emulated", "No failure, but every pass was emulated"
         return "passed", f"No failure, and {counts['passed']:,} {of_all} passed"
+
+    @property
+    def shows_something(self) -> bool:
+        return any(result.passed or result.expected for result in self.results)
 
     @property
     def gaps(self) -> list[str]:

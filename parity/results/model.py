@@ -101,6 +101,8 @@ class Result:
     emulated: bool = False
     status: Status = "error"
     reason: str = ""
+    expected: bool = False
+    """This call of `check` did not pass, in a test that passed or was expected to fail."""
     checks: list[str] = field(default_factory=list)
     examples: int = 0
     options: dict[str, str] = field(default_factory=dict)
@@ -146,6 +148,12 @@ class Result:
 
     def __repr__(self) -> str:
         return f"<Result {self.status}{': ' if self.reason else ''}{self.reason}>"
+
+    def _repr_html_(self) -> str:
+        """For a notebook."""
+        from parity.reports.page import render_alone
+
+        return render_alone(self)
 
     def to_dict(self) -> dict[str, Any]:
         """Exact builtin types and finite numbers only, as xdist and strict JSON need."""

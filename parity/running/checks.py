@@ -16,6 +16,7 @@ from parity.execution.observation import Observation
 from parity.execution.shards import Shard
 from parity.paths import covers
 from parity.results.model import Comparison
+from parity.running.batching import batch
 from parity.running.budgets import widen_budgets
 from parity.running.decoding import decode, generate
 from parity.running.kinks import conventions_of
@@ -80,7 +81,7 @@ def run_checks(runner: Runner, observed: Sequence[Observation], pairing: Pairing
             for pair in passes.boundaries(runner.expected, pairing or {})
             if not covers(runner.job.uncompared, pair.path)
         ]
-        found += [item for name in runner.job.checks for item in CHECKS[name](runner, observed)]
+        found += [item for name in runner.job.checks if name in CHECKS for item in CHECKS[name](runner, observed)]
         for name in [name for name in runner.job.checks if name in PASSES][:1]:
             found += side_effects(runner.expected, observed, runner.rules, name)
         pairs = [item for item in found if isinstance(item, Pair)]
@@ -111,6 +112,8 @@ def run_checks(runner: Runner, observed: Sequence[Observation], pairing: Pairing
     if any(pair.tolerance is None for pair in pairs):
         runner.oracle.measure_jumps()
     comparisons = [item.comparison() if isinstance(item, Pair) else item for item in found if not isinstance(item, str)]
+    # This one has runs and budgets of its own.
+    comparisons += batch(runner, observed, run_checks) if "batch" in runner.job.checks else ()
     routings, notes = sift(pairings[0], failing=not all(comparison.passed for comparison in comparisons))
     runner.notes += [*(item for item in found if isinstance(item, str)), *notes]
     return Verdict(

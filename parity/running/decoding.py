@@ -69,9 +69,9 @@ def generate(runner: Runner, observed: Sequence[Observation]) -> Found:
                 yield replace(result, problem="structure", detail=f"{tokens!r:.60} is not a row of tokens per prompt")
                 continue
             for row, (prompt, new) in enumerate(zip(prompts.rows, tokens, strict=True)):
-                key = tuple(prompt.tolist()), tuple(new.tolist())
+                key = tuple(prompt.tolist()), tuple(new.tolist()), row if prompts.context else None
                 if key not in verdicts:
-                    verdicts[key] = _first_wrong_token(runner, prompts, prompt, new, partial(choices_in, name, row))
+                    verdicts[key] = _first_wrong_token(runner, prompts.row(row), new, partial(choices_in, name, row))
                 if verdicts[key] and result.passed:
                     result.problem = "token"
                     result.detail = f"after prompt {row} ({len(prompt)} tokens), {verdicts[key]}"
@@ -81,7 +81,6 @@ def generate(runner: Runner, observed: Sequence[Observation]) -> Found:
 def _first_wrong_token(
     runner: Runner,
     prompts: Prompts,
-    prompt: torch.Tensor,
     tokens: torch.Tensor,
     choices: Callable[[int], list[torch.Tensor]],
 ) -> str | None:
@@ -89,6 +88,7 @@ def _first_wrong_token(
 
     So the comparison goes on from the candidate's token after a near-tie, and the reference needs no cache or padding.
     """
+    (prompt,) = prompts.rows
     ids, call = torch.cat([prompt, tokens[:-1].to(prompt)])[None], runner.job.case.caller("reference")
 
     def greedy(module: Any, *args: Any, **kwargs: Any) -> Any:

@@ -147,8 +147,9 @@ def _gaps(plain: Runner, unhooked: Observation, hooked: Observation) -> dict[str
     gaps = {}
     for path, expected in plain.expected.outputs.items():
         one, other = unhooked.outputs.get(path), hooked.outputs.get(path)
-        is_comparable = torch.is_tensor(one) and torch.is_tensor(other) and one.shape == other.shape
-        if is_comparable and isinstance(expected, Expected) and expected.size.rms:
+        if not (isinstance(one, torch.Tensor) and isinstance(other, torch.Tensor) and isinstance(expected, Expected)):
+            continue
+        if one.shape == other.shape and expected.size.rms:
             gaps[path] = size_of(one, [other], expected.weight).rms / expected.size.rms
     return gaps
 

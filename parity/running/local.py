@@ -26,7 +26,7 @@ class Local(Backend):
     """
 
     name = "local"
-    checks = ("forward", "backward", "decode", "generate", "training", "resume")
+    checks = ("forward", "backward", "decode", "generate", "batch", "training", "resume")
     execution: Callable[..., Execution] = Execution
 
     def __init__(self, device: torch.device | str | None = None, *, isolated: bool = False) -> None:

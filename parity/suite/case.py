@@ -15,11 +15,12 @@ from parity.suite.training import Call as Call
 from parity.suite.training import Side as Side
 from parity.suite.training import Training
 
-CHECK_NAMES = ("forward", "backward", "replicas", "round_trip", "decode", "generate", "training", "resume")
+CHECK_NAMES = ("forward", "backward", "replicas", "round_trip", "decode", "generate", "batch", "training", "resume")
 VARIED = ("values", "strides", "calls")
 PASSES = ("forward", "backward")
 STEPPING = frozenset({"decode", "generate"})
-"""These run only where a case asks for them, since most candidates have no cache."""
+ON_REQUEST = STEPPING | {"batch"}
+"""These run only where a case asks for them, since most candidates have no cache and many have no rows."""
 TRAINING = ("training", "resume")
 """Each of these is a run of its own, through the case's `training`."""
 StateDict = dict[str, torch.Tensor]

@@ -3,19 +3,22 @@
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from difflib import get_close_matches
 from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 
 from parity import dtypes as dtype_names
+from parity.current_test import PYTEST
 from parity.errors import InvalidArgument, suggest
 from parity.paths import leaves
 from parity.suite.case import Case
 from parity.suite.dims import Dim, allowed_values, as_sizes, is_size
-from parity.suite.factories import require_provided
+from parity.suite.factories import require_provided, unprovided
 from parity.suite.inputs import Spec
 
 _RESERVED = ("dtype", "device", "reference", "seed")
+_OF_BACKENDS = ("mesh", "world_size", "rank")
 
 
 class NamedBackend(Protocol):
@@ -72,6 +75,13 @@ class Declaration(Generic[B]):
         for values in itertools.product(*self.grid.values()):
             yield dict(zip(self.grid, values, strict=True))
 
+    def fixtures_of(self, case: Case, backend: B) -> list[str]:
+        """What the factories ask for beside what parity provides. A name that is nearly one of those is a slip."""
+        own = [*self.dims, *self.grid, *_RESERVED, *_OF_BACKENDS, *backend.sizes, *backend.offers]
+        factories = filter(callable, (case.reference, case.candidate, case.inputs))
+        asked = dict.fromkeys(name for factory in factories for name in unprovided(factory, own))
+        return [name for name in asked if not get_close_matches(name, own, cutoff=0.85)]
+
     def _validate_names(self) -> None:
         _require_unique("cases are named", (case.name for case in self.cases), "Rename one.")
         _require_unique("backends are", (backend.label for backend in self.backends), "Remove one.")
@@ -112,7 +122,7 @@ class Declaration(Generic[B]):
 
     def _validate_case(self, case: Case, backend: B) -> None:
         options = list(dict.fromkeys([*self.dims, *self.grid, *backend.sizes]))
-        common = [*options, "dtype", "device"]
+        common = [*options, "dtype", "device", *(self.fixtures_of(case, backend) if PYTEST.is_collecting else ())]
         fix = "Add it to dims or grid, or give it a default. A factory returns the module or function to be called."
         require_provided(case.reference, common, f"Case {case.name!r}: the reference factory", fix)
         require_provided(

@@ -27,7 +27,7 @@ from parity.results.model import Failure, Result
 from parity.results.text import duration
 from parity.running.local import Local
 from parity.running.placement import reference_device
-from parity.suite.case import PASSES, STEPPING, Side
+from parity.suite.case import ON_REQUEST, PASSES, Side
 from parity.suite.factories import asks_for
 
 # A fault in code that all blocks share would otherwise be diagnosed in each of them.
@@ -128,7 +128,7 @@ class Stream:
         passes = tuple(check for check in checks if check in PASSES)
         stages = candidate.stages() if passes else []
         plan = [(stage, ("forward",) if candidate.forward_only else passes) for stage in stages]
-        whole = tuple(check for check in checks if check in STEPPING)
+        whole = tuple(check for check in checks if check in ON_REQUEST)
         if candidate.needs_whole_run:
             whole = (*self._passes_that_fit(candidate), *whole)
         self._notes = candidate.notes
@@ -198,7 +198,7 @@ class Stream:
     def _result(self) -> Result:
         result = merged(self._done)
         for check in self._item.checks:
-            if check not in (*PASSES, *STEPPING) or (result.passed and check not in result.checks):
+            if check not in (*PASSES, *ON_REQUEST) or (result.passed and check not in result.checks):
                 result.not_checked.setdefault(check, "it needs the whole reference in memory")
         result.not_checked |= self._item.backend.not_checked()
         note = f"Streamed in {len(self._done)} stage(s). No hard values, strides or second calls were tried."

@@ -1,0 +1,64 @@
+"""PEFT adapters: a checkpoint that holds only changes to another one."""
+
+import contextlib
+import json
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from parity.errors import InvalidArgument, Skip
+from parity.hf.loading import import_transformers
+
+_CONFIG = "adapter_config.json"
+_CLASSES = {
+    "CAUSAL_LM": "AutoModelForCausalLM",
+    "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM",
+    "SEQ_CLS": "AutoModelForSequenceClassification",
+    "TOKEN_CLS": "AutoModelForTokenClassification",
+    "QUESTION_ANS": "AutoModelForQuestionAnswering",
+    "FEATURE_EXTRACTION": "AutoModel",
+}
+
+
+@dataclass(frozen=True)
+class Adapter:
+    name: str
+    base: str
+    model_class: str | None
+    """The class that it was trained in, if it says."""
+
+    @classmethod
+    def at(cls, name: str, may_fetch: bool) -> "Adapter | None":
+        file = None
+        with contextlib.suppress(OSError, ValueError):
+            file = import_transformers().utils.cached_file(name, _CONFIG, local_files_only=not may_fetch)
+        if file is None:
+            return None
+        try:
+            fields = json.loads(Path(file).read_bytes())
+            base = fields["base_model_name_or_path"]
+        except (ValueError, LookupError, TypeError) as error:
+            raise InvalidArgument(f"{file} is damaged ({error!r}). Save the adapter again.") from None
+        if not base:
+            raise InvalidArgument(f"{file} names no base model. Set base_model_name_or_path in it.")
+        beside = Path(name).parent / base
+        trained_in = _CLASSES.get(fields.get("task_type")) or (fields.get("auto_mapping") or {}).get("base_model_class")
+        return cls(name, str(beside) if not Path(base).exists() and beside.exists() else base, trained_in)
+
+    def applied_to(self, model: Any, merged: bool) -> tuple[Any, set[str]]:
+        """The transformers model with the adapter's layers in it or `merged` away, and the modules that it replaces."""
+        try:
+            peft = import_module("peft")
+        except ImportError:
+            raise Skip(
+                f"{self.name} is a PEFT adapter, and peft is not installed. Install it: pip install peft"
+            ) from None
+        wrapped = peft.PeftModel.from_pretrained(model, self.name, torch_device="cpu")
+        config = wrapped.active_peft_config
+        if config.is_prompt_learning or not hasattr(wrapped, "merge_and_unload"):
+            raise InvalidArgument(
+                f"{self.name} is a {config.peft_type.value} adapter, which cannot be merged, so there are no two forms "
+                "of it to compare. Check its base model, or call parity.check."
+            )
+        return wrapped.merge_and_unload() if merged else wrapped.get_base_model(), {*(config.modules_to_save or ())}

@@ -1,0 +1,114 @@
+"""The texts, images, sounds and tensors that `--inputs` names."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from parity.errors import InvalidArgument
+from parity.running import dump_files
+
+_SUFFIXES = {
+    "texts": (".txt", ".json", ".jsonl"),
+    "images": (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff"),
+    "sounds": (".wav", ".flac", ".ogg", ".mp3"),
+    "tensors": dump_files.SUFFIXES,
+}
+
+
+@dataclass(frozen=True)
+class Sound:
+    samples: torch.Tensor
+    rate: int
+
+    def at(self, rate: int) -> Any:
+        """Both sides get the same samples, so plain interpolation is good enough."""
+        count = max(round(len(self.samples) * rate / self.rate), 1)
+        return torch.nn.functional.interpolate(self.samples[None, None], count, mode="linear")[0, 0].numpy()
+
+
+@dataclass
+class Batch:
+    """The rows of one example. A kind that was not given is empty."""
+
+    texts: list[str] = field(default_factory=list)
+    images: list[Any] = field(default_factory=list)
+    sounds: list[Sound] = field(default_factory=list)
+    tensors: dict[str, torch.Tensor] = field(default_factory=dict)
+    files: dict[str, list[str]] = field(default_factory=dict)
+    """For each kind, the files that these rows came from."""
+
+    def __len__(self) -> int:
+        return max(len(self.texts), len(self.images), len(self.sounds))
+
+
+def batches_in(files: Sequence[str], rows: int) -> list[Batch]:
+    """A file of tensors is one batch. Texts, images and sounds are taken side by side, and the fewer are repeated."""
+    batches, found = [], dict[str, list[tuple[str, Any]]]()
+    for file in (Path(name).expanduser() for name in files):
+        kind = next((kind for kind, suffixes in _SUFFIXES.items() if file.suffix.lower() in suffixes), None)
+        if not file.is_file():
+            raise InvalidArgument(
+                f"--inputs names {file}, which is {'a folder' if file.is_dir() else 'not there'}. Name a file."
+            )
+        if kind == "tensors" or dump_files.is_meant_as_dump(file):
+            if not (tensors := dump_files.read(file)):
+                raise InvalidArgument(f"{file} holds no tensor. Save the model's inputs in it, by name.")
+            batches.append(Batch(tensors=tensors, files={"tensors": [str(file)]}))
+        elif kind is None:
+            known = ", ".join(suffix for suffixes in _SUFFIXES.values() for suffix in suffixes)
+            raise InvalidArgument(f"The name of {file} does not say what it holds. Give a file that ends in {known}.")
+        else:
+            found.setdefault(kind, []).extend((str(file), item) for item in _read(kind, file))
+    count = max(map(len, found.values()), default=0)
+    for start in range(0, count, rows):
+        chosen = {
+            kind: [own[n % len(own)] for n in range(start, min(start + rows, count))] for kind, own in found.items()
+        }
+        batch = Batch(files={kind: list(dict.fromkeys(file for file, _ in own)) for kind, own in chosen.items()})
+        vars(batch).update({kind: [item for _, item in own] for kind, own in chosen.items()})
+        batches.append(batch)
+    return batches
+
+
+def _read(kind: str, file: Path) -> list[Any]:
+    try:
+        items = {"texts": _texts, "images": _image, "sounds": _sound}[kind](file)
+    except ImportError as error:
+        raise InvalidArgument(
+            f"Reading {file} needs {error.name}. Install it: pip install 'pytest-parity[hf]'"
+        ) from None
+    except UnicodeDecodeError:
+        raise InvalidArgument(f"{file} is not UTF-8. Save it in that encoding.") from None
+    except (OSError, ValueError, RuntimeError) as error:
+        raise InvalidArgument(f"{file} cannot be read as {kind}: {str(error).rstrip('.')}. Save it again.") from None
+    if not items:
+        raise InvalidArgument(f"{file} is empty, so there is nothing to run the model on.")
+    return items
+
+
+def _texts(file: Path) -> list[Any]:
+    source, suffix = file.read_text(encoding="utf-8-sig"), file.suffix.lower()
+    texts: Any = [line.strip() for line in source.split("\n") if line.strip()]
+    if suffix != ".txt":
+        values = json.loads(source) if suffix == ".json" else list(map(json.loads, texts))
+        texts = [
+            v.get("text") if isinstance(v, dict) else v for v in (values if isinstance(values, list) else [values])
+        ]
+    if not all(isinstance(text, str) and text.strip() and "\0" not in text for text in texts):
+        raise ValueError('each entry must be a text, or in JSON an object with one under "text"')
+    return list(texts)
+
+
+def _image(file: Path) -> list[Any]:
+    with import_module("PIL.Image").open(file) as image:
+        return [import_module("PIL.ImageOps").exif_transpose(image).convert("RGB")]
+
+
+def _sound(file: Path) -> list[Any]:
+    samples, rate = import_module("soundfile").read(file, dtype="float32", always_2d=True)
+    return [Sound(torch.from_numpy(samples).mean(1), rate)] * bool(len(samples))

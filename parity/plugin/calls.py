@@ -1,0 +1,78 @@
+"""Calls of `parity.check` inside ordinary tests: giving them pytest's options, and collecting their results."""
+
+import os
+import shlex
+from collections.abc import Generator
+from dataclasses import replace
+from typing import Any
+
+import pytest
+
+from parity.current_test import PYTEST, RunningTest
+from parity.plugin.options import FOR_WORKERS, OPTIONS
+from parity.plugin.session import RESULT
+
+
+def command_for(item: pytest.Item, *options: str) -> str:
+    """The command that runs this item alone, with those of the named `options` that were given."""
+    config, (file, _, names) = item.config, item.nodeid.partition("::")
+    if root := getattr(config, "workerinput", {}).get(FOR_WORKERS, {}).get("root"):
+        file = os.path.normpath(os.path.join(root, file))
+    else:
+        file = os.path.relpath(item.path, config.invocation_params.dir)
+    kept = [f"--parity-limit={limit}" for limit in config.getoption("parity_limit") or ()]
+    for name in options:
+        if config.getoption(f"parity_{name}"):
+            value = getattr(config.stash[OPTIONS], name)
+            kept.append(f"--parity-{name.replace('_', '-')}={f'{value:g}' if isinstance(value, float) else value}")
+    return shlex.join(["pytest", f"{file}::{names}" if names else file, *kept])
+
+
+class Calls:
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collection(self) -> Generator[None, Any, Any]:
+        before, PYTEST.is_collecting = PYTEST.is_collecting, True
+        try:
+            return (yield)
+        finally:
+            PYTEST.is_collecting = before
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
+        options, outer = item.config.stash[OPTIONS], PYTEST.test
+        test = RunningTest(
+            item.nodeid,
+            command_for(item, "timeout", "seed", "max_floor"),
+            *(options.seed, options.timeout, options.max_floor, options.examples, options.replay),
+            keeps_bundles=options.report is not None,
+        )
+        PYTEST.test = None if RESULT in item.stash else test
+        try:
+            return (yield)
+        finally:
+            PYTEST.test = outer
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
+        report, test = (yield), PYTEST.test
+        # A fixture may hand the test a result to look at.
+        if test is not None and test.calls and not (call.when == "setup" and report.passed):
+            raised = getattr(call.excinfo.value, "result", None) if call.excinfo else None
+            report.parity_calls = [
+                (_as_the_test_took_it(result, report, raised).to_dict(), bundle) for result, bundle in test.calls
+            ]
+            test.calls.clear()
+        if test is not None and call.when == "teardown":
+            test.names.clear()  # Another plugin may run the test again.
+        return report
+
+
+def _as_the_test_took_it(result: Any, report: pytest.TestReport, raised: object) -> Any:
+    """A result that did not pass is a failure only if it may be what failed the test."""
+    from parity.results.model import FAILING, Result
+
+    is_the_cause = report.failed and (raised is result or not isinstance(raised, Result))
+    if result.status not in FAILING or is_the_cause:
+        return result
+    why = (getattr(report, "wasxfail", "") or "").rstrip(". ") or "The test expects this call not to pass"
+    return replace(result, status="known_fault", reason=f"{why}. {result.reason}", expected=True)
