@@ -1,4 +1,4 @@
-"""Run `parity check --tiny` over transformers' causal LMs, and print the table of docs/command-line.md.
+"""Run `parity check --tiny` over transformers' model types, and print the table of docs/architectures.md.
 
     python -m benchmarks.architectures [MODEL_TYPE ...]
 
@@ -21,8 +21,9 @@ from typing import Any
 import torch
 
 from parity.cli import main as parity
-from parity.hf.checkpoint import EAGER, Checkpoint
+from parity.hf.checkpoint import Checkpoint
 from parity.recipes.options import READERS
+from parity.results.model import Result
 from parity.results.text import percent
 
 # Rounding in float32 leaves the two results of a right model about 1e-6 apart.
@@ -62,6 +63,11 @@ def left_padding(model: Any, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Ten
     return next_logits(ids, 4), next_logits(ids[:, 4:], 0)
 
 
+def right_padding(model: Any, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    mask = (torch.arange(ids.shape[1]) < 8).long().expand_as(ids)
+    return model(ids, attention_mask=mask).logits[:, :8], model(ids[:, :8]).logits
+
+
 @dataclass(frozen=True)
 class Fault:
     cause: str
@@ -80,6 +86,7 @@ class Architecture:
     set: tuple[str, ...] = ()
     """What the type's default config lacks, but its checkpoints have."""
     fault: Fault | None = None
+    model_class: str | None = None
 
 
 def _plain(names: str) -> list[Architecture]:
@@ -89,7 +96,7 @@ def _plain(names: str) -> list[Architecture]:
 FAMILIES = {
     "dense": [
         *_plain("llama qwen3 phi phi3 olmo2 falcon bloom mpt opt gpt2 gptj gpt_neox"),
-        Architecture("bart", fault=POSITIONS),
+        Architecture("bart", fault=POSITIONS, model_class="BartForCausalLM"),
     ],
     "sliding window": _plain("mistral gpt_neo cohere2 gemma3_text"),
     "soft-capped": _plain("gemma2 vaultgemma"),
@@ -117,12 +124,26 @@ FAMILIES = {
         ),
         Architecture("zamba2", fault=Fault("A full pass clamps the time step, and a cached step does not", many_steps)),
     ],
+    "text encoder": [
+        *_plain("bert roberta distilbert albert electra deberta-v2 mpnet modernbert"),
+        Architecture("xlm-roberta", model_class="AutoModelForSequenceClassification"),
+        Architecture("roformer", model_class="AutoModelForQuestionAnswering"),
+        Architecture("convbert", fault=Fault("Its convolution reads the padding", right_padding)),
+    ],
+    "encoder-decoder": _plain("t5 mt5 mbart marian pegasus m2m_100"),
+    "vision": _plain("vit deit beit dinov2 swin resnet convnext"),
+    "audio": _plain("whisper wav2vec2 hubert wavlm audio-spectrogram-transformer"),
+    "vision and language": [
+        *_plain("clip siglip llava gemma3 paligemma"),
+        Architecture("qwen2_vl", ("vision_config.hidden_size=64",)),
+    ],
 }
 
 
 def check(architecture: Architecture) -> tuple[int, list[dict[str, Any]]]:
     """The exit status and the results. A fault that float32 shows needs no second showing."""
     arguments = [f"--set={assignment}" for assignment in architecture.set] + ["--dtype=bf16"] * (not architecture.fault)
+    arguments += [f"--model-class={architecture.model_class}"] * bool(architecture.model_class)
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         status = parity(["check", "--tiny", architecture.name, "--report", folder, *arguments])
         report = Path(folder, "report.json")
@@ -131,12 +152,9 @@ def check(architecture: Architecture) -> tuple[int, list[dict[str, Any]]]:
 
 def gap(architecture: Architecture, witness: Witness) -> float:
     """How far apart the witness's two results are, with the eager kernels and random weights."""
-    import transformers
-
     overrides = READERS["set"](list(architecture.set)) if architecture.set else {}
-    config = Checkpoint(architecture.name, tiny=True, overrides=overrides).config()
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, **EAGER)
+    model = Checkpoint(architecture.name, True, overrides, model_class=architecture.model_class).sketch(runnable=True)
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.add_(torch.randn_like(parameter) * (parameter.shape[-1] ** -0.5 if parameter.ndim > 1 else 0.3))
@@ -148,10 +166,13 @@ def row(family: str, architecture: Architecture) -> tuple[str, bool]:
     status, results = check(architecture)
     cells = {r["dtype"]: percent(r["detection_floor"]) if r["status"] == "passed" else r["status"] for r in results}
     remarks = [f"`--set {assignment}`" for assignment in architecture.set]
+    remarks += [f"`--model-class {architecture.model_class}`"] * bool(architecture.model_class)
     if results and any("is eager too" in note for note in results[0]["notes"]):
         remarks.append("Eager by default")
     remarks += [f"No `{check}`" for check in results[0]["not_checked"]] if results else ["Refused"]
     as_due = status == 0
+    for result in [result for result in results if result["status"] != "passed" and not architecture.fault]:
+        print(Result.from_dict(result), file=sys.stderr)
     if fault := architecture.fault:
         size = gap(architecture, fault.witness)
         remarks.append(f"{fault.cause} ({'wrong shape' if size == float('inf') else percent(size)})")

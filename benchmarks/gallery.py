@@ -1,6 +1,7 @@
 """Suites with planted faults, whose report has every status and every picture. Most of them are meant to fail."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -72,6 +73,26 @@ activations = parity.Suite(
     [stack("tanh_gelu", tanh_gelu, known_fault="The fused kernel has only the tanh form")],
     backends=[TensorParallel(1)],
     **SHAPES,
+)
+
+
+def adam(model: nn.Module) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(model.parameters(), lr=0.01)
+
+
+def train_step(model: nn.Module, optimizer: torch.optim.Optimizer, x: Tensor, clears: bool = True) -> Tensor:
+    loss: Tensor = model(x).square().mean()
+    loss.backward()
+    optimizer.step()
+    if clears:
+        optimizer.zero_grad()
+    return loss
+
+
+stale = parity.Training(optimizer=adam, step={"reference": train_step, "candidate": partial(train_step, clears=False)})
+loops = parity.Suite([parity.Case("no_zero_grad", Block, Block, TOKENS, training=stale)], **SHAPES)
+depth = parity.Suite(
+    [stack("same_layers", lambda layers, mesh: None, layers=True)], backends=[TensorParallel(1)], **SHAPES
 )
 
 

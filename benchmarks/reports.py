@@ -57,7 +57,7 @@ def timings(browser: Browser, file: Path) -> list[float]:
     metrics = {metric["name"]: metric["value"] for metric in tools.send("Performance.getMetrics")["metrics"]}
     page.evaluate("async () => { location.hash = results.at(-1).id; await reveal(); }")
     marks.append(page.evaluate(_PAINTED))
-    page.evaluate("() => { form.elements.search.value = '_1'; filter(); }")
+    page.evaluate("async () => { form.elements.search.value = '_1'; await filter(); }")
     marks.append(page.evaluate(_PAINTED))
     page.close()
     return [metrics["ThreadTime"], *((end - start) / 1000 for start, end in itertools.pairwise(marks))]

@@ -103,6 +103,36 @@ def two_ranks() -> Iterator[Row]:
         )
 
 
+def training() -> Iterator[Row]:
+    import transformers
+
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
+    config = transformers.AutoConfig.for_model("llama", vocab_size=128, use_cache=False, **sizes)
+
+    def llama() -> Any:
+        return transformers.AutoModelForCausalLM.from_config(config)
+
+    def replicated(reference: nn.Module) -> nn.Module:
+        return nn.parallel.DistributedDataParallel(reference)
+
+    def step(model: nn.Module, optimizer: torch.optim.Optimizer, ids: Tensor) -> None:
+        own = ids.chunk(2)[dist.get_rank()] if hasattr(model, "no_sync") else ids
+        model(own, labels=own).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    loop = parity.Training(optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=1e-3), step=step, steps=3)
+    case = parity.Case("llama", llama, replicated, parity.token_ids("4 16", 128), training=loop)
+    suite = parity.Suite([case], backends=[backend := TensorParallel(2)], max_examples=1)
+
+    def once() -> None:
+        result = suite.run(Item("speed", "speed", case, backend, torch.float32), Settings(timeout=60))
+        assert result.passed, result
+
+    cold, warm = seconds(once, 1), seconds(once, 3)
+    yield "Three steps of a tiny Llama under DDP", f"{warm:.1f} s", f"on cold ranks: {cold:.1f} s", _faster(cold, warm)
+
+
 def _faster(baseline: float, ours: float) -> str:
     return f"{baseline / ours:.0f}x faster"
 
@@ -208,7 +238,7 @@ def start_up() -> Iterator[Row]:
 
 
 # A warm swarm is never quite idle, so the part that starts one comes last.
-PARTS = {part.__name__: part for part in (start_up, two_ranks, assert_close, distilgpt2, four_backends)}
+PARTS = {part.__name__: part for part in (start_up, two_ranks, training, assert_close, distilgpt2, four_backends)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -1,5 +1,6 @@
 """What the pytest plugin lets the rest of parity know of the running test. Outside pytest there is none."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,8 @@ class RunningTest:
     examples: int | None
     replay: dict[str, int] | Path | None
     keeps_bundles: bool
+    is_verbose: bool
+    on_step: Callable[[str, str, float | None], None]
     calls: list[tuple[Any, tuple[str, dict[str, bytes]] | None]] = field(default_factory=list)
     """The result of each call, with the name and the files of its replay bundle."""
     names: list[str] = field(default_factory=list)
@@ -32,8 +35,6 @@ class RunningTest:
 @dataclass
 class Pytest:
     test: RunningTest | None = None
-    is_collecting: bool = False
-    """A suite that is declared now will be given fixtures when it runs."""
 
 
 PYTEST = Pytest()

@@ -72,5 +72,7 @@ def as_run_error(error: BaseException, culprit: str) -> BaseException:
         return RunError(str(error))
     report = traceback.TracebackException.from_exception(error)
     report.stack[:] = [frame for frame in report.stack if not is_plumbing(frame.filename)] or report.stack
-    headline = next(iter(str(error).strip().splitlines()), "")
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [""]
+    # A compiler's error opens with a line that only announces the real one.
+    headline = " ".join(lines[: 1 + lines[0].endswith(":")])
     return RunError(f"{culprit} raised {type(error).__name__}: {headline}", "".join(report.format()), shrinkable=True)

@@ -144,11 +144,11 @@ def test_a_refusal_comes_before_any_backend_runs(parity):
 
 
 def test_the_report_is_written_after_each_result(parity, monkeypatch):
-    def brief(result):
+    def brief(result, verbose):
         stored.append(json.loads(Path("parity-report/report.json").read_text()))
 
     stored = []
-    monkeypatch.setattr("parity.cli.checking._brief", brief)
+    monkeypatch.setattr("parity.cli.checking._message", brief)
     assert parity("check gpt2 --tiny --dtype bf16 --checks forward --replay batch=1,seq=2").status == 0
     assert (stored[0]["complete"], [result["status"] for result in stored[0]["results"]]) == (False, ["passed"])
 
@@ -199,10 +199,10 @@ def test_other_backends(parity, options, label):
 
 
 def test_with_several_models_a_refusal_does_not_stop_the_rest(parity):
-    run = parity(f"check --tiny t5 openai-gpt --checks forward,generate {QUICK}")
+    run = parity(f"check --tiny vit openai-gpt --checks forward,generate {QUICK}")
     assert (run.status, {r["case"]: r["status"] for r in run.results}) == (
         2,
-        {"t5, tiny": "error", "openai-gpt, tiny": "passed"},
+        {"vit, tiny": "error", "openai-gpt, tiny": "passed"},
     )
 
 
@@ -245,8 +245,9 @@ def test_another_environment_runs_its_own_code(parity, tmp_path, monkeypatch):
         ("./nowhere", "There is no folder nowhere"),
         ("nobody/nothing", "Check its name and the network"),
         (".", "has no config.json"),
-        ("t5 --tiny", "has no causal LM for"),
-        ("bert --tiny", "is not causal"),
+        ("t5 --tiny --model-class T5Modell", "Did you mean 'T5Model'?"),
+        ("bert --tiny --checks decode", "generates no tokens"),
+        ("bert --tiny --model-class AutoModelForCausalLM", "is not causal"),
         ("openai-gpt --tiny --checks decode", "returns no cache"),
         ("llama --tiny --backend tpp", "Did you mean 'tp'?"),
         ("llama --tiny --dtype bfloat", "Did you mean 'bfloat16'?"),

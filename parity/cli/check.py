@@ -54,6 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     text = "always, or never, hold only one block of the model in memory (default: where it would not fit whole)"
     group.add_argument("--stream", action=argparse.BooleanOptionalAction, help=text)
     group = parser.add_argument_group("the run")
+    group.add_argument("-v", "--verbose", action="store_true", help="print every finding, mismatch, note and log")
 
     def add(name: str, metavar: str, read: Callable[[str], Any], default: Any, text: str) -> None:
         # Results tell of these by their names in pytest.

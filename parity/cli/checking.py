@@ -6,7 +6,6 @@ import shlex
 import shutil
 import sys
 import tempfile
-import time
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,6 +14,7 @@ from parity.cli import FAILED, NO_VERDICT, PASSED
 from parity.engine.item import Item, Settings
 from parity.engine.replay import load_replay
 from parity.errors import InvalidArgument, ReplayError, Skip
+from parity.progress import on_stderr
 from parity.recipes.files import FileItem, is_file, write_inputs
 from parity.recipes.model_item import ModelItem
 from parity.recipes.models import model_suite
@@ -23,13 +23,12 @@ from parity.reports.autosave import Autosave
 from parity.reports.files import environment, write_report
 from parity.reports.terminal import summary
 from parity.results.model import Result
-from parity.results.text import example_text
 
 _SUITE = "check"
 
 
 def _say(item: Item, text: str) -> None:
-    print(f"{time.strftime('%X')} {item.id.partition('::')[2]}: {text}", file=sys.stderr, flush=True)
+    print(f"{item.label}: {text}", file=sys.stderr, flush=True)
 
 
 def check(recipe: Recipe, arguments: argparse.Namespace) -> int:
@@ -49,6 +48,8 @@ def check(recipe: Recipe, arguments: argparse.Namespace) -> int:
     running: list[Result] = []
     autosave = Autosave(folder, environment(arguments.seed))
 
+    progress = on_stderr(at_once=True)
+
     def on_progress(item: Item, news: str, so_far: Result) -> None:
         running[:] = [so_far]
         autosave.save([*results, so_far])
@@ -60,7 +61,7 @@ def check(recipe: Recipe, arguments: argparse.Namespace) -> int:
         replay=arguments.replay,
         replay_folder=folder / "replays",
         command=shlex.join(["parity", *arguments.argv]),
-        on_example=lambda item, example: _say(item, example_text(example.as_dict())),
+        on_step=progress.step,
         on_progress=on_progress,
     )
     for item in items if len(recipe.model) == 1 else ():
@@ -71,13 +72,15 @@ def check(recipe: Recipe, arguments: argparse.Namespace) -> int:
                 _say(item, "loading")
             results.append(suite.run(item, settings))
             running.clear()
+            progress.clear()
             autosave.save(results)
-            print(f"\n{_brief(results[-1])}\n", flush=True)
+            print(_message(results[-1], arguments.verbose), flush=True)
     finally:
+        progress.clear()
         for result in running:
-            print(f"\n{_brief(result)}\n")
+            print(_message(result, arguments.verbose))
         if results or running:
-            _report([*results, *running], folder, arguments.seed, complete=len(results) == len(items))
+            _report([*results, *running], folder, arguments, complete=len(results) == len(items))
     statuses = {result.status for result in results}
     return FAILED if "failed" in statuses else PASSED if statuses == {"passed"} else NO_VERDICT
 
@@ -111,20 +114,16 @@ def _require_writable(folder: Path) -> None:
         ) from None
 
 
-def _brief(result: Result) -> str:
-    """Tracebacks are for the report."""
-    if result.failure is None or not result.failure.traceback:
-        return str(result)
-    failure = dataclasses.replace(result.failure, traceback="The report shows where.")
-    return str(dataclasses.replace(result, failure=failure, logs={}))
+def _message(result: Result, verbose: bool) -> str:
+    return f"{result.describe() if verbose else result}\n"
 
 
-def _report(results: Sequence[Result], folder: Path, seed: int, complete: bool) -> None:
+def _report(results: Sequence[Result], folder: Path, arguments: argparse.Namespace, complete: bool) -> None:
     if len(results) > 1:
-        for line in summary(results, shutil.get_terminal_size().columns):
+        for line in summary(results, shutil.get_terminal_size().columns, arguments.verbose):
             print("".join(text for text, _ in line))
     try:
-        print(f"Report: {write_report(folder, results, environment(seed), complete=complete)}")
+        print(f"Report: {write_report(folder, results, environment(arguments.seed), complete=complete)}")
     except OSError as error:
         raise InvalidArgument(
             f"The report could not be written to {folder}: {error}. Free some space, or choose another with --report."

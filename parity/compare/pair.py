@@ -80,7 +80,7 @@ class Pair:
             at = first_of(wrong)
             return "nonfinite", (
                 f"NaN or infinity differs at {int(wrong.sum())} of {wrong.numel()} elements, first at {at}: "
-                f"{as_real(actual)[at].item():.6g}, where the reference has {as_real(expected.real)[at].item():.6g}"
+                f"got {as_real(actual)[at].item():.6g}, expected {as_real(expected.real)[at].item():.6g}"
             )
         return None
 
@@ -113,9 +113,8 @@ class Pair:
             at = first_of(wrong)
             result.problem = "values"
             result.detail = (
-                f"{int(wrong.sum())} of {wrong.numel()} elements differ, first at {at}: {self.actual[at].item()}, "
-                "where "
-                f"the reference has {expected.real[at].item()}. Integers must be equal, except at a near-tie."
+                f"{int(wrong.sum())} of {wrong.numel()} elements differ, first at {at}: got {self.actual[at].item()}, "
+                f"expected {expected.real[at].item()}. Integers must be equal, except at a near-tie."
             )
 
     def _judge_by_budget(self, expected: Expected, result: Comparison) -> None:
@@ -141,13 +140,12 @@ class Pair:
             return
         actual, gap = as_real(self.actual), expected.gaps(self.actual).abs()
         at = index_of(int(gap.argmax()), gap.shape)
-        relative = f" ({percent(result.error)} of the tensor's RMS)" if size.rms else ""
+        sizes = [percent(rms / size.rms) if size.rms else f"{rms:.3g}" for rms in (error.rms, allowed.rms)]
         result.detail = (
-            f"RMS error {error.rms:.3g}{relative}, allowed {allowed.rms:.3g}: {expected.why()}.\n"
-            f"Worst element at {at} of {tuple(gap.shape)}: {actual[at].item():.7g} for "
-            f"{expected.truth[at].item():.7g}, "
-            f"off by {error.peak:.3g}, allowed {allowed.peak:.3g} ({int((gap > allowed.peak).sum())} of {gap.numel()} "
-            "exceed that)."
+            f"Its RMS error is {sizes[0]}, where {sizes[1]} is allowed ({expected.why()}).\n"
+            f"Worst element at {at} of {tuple(gap.shape)}: got {actual[at].item():.7g}, expected "
+            f"{expected.truth[at].item():.7g}. That is off by {error.peak:.3g}, where {allowed.peak:.3g} is allowed, "
+            f"and {int((gap > allowed.peak).sum())} of {gap.numel()} elements exceed that."
         )
 
 
@@ -180,7 +178,8 @@ def judge_by_tolerance(
         result.problem = "values"
         result.detail = (
             f"{int((gap > limit).sum())} of {gap.numel()} elements break {tolerance}. Worst at {at}: "
-            f"{actual[at].item():.9g} for {wanted[at].item():.9g}, allowed {limit[at].item():.3g}."
+            f"got {actual[at].item():.9g}, expected {wanted[at].item():.9g}. That is off by {gap[at].item():.3g}, "
+            f"where {limit[at].item():.3g} is allowed."
         )
 
 

@@ -87,7 +87,8 @@ class Routing:
             result.problem = "route"
             result.detail = (
                 f"{len(self.wrong)} of {int(self.tokens.sum())} tokens go to other experts. Token {row} goes to "
-                f"{sorted(self.experts[row].tolist())} for {sorted(self.decision.rows[row].tolist())}{margin or ''}."
+                f"{sorted(self.experts[row].tolist())}, expected {sorted(self.decision.rows[row].tolist())}"
+                f"{margin or ''}."
             )
         return result
 

@@ -25,7 +25,7 @@ def _judge_equal(
     actual: torch.Tensor, wanted: torch.Tensor, valid: torch.Tensor | None, tolerance: Tolerance, result: Comparison
 ) -> None:
     if actual.shape != wanted.shape:
-        result.problem, result.detail = "shape", f"Shape {tuple(actual.shape)} for {tuple(wanted.shape)}."
+        result.problem, result.detail = "shape", f"Got the shape {tuple(actual.shape)}, expected {tuple(wanted.shape)}."
     else:
         judge_by_tolerance(actual, wanted, valid, tolerance, result)
 

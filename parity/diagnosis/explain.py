@@ -41,6 +41,7 @@ def explain(failure: Failure, trial: Trial, roomy: Callable[[], Trial] | None) -
     failure.held = pictures.closest_calls(trial)
     if trial.job.is_training:
         failure.findings += training_findings(trial)
+        failure.profiles += pictures.by_step_and_stage(trial.verdict.comparisons)
         pictures.add_tensors(failure, trial)
         return
     failure.findings += [*_circumstances(trial), *_plain_facts(trial)]
@@ -145,7 +146,7 @@ def _plain_facts(trial: Trial) -> Iterator[Finding]:
         yield Finding(
             "choice",
             f"The candidate's {op} chooses otherwise in {rows} row(s), and not at a near-tie. In row {first.row} it "
-            f"takes {first.candidate} for {first.reference}, against a margin of {first.margin:.3g} where noise "
+            f"took {first.candidate}, expected {first.reference}, against a margin of {first.margin:.3g} where noise "
             f"explains {first.allowed:.3g}.",
         )
     for route in [comparison for comparison in trial.mismatches if comparison.problem == "route"][:1]:

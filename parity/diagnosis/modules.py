@@ -58,6 +58,8 @@ def module_findings(trial: Trial, layers: LayerVerdict, explained: bool) -> Iter
         where = f"the {tensor} of {boundary.module}" if boundary and not boundary.is_leaving else f"its {tensor}"
         scale = pair.expected.size.rms
         size = "not finite" if pair.structure else f"off by {percent(pair.error.rms / scale)}" if scale else "not zero"
+        if scale and not pair.structure and pair.error.rms > (allowed := pair.expected.allowed().rms):
+            size += f", where {percent(allowed / scale)} is allowed"
         pattern = (
             None if pair.structure else Mismatch(pair.replica, pair.expected, [], len(trial.observations)).pattern()
         )

@@ -1,7 +1,7 @@
 """The numbers behind a failure's pictures, pooled by their maximum: they stay small, and one bad value shows."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 import torch
@@ -10,16 +10,25 @@ from parity.compare.pair import Pair
 from parity.diagnosis.modules import goes_backward
 from parity.diagnosis.modules import usage as layer_usage
 from parity.dtypes import name_of
+from parity.execution.training.steps import BUFFER, GRADIENT, LOSS, STATE, UPDATE, WEIGHT, Quantity
 from parity.reference.expected import Expected, ExpectedExactly
 from parity.reference.norms import as_real, size_of
-from parity.results.model import OFF_SCALE, Comparison, Failure, HeatMap, Profile
+from parity.results.model import OFF_SCALE, Comparison, Failure, HeatMap, Profile, shortened
 from parity.running.layers import LayerVerdict
 from parity.running.trial import Trial
+from parity.suite.case import TRAINING
 
 MOST_ROWS, MOST_COLUMNS = 24, 48
-MOST_POINTS = 64
 MOST_HELD = 50
 _NOT_COMPARED = -1.0
+_STAGES = {
+    LOSS: "loss",
+    GRADIENT: "gradients",
+    UPDATE: "updates",
+    STATE: "optimizer",
+    BUFFER: "buffers",
+    WEIGHT: "weights",
+}
 
 
 def closest_calls(trial: Trial) -> list[Comparison]:
@@ -74,12 +83,6 @@ def _sizes(failure: Failure, trial: Trial) -> dict[str, int]:
     return {name: trial.job.options[name] for name in failure.example if name != "seed"}
 
 
-def _short(share: float) -> float:
-    """Three digits, which never turn an error beyond its budget into one within."""
-    rounded = float(f"{min(share, OFF_SCALE):.3g}")
-    return max(rounded, 1.01) if share > 1 else rounded
-
-
 def _usage(pair: Pair) -> float:
     comparison = pair.comparison()
     return comparison.usage if comparison.usage is not None else 0.0 if comparison.passed else math.inf
@@ -114,7 +117,7 @@ def _heat_map(pair: Pair, shares: torch.Tensor, example: dict[str, int]) -> Heat
         example=example,
         shape=list(shares.shape),
         block=block,
-        cells=[[None if share == _NOT_COMPARED else _short(share) for share in row] for row in pooled.tolist()],
+        cells=[[None if share == _NOT_COMPARED else shortened(share) for share in row] for row in pooled.tolist()],
     )
 
 
@@ -145,11 +148,27 @@ def _rms_share(pair: Pair, positions: Mapping[int, torch.Tensor]) -> float:
 
 
 def _add_profile(failure: Failure, trial: Trial, kind: str, usages: Mapping[str, float], tensor: str = "") -> None:
-    names, pooled, points = list(usages), -(-len(usages) // MOST_POINTS), {}
-    for start in range(0, len(names), pooled):
-        group = names[start : start + pooled]
-        points[next((name for name in group if usages[name] > 1), group[0])] = _short(max(usages[n] for n in group))
     example, dtype = _sizes(failure, trial), name_of(trial.runner.dtype)
-    failure.profiles.append(
-        Profile(kind=kind, tensor=tensor, example=example, dtype=dtype, points=points, pooled=pooled)
-    )
+    failure.profiles.append(Profile.of(kind, usages, tensor=tensor, example=example, dtype=dtype))
+
+
+def by_step_and_stage(comparisons: Iterable[Comparison]) -> list[Profile]:
+    """The worst share of a budget in each stage of each training step, if there are any."""
+    worst: dict[tuple[int, int], float] = {}
+    for comparison in [c for c in comparisons if c.check in TRAINING and " in step " in c.tensor]:
+        quantity = Quantity.of(comparison.tensor)
+        share = max(comparison.usage or 0.0, 0.0) if comparison.passed or (comparison.usage or 0) > 1 else OFF_SCALE
+        if quantity.stage in _STAGES:
+            place = quantity.step, list(_STAGES).index(quantity.stage)
+            worst[place] = max(worst.get(place, 0.0), share)
+    titles = list(_STAGES.values())
+    points = {f"step {step}: {titles[stage]}": shortened(worst[step, stage]) for step, stage in sorted(worst)}
+    return [Profile(kind="training", points=points)] * bool(points)
+
+
+def by_depth(comparisons: Iterable[Comparison]) -> list[Profile]:
+    """For a pass, the share of its budget that each module's boundary used, in the order in which they ran."""
+    usages: dict[str, dict[str, float]] = {"forward": {}, "backward": {}}
+    for comparison in [c for c in comparisons if c.check == "layers" and c.usage is not None]:
+        usages["backward" if "grad(" in comparison.tensor else "forward"][comparison.tensor] = comparison.usage or 0.0
+    return [Profile.of(kind, shares) for kind, shares in usages.items() if len(shares) > 1]

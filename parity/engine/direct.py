@@ -1,6 +1,7 @@
 """Parity without a suite: one call, on modules and inputs that the user already has."""
 
 import contextlib
+import functools
 import getpass
 import os
 import shutil
@@ -25,6 +26,7 @@ from parity.examples.inputs import has_specs
 from parity.execution.loading import Prebuilt
 from parity.execution.model import Model
 from parity.paths import Inputs
+from parity.progress import on_stderr
 from parity.reference.cache import OracleCache
 from parity.reports.files import write_bundle
 from parity.results.model import ParityFailure, Result
@@ -92,7 +94,7 @@ def check(
     test = PYTEST.test
     seed = (test.seed % 2**32 if test else 0) if seed is None else seed
     timeout = (test.timeout if test else 120.0) if timeout is None else timeout
-    title = name or " vs ".join(map(_name_of, (candidate, reference)))
+    title = name or " vs ".join(map(_name_of, (reference, candidate)))
     if isinstance(candidate, str | os.PathLike) and backend is None:
         kind = backend_for(candidate)
         backend = backend_class(kind)() if kind else None
@@ -159,7 +161,7 @@ def check(
     suite = Suite([case], dims=dims, backends=[backend], max_examples=max_examples) if is_drawn else None
     item = Item(
         id=test.id_of_a_call(name) if test else case.name,
-        suite_name=test.id.partition("::")[2] if test else "check",
+        suite_name="check",
         case=case,
         backend=backend,
         dtype=None if dtype is None else dtypes.resolve(dtype),
@@ -178,7 +180,9 @@ def _run(item: Item, suite: Suite | None, settings: Settings, test: RunningTest 
         write_bundle(target, files)
 
     folder = Path(tempfile.gettempdir()) / f"parity-replays-{getpass.getuser()}"
-    settings = replace(settings, replay_folder=folder, save_bundle=save_bundle)
+    progress = on_stderr()
+    on_step = test.on_step if test else progress.step
+    settings = replace(settings, replay_folder=folder, save_bundle=save_bundle, on_step=on_step)
     if test is not None:
         settings = replace(settings, command=test.command, max_floor=test.max_floor, examples=test.examples)
     if suite is not None:
@@ -186,6 +190,7 @@ def _run(item: Item, suite: Suite | None, settings: Settings, test: RunningTest 
     else:
         settings = replace(settings, shared=OracleCache(keeping=True))
         result = run_item(item, settings, Space({}, {}), lambda attempt: attempt(Example({}, settings.seed)))
+    progress.clear()
     if test is not None:
         test.calls.append((result, bundles[-1] if bundles and test.keeps_bundles else None))
     if result.failure is not None:
@@ -205,8 +210,15 @@ def _replay_for(item: Item, suite: Suite, test: RunningTest | None) -> dict[str,
 
 
 def _name_of(side: object) -> str:
-    file = side.path if isinstance(side, Dump) else side
-    return Path(file).name if isinstance(file, str | os.PathLike) else getattr(side, "__name__", type(side).__name__)
+    """A lambda has no name, and goes by its file and line."""
+    side = side.path if isinstance(side, Dump) else side.func if isinstance(side, functools.partial) else side
+    if isinstance(side, str | os.PathLike):
+        return Path(side).name
+    if (name := getattr(side, "__name__", type(side).__name__)) == "<lambda>" and (
+        code := getattr(side, "__code__", None)
+    ):
+        return f"the lambda at {Path(code.co_filename).name}:{code.co_firstlineno}"
+    return name
 
 
 def _inputs(args: Any, kwargs: Any) -> Inputs:

@@ -34,6 +34,7 @@ from parity.execution.devices import CPU
 from parity.execution.job import Job
 from parity.execution.loading import Prebuilt
 from parity.paths import Inputs
+from parity.progress import SLOW_SECONDS
 from parity.reference.cache import OracleCache
 from parity.reports.files import write_bundle
 from parity.results.model import Result
@@ -47,8 +48,6 @@ from parity.suite.training import DEFAULT_STEPS
 _EARLIER_SEED = 1_000_003
 # The same for the batch of each training step. As a multiple of 20, it leaves the scale of the drawn values as it is.
 _STEP_SEED = 1_000_020
-SLOW_SECONDS = 10.0
-"""Progress is shown once an item has run for this long."""
 
 
 def _print_if_slow(item: Item, news: str, so_far: Result) -> None:
@@ -72,7 +71,10 @@ class Settings:
     """Whether that command takes `--parity-replay`."""
     shared: OracleCache | None = None
     """The reference's runs for the same case on the suite's other backends."""
-    on_example: Callable[[Item, Example], None] = lambda item, example: None
+    on_step: Callable[[str, str, float | None], None] = lambda name, what, done: None
+    """Called as each example or run begins, with the item's name, a few words, and the share of the work done."""
+    total: int = 1
+    """How many examples a pass takes."""
     on_progress: Callable[[Item, str, Result], None] = _print_if_slow
     """Called after each stage of a streamed item, with a line of news and the result so far."""
 
@@ -99,6 +101,11 @@ class Item:
         )
         asked = default if self.case.checks is None else self.case.checks
         return tuple(check for check in CHECK_NAMES if check in asked and check in self.backend.checks)
+
+    @property
+    def label(self) -> str:
+        """The item's id without its file."""
+        return self.id.partition("::")[2] or self.id
 
     @property
     def plain_checks(self) -> tuple[str, ...]:

@@ -86,7 +86,7 @@ def bundle(result: Result, trial: Trial) -> tuple[str, dict[str, bytes]]:
         "id": result.id,
         "dtype": result.dtype,
         "example": result.failure.example if result.failure else {},
-        "message": str(result),
+        "message": result.describe(),
         "args": encode_tree(trial.job.inputs.args, lambda value: _stored_form(value, paths)),
         "kwargs": encode_tree(trial.job.inputs.kwargs, lambda value: _stored_form(value, paths)),
         "complex": [key for key, tensor in tensors.items() if tensor.is_complex()],

@@ -23,6 +23,7 @@ from parity.examples.variations import OF_GIVEN_INPUTS, Variation, of_drawn_exam
 from parity.execution.loading import Prebuilt
 from parity.paths import Inputs
 from parity.results.model import Failure, Result
+from parity.results.text import example_text
 from parity.running.backend import Backend
 from parity.running.trial import Trial
 from parity.workers.deadline import under_timeout
@@ -82,7 +83,6 @@ class Search:
 
     def _attempt(self, example: Example, stored: replay.Replay | None = None) -> Next:
         result, best = self._result, self._smallest
-        self._settings.on_example(self._item, example)
         outcome: Trial | RunError | None
         try:
             outcome = self._first_mismatch(example, stored)
@@ -117,6 +117,8 @@ class Search:
             self._variations = of_replayed_example(example.seed)
         else:
             self._variations = of_drawn_example(example.seed, self._result.examples)
+        self._tell(example, 0)
+        runs = 0
         for trial in self._trials.of(example, self._variations, stored):
             self._notes.add(trial)
             self._devices.note(trial)
@@ -124,7 +126,21 @@ class Search:
                 return trial
             self._summary.add(trial)
             del trial
+            if (runs := runs + 1) < len(self._variations):
+                self._tell(example, runs)
         return None
+
+    def _tell(self, example: Example, runs: int) -> None:
+        """Say what begins now, after so many `runs` of this example."""
+        count, total, sizes = self._result.examples, self._settings.total, example_text(example.dims)
+        if self._failing is not None:
+            what, done = f"a mismatch was found, and is being shrunk ({sizes})", None
+        elif total == 1 and not sizes:
+            what, done = f"run {runs + 1} of {len(self._variations)}", runs / len(self._variations)
+        else:
+            total = max(total, count + 1)
+            what, done = f"example {count + 1} of {total} ({sizes})", (count + runs / len(self._variations)) / total
+        self._settings.on_step(self._item.label, what, done)
 
     @property
     def _draws_its_inputs(self) -> bool:
@@ -143,6 +159,7 @@ class Search:
         elif smallest is None:
             self._summary.conclude(result)
         else:
+            self._settings.on_step(self._item.label, "looking for the cause of the failure", None)
             roomy = self._space.roomy(smallest.example)
             if isinstance(smallest.outcome, Trial) and not isinstance(self._settings.replay, Path):
                 smallest.outcome = self._trials.simplest(smallest.example, smallest.outcome)

@@ -42,6 +42,8 @@ class Sight:
         self.must_be_seen: set[str] = set()
         self.places: dict[str, str] = {}
         """For a tensor that was judged layer by layer, the span of modules that computed it."""
+        self.boundaries: dict[str, Comparison] = {}
+        """Each boundary of a module at its worst, also where the hooks made another program of the candidate."""
         self._resolved: set[str] = set()
         self._examples: set[object] = set()
         self._kept: list[_Kept] = []
@@ -57,6 +59,8 @@ class Sight:
         self.must_be_seen |= {pair.path for pair in pairs if _must_be_seen(pair)}
         self.places |= {pair.path: layers.place(pair.path) for pair in layers.pairs} if layers else {}
         self._examples.add((trial.job.seed, repr(trial.job.options)))
+        for new in [c for c in trial.verdict.comparisons if trial.layers and c.tensor in trial.layers.boundaries]:
+            self.boundaries[new.tensor] = max(self.boundaries.get(new.tensor, new), new, key=lambda c: c.usage or 0)
         comparisons = _merged(trial.verdict.comparisons, trial)
         for new in comparisons:
             old = self.tensors.setdefault((new.check, new.tensor), replace(new, ranks=[]))

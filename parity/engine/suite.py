@@ -45,6 +45,7 @@ class Suite(Declaration[Backend]):
         space = Space(self.dims, {**item.backend.sizes, **item.point}, world_sizes)
         count = next(n for n in (settings.examples, self.max_examples, profile_examples()) if n is not None)
 
+        settings = replace(settings, total=len(self.examples) + count if settings.replay is None else 1)
         if isinstance(settings.replay, Path):
             # The bundle's own incoming gradients must not be taken for those that another backend drew.
             settings = replace(settings, shared=None)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from parity.diagnosis import pictures
 from parity.engine.sight import Sight
 from parity.examples.variations import FEATURES
 from parity.execution.training.steps import UPDATE
@@ -74,6 +75,7 @@ class Summary:
         if others := [tensor.tensor for tensor in silent if tensor.tensor not in unmoved]:
             result.notes.append(f"Zero, or no larger than its noise, in every example: {listing(others)}.")
         result.unseen = [tensor.tensor for tensor in silent if self._sight.has_floor(tensor)]
+        result.profiles = [*pictures.by_depth(self._sight.boundaries.values()), *pictures.by_step_and_stage(tensors)]
         self._state_floor(result)
 
     def _why_nothing_shown(self, result: Result, core: list[str]) -> str | None:

@@ -181,6 +181,9 @@ class Checkpoint:
         with contextlib.suppress(NotImplementedError, AttributeError):  # A convolutional network has none.
             embedding = model.get_input_embeddings()
         blocks = [list(block.parameters()) for block in blocks_of(model).values()]
+        sizes = [sum(weight.numel() for weight in block) for block in blocks]
+        # An encoder or a vision tower is held whole, together with the first block.
+        beside = model.num_parameters() - sum(sizes) - 2 * self.vocab * getattr(embedding, "embedding_dim", 0)
         return Outline(
             architecture=type(model).__name__,
             parameters=model.num_parameters(),
@@ -192,7 +195,7 @@ class Checkpoint:
             vocab=self.vocab,
             hidden=getattr(embedding, "embedding_dim", 0),
             heads=_largest(getattr(text, "num_attention_heads", None)),
-            block_parameters=max((sum(weight.numel() for weight in block) for block in blocks), default=0),
+            block_parameters=max(sizes, default=0) + max(beside, 0),
             largest_in_block=max((weight.numel() for block in blocks for weight in block), default=0),
             block_width=max((sum(sum(weight.shape[-2:]) for weight in block) for block in blocks), default=0),
             generates=model.can_generate(),

@@ -16,7 +16,7 @@ from typing import Any
 Fields = dict[str, Any]
 
 _VOCAB, _EXPERTS, _WINDOW, _STATE = 128, 8, 8, 8
-_PATCHES, _PIXELS, _FRAMES = 4, 64, 48
+_PATCHES, _PIXELS, _FRAMES, _POSITIONS = 4, 64, 48, 64
 # torch's grouped products need rows of whole 16-byte words.
 _ALIGNMENT = 8
 
@@ -26,6 +26,7 @@ _HEADS = r"(num_|n_)?(decoder_)?attention_heads|num_heads|n_heads?|num_decoder_a
 _KINDS = {
     "media_token": r"(image|video|audio|vision|boi|eoi).*_token_(id|index)$",
     "token": r"token_(id|index)s?$",
+    "positions": r"^max_position_embeddings$",
     "pixels": r"^(image|img)_size$",
     "pooled_patches": r"tokens_per_image$",
     "stage_depths": r"^depths$",
@@ -84,7 +85,12 @@ class _Scale:
     def of(cls, fields: Mapping[str, Any], target: Target) -> _Scale:
         heads = _find(fields, _HEADS) or target.heads
         # A convolutional network has only the widths of its stages.
-        hidden = _find(fields, _HIDDEN) or 4 * next(iter(fields.get("hidden_sizes") or ()), 0) or heads
+        hidden = (
+            _find(fields, "embed_dim")
+            or _find(fields, _HIDDEN)
+            or 4 * next(iter(fields.get("hidden_sizes") or ()), 0)
+            or heads
+        )
         fewer = min(heads, _round_up(target.heads, 2 * math.gcd(heads, target.parts)))
         within = min(Fraction(target.head_size * heads, hidden), Fraction(1))
         if target.halving:
@@ -116,6 +122,8 @@ class _Scale:
                 smaller = smaller if value >= smaller else 1
             case "within_head":
                 smaller = _exactly(value * self.within_head, 8)
+            case "positions":
+                smaller = max(self.size("width", value), _POSITIONS)
             case "width":
                 smaller = _exactly(value * self.of_heads * self.within_head, _ALIGNMENT)
             case "inner":
@@ -152,11 +160,25 @@ def narrowed(fields: Mapping[str, Any], target: Target, outer: _Scale | None = N
             result[name] = [_token(one) for one in value] if isinstance(value, list) else _token(value)
         elif isinstance(value, list) and name.endswith("_factor"):  # One for each rotary frequency.
             result[name] = value[:: math.ceil(1 / scale.within_head)]
+        elif isinstance(value, list) and name == "mrope_section":  # The rotary frequencies of each axis.
+            parts = [math.ceil(part * scale.within_head) for part in value[1:]]
+            result[name] = [math.ceil(sum(value) * scale.within_head) - sum(parts), *parts]
         elif isinstance(value, list):
             result[name] = [scale.size(kind, one) if type(one) is int else one for one in value]
         else:
             result[name] = scale.size(kind, value) if type(value) is int and value > 0 else value
-    return result
+    return _with_towers_fitted(fields, result)
+
+
+def _with_towers_fitted(before: Mapping[str, Any], after: Fields) -> Fields:
+    """A vision tower that has two widths may end in that of the language model, and must still do so."""
+    if not all(isinstance(before.get(part), Mapping) for part in ("text_config", "vision_config")):
+        return after
+    old, new = (_find(fields["text_config"], _HIDDEN) for fields in (before, after))
+    widths = {name: size for name, size in before["vision_config"].items() if re.search(f"({_HIDDEN})$", name)}
+    if len({*widths.values()}) > 1:
+        after["vision_config"] |= {name: new for name, size in widths.items() if size == old}
+    return after
 
 
 def _token(token: Any) -> Any:

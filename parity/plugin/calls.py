@@ -1,7 +1,9 @@
 """Calls of `parity.check` inside ordinary tests: giving them pytest's options, and collecting their results."""
 
+import contextlib
 import os
 import shlex
+import sys
 from collections.abc import Generator
 from dataclasses import replace
 from typing import Any
@@ -11,6 +13,10 @@ import pytest
 from parity.current_test import PYTEST, RunningTest
 from parity.plugin.options import FOR_WORKERS, OPTIONS
 from parity.plugin.session import RESULT
+from parity.progress import Progress
+
+_MOST_CAPTURED_LINES = 5
+_PROGRESS = pytest.StashKey[Progress]()
 
 
 def command_for(item: pytest.Item, *options: str) -> str:
@@ -28,15 +34,20 @@ def command_for(item: pytest.Item, *options: str) -> str:
     return shlex.join(["pytest", f"{file}::{names}" if names else file, *kept])
 
 
-class Calls:
-    @pytest.hookimpl(wrapper=True)
-    def pytest_collection(self) -> Generator[None, Any, Any]:
-        before, PYTEST.is_collecting = PYTEST.is_collecting, True
-        try:
-            return (yield)
-        finally:
-            PYTEST.is_collecting = before
+def progress_of(item: pytest.Item) -> Progress:
+    """It writes past pytest's capture. xdist's workers share one terminal, so they write whole lines."""
 
+    def write(text: str) -> None:
+        capture = item.config.pluginmanager.get_plugin("capturemanager")
+        with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
+            print(text, end="", file=sys.stderr, flush=True)
+
+    terminal = item.config.pluginmanager.get_plugin("terminalreporter")
+    in_place = terminal is not None and bool(terminal.isatty) and not hasattr(item.config, "workerinput")
+    return item.stash.setdefault(_PROGRESS, Progress(write, in_place, is_mid_line=True))
+
+
+class Calls:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
         options, outer = item.config.stash[OPTIONS], PYTEST.test
@@ -45,6 +56,8 @@ class Calls:
             command_for(item, "timeout", "seed", "max_floor"),
             *(options.seed, options.timeout, options.max_floor, options.examples, options.replay),
             keeps_bundles=options.report is not None,
+            is_verbose=item.config.get_verbosity() > 0,
+            on_step=progress_of(item).step,
         )
         PYTEST.test = None if RESULT in item.stash else test
         try:
@@ -53,8 +66,11 @@ class Calls:
             PYTEST.test = outer
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
+    def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
         report, test = (yield), PYTEST.test
+        progress_of(item).clear()
+        if report.failed and call.excinfo and call.excinfo.typename == "ParityFailure":
+            report.sections = report.sections if item.config.get_verbosity() > 0 else _short_ones(report.sections)
         # A fixture may hand the test a result to look at.
         if test is not None and test.calls and not (call.when == "setup" and report.passed):
             raised = getattr(call.excinfo.value, "result", None) if call.excinfo else None
@@ -65,6 +81,15 @@ class Calls:
         if test is not None and call.when == "teardown":
             test.names.clear()  # Another plugin may run the test again.
         return report
+
+
+def _short_ones(sections: list[tuple[str, str]]) -> list[tuple[str, str]]:
+    """A compiler that fails may log hundreds of lines, which would bury the message."""
+    counts = [len(text.splitlines()) for _, text in sections]
+    return [
+        (title, text if count <= _MOST_CAPTURED_LINES else f"Add -v to see these {count} lines.")
+        for (title, text), count in zip(sections, counts, strict=True)
+    ]
 
 
 def _as_the_test_took_it(result: Any, report: pytest.TestReport, raised: object) -> Any:

@@ -19,7 +19,7 @@ from parity.engine.item import Item, Settings
 from parity.engine.suite import Suite
 from parity.errors import InvalidArgument, ParityError
 from parity.plugin import bundles
-from parity.plugin.calls import command_for
+from parity.plugin.calls import command_for, progress_of
 from parity.plugin.options import FOR_WORKERS, OPTIONS
 from parity.plugin.session import NEXT_ITEM, REPORTER, RESULT
 from parity.recipes.toml import load_suites
@@ -115,6 +115,7 @@ class SuiteItem(pytest.Item):
             replay=options.replay,
             command=command_for(self, "timeout", "device"),
             shared=self.shared,
+            on_step=progress_of(self).step,
             on_progress=config.stash[REPORTER].on_progress,
         )
         if self._told:
@@ -125,6 +126,8 @@ class SuiteItem(pytest.Item):
         self.stash[bundles.UNSENT] = target.name, files
 
     def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
+        if isinstance(excinfo.value, ParityFailure) and self.config.get_verbosity() > 0:
+            return excinfo.value.result.describe()
         if isinstance(excinfo.value, ParityFailure | ParityError):
             return str(excinfo.value)
         return super().repr_failure(excinfo, style)

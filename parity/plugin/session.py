@@ -16,6 +16,7 @@ import pytest
 from parity.errors import suggest
 from parity.plugin import bundles
 from parity.plugin.options import FOR_WORKERS, OPTIONS
+from parity.progress import SLOW_SECONDS
 
 if TYPE_CHECKING:
     from parity.engine.item import Item
@@ -58,6 +59,10 @@ def _as_reported(
         )
     if error is None:  # A strict xfail mark.
         return replace(result, status="failed", reason=str(report.longrepr))
+    if isinstance(error.value, pytest.FixtureLookupError):
+        return replace(
+            result, reason=f"A factory asks for {error.value.argname!r}, which is no dim, option or fixture."
+        )
     if result.passed or not result.reason or report.when == "teardown":
         return replace(result, status="error", reason=error.exconly())
     # --runxfail makes a failure of a known fault.
@@ -179,8 +184,6 @@ class Reporter:
 
     def on_progress(self, item: Item, news: str, so_far: Result) -> None:
         """A streamed item may run for an hour, so what it has found is shown, and kept in case it is interrupted."""
-        from parity.engine.item import SLOW_SECONDS
-
         if not self._leads:
             return
         terminal, capture = map(self._config.pluginmanager.get_plugin, ("terminalreporter", "capturemanager"))
@@ -257,7 +260,8 @@ class Reporter:
 
             from parity.reports.terminal import summary
 
-            for line in summary(list(self._results.values()), shutil.get_terminal_size().columns):
+            width = shutil.get_terminal_size().columns
+            for line in summary(list(self._results.values()), width, self._config.get_verbosity() > 0):
                 for text, status in line:
                     terminalreporter.write(text, **({_COLOURS[status]: True} if status else {}))
                 terminalreporter.write("\n")

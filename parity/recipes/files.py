@@ -16,6 +16,7 @@ from parity.hf.loading import quietly
 from parity.hf.samples import Samples
 from parity.paths import Inputs
 from parity.recipes.backends import backends_of
+from parity.recipes.model_item import reference_first
 from parity.recipes.options import Recipe
 from parity.recipes.sizes import drawn_sizes
 from parity.results.model import Result
@@ -41,6 +42,9 @@ class FileCase(Case):
 
 class FileItem(Item):
     case: FileCase
+
+    def blank_result(self) -> Result:
+        return reference_first(super().blank_result())
 
     def prepare(self) -> None:
         """Raise for what cannot be checked as asked, and fetch the weights outside any time limit."""

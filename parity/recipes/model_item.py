@@ -1,5 +1,6 @@
 """A run of a named model: what is refused before it, and what is added to its result after it."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import MappingProxyType
@@ -41,6 +42,9 @@ class ModelItem(Item):
     _outline: Outline | None = None
     _not_checked: Mapping[str, str] = MappingProxyType({})
     _misfits: Sequence[Difference] = ()
+
+    def blank_result(self) -> Result:
+        return reference_first(super().blank_result())
 
     def prepare(self) -> Outline:
         """Raise for what cannot be checked as asked. Weights are fetched last, and outside any time limit."""
@@ -203,7 +207,8 @@ class ModelItem(Item):
         result.not_checked |= self._not_checked
         notes = []
         if candidate.checkpoint.tiny:
-            notes.append(f"A tiny {outline.architecture} with drawn weights: {outline.layers} layers.")
+            depth = f": {outline.layers} layers" * bool(outline.layers)
+            notes.append(f"A tiny {outline.architecture} with drawn weights{depth}.")
         if candidate.checkpoint.tiny and self.case.recipe.stream:
             notes.append("A tiny model has no checkpoint to stream, so it was held whole.")
         notes += self.case.inputs.notes
@@ -237,6 +242,11 @@ class ModelItem(Item):
         same = candidate.checkpoint == self.case.reference.checkpoint and not candidate.compile
         same &= candidate.checkpoint.adapter is None
         return here and same and {outline.attention, outline.experts} <= {"eager", None}
+
+
+def reference_first(result: Result) -> Result:
+    """The id keeps "candidate against reference", which baselines and replay bundles go by."""
+    return replace(result, case=re.sub(r"^(.+?) against ([^,]+)", r"\2 vs \1", result.case))
 
 
 def _add_differences(result: Result, found: Sequence[Difference]) -> None:

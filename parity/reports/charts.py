@@ -10,8 +10,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from parity.results.model import OFF_SCALE, Comparison, HeatMap, Profile
-from parity.results.text import ranks_text, title
+from parity.results.model import OFF_SCALE, Comparison, HeatMap, Profile, Result
+from parity.results.text import floor_tensor, ranks_text, title
 
 # A heat map's colours change at these shares of the budget.
 _COLOUR_BOUNDS = (0.1, 0.5, 1, 10, 100, 1e3, 1e4, OFF_SCALE / 10)
@@ -71,8 +71,24 @@ def sample(bars: Sequence[Bar]) -> list[Bar]:
     return wrong + right[: _MOST_BARS - len(wrong)]
 
 
-def closest_first(tensors: Iterable[Comparison]) -> list[Comparison]:
-    return sorted(tensors, key=lambda tensor: -(tensor.usage or 0))
+def weakest_first(result: Result) -> list[Comparison]:
+    """The tensor that sets the floor leads. One that is zero in theory has no floor, and comes last."""
+    floor = result.detection_floor or 0.0
+
+    def place(tensor: Comparison) -> tuple[bool, bool, float]:
+        own = min(tensor.allowed or 0.0, 1.0)
+        return not floor_tensor(result).endswith(tensor.tensor), own > floor, -own
+
+    return sorted(result.tensors, key=place)
+
+
+def training_grid(profile: Profile) -> tuple[list[str], dict[str, dict[str, float]]]:
+    """The stages, and for each step the share of the budget in each of them."""
+    steps: dict[str, dict[str, float]] = {}
+    for name, share in profile.points.items():
+        step, _, stage = name.partition(": ")
+        steps.setdefault(step, {})[stage] = share
+    return list(dict.fromkeys(stage for own in sorted(steps.values(), key=len, reverse=True) for stage in own)), steps
 
 
 @dataclass(frozen=True)
@@ -110,6 +126,17 @@ def heat_paths(heat_map: HeatMap) -> dict[str, str]:
             strokes.setdefault(name, []).append(f"M{x} {y}h{length}")
             x += length
     return {name: "".join(parts) for name, parts in strokes.items()}
+
+
+def heat_values(heat_map: HeatMap) -> str:
+    """Each cell's share of the budget, to two digits, with a semicolon between rows."""
+    return ";".join(" ".join("-" if share is None else f"{share:.2g}" for share in row) for row in heat_map.cells)
+
+
+def axis_names(heat_map: HeatMap) -> list[str]:
+    """An axis is named after a dim of the example only if no other dim has its size."""
+    fitting = [[name for name, size in heat_map.example.items() if size == length] for length in heat_map.shape]
+    return [f"{names[0]} (dim {axis})" if len(names) == 1 else f"dim {axis}" for axis, names in enumerate(fitting)]
 
 
 def rows_of(shape: Sequence[int]) -> int:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from parity.reports.report import severity
-from parity.results.model import FAILING, Result
+from parity.results.model import Result
 
 Column = tuple[str, str]
 """Backend and dtype."""
@@ -50,10 +50,6 @@ class Row:
     def name(self) -> str:
         return f"{self.suite}: {self.case}"
 
-    @property
-    def fails(self) -> bool:
-        return any(cell.status in FAILING for cell in self.cells.values())
-
 
 @dataclass
 class Matrix:
@@ -64,24 +60,22 @@ class Matrix:
         return _columns(self.rows)
 
     def split(self, most_columns: int) -> list[Matrix]:
-        """Split by suite, since suites on different backends make one table wide and empty. Failing rows stay first."""
-        if len(self.columns) <= most_columns:
-            return [self] if self.rows else []
-        parts: list[Matrix] = []
-        for _, rows in itertools.groupby(self.rows, lambda row: row.fails):
-            suites: dict[str, list[Row]] = {}
-            for row in rows:
-                suites.setdefault(row.suite, []).append(row)
-            tables: list[tuple[set[Column], set[str]]] = []
-            for suite, own in suites.items():
-                needed = set(_columns(own))
-                fits = (t for t in tables if len(t[0] | needed) <= max(most_columns, len(t[0])))
-                if (table := next(fits, None)) is None:
-                    tables.append(table := (set(), set()))
-                table[0].update(needed)
-                table[1].add(suite)
-            parts += [Matrix([row for s in suites if s in names for row in suites[s]]) for _, names in tables]
-        return parts
+        """A table for each suite, with only its own columns. Tables with failures come first.
+
+        Cases of one suite that run on other backends get a table of their own, and one that is too wide is continued.
+        """
+        groups: dict[tuple[str, frozenset[str]], list[Row]] = {}
+        for row in self.rows:
+            groups.setdefault((row.suite, frozenset(backend for backend, _ in row.cells)), []).append(row)
+        tables = []
+        for rows in groups.values():
+            columns = _columns(rows)
+            width = -(-len(columns) // -(-len(columns) // most_columns))
+            for start in range(0, len(columns), width):
+                own = columns[start : start + width]
+                parts = (Row(row.suite, row.case, {c: row.cells[c] for c in own if c in row.cells}) for row in rows)
+                tables.append(Matrix([row for row in parts if row.cells]))
+        return tables
 
 
 def _columns(rows: Iterable[Row]) -> list[Column]:
@@ -97,6 +91,9 @@ def arrange(results: Sequence[Result]) -> Matrix:
     rows: dict[tuple[str, str], Row] = {}
     for result in sorted(results, key=lambda result: (severity(result), result.id, result.job)):
         suite = f"{result.id.partition('::')[0]}::{result.suite}" if result.suite in repeated else result.suite
-        row = rows.setdefault((suite, result.case), Row(suite, result.case, {}))
+        file, _, test = result.id.partition("::")
+        # Calls of `check` go by the file and the name of their test.
+        suite, case = (file, test) if result.suite == "check" and test and file != "check" else (suite, result.case)
+        row = rows.setdefault((suite, case), Row(suite, case, {}))
         row.cells.setdefault((result.backend_label, result.dtype), Cell([])).results.append(result)
     return Matrix(list(rows.values()))

@@ -6,6 +6,7 @@ import gzip
 import hashlib
 import itertools
 import json
+import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,16 +19,26 @@ from markupsafe import Markup
 from parity.reports import charts
 from parity.reports.changes import KINDS, Change
 from parity.reports.matrix import Matrix, arrange, short
-from parity.reports.report import OUTCOMES, Report, counted, outcome, severity, tally
+from parity.reports.report import (
+    OUTCOMES,
+    Report,
+    by_backend,
+    counted,
+    outcome,
+    reasons_to_skip,
+    severity,
+    tally,
+    where_it_ran,
+)
 from parity.results import text
-from parity.results.model import FAILING, Result
+from parity.results.model import BLIND_FLOOR, FAILING, Failure, Result
 
 # The worst results are plain HTML, which any viewer shows. After MOST_PLAIN characters the rest are compressed, and the
 # page unpacks one when it is opened. After MOST_PACKED compressed bytes, pictures and tables are left out too.
 MOST_PLAIN = 1_000_000
 MOST_PACKED = 4_000_000
 _PACK = 50
-_MOST_ROWS, _MOST_COLUMNS = 60, 8
+_MOST_ROWS, _MOST_COLUMNS = 60, 7
 _MOST_OPEN = 10
 
 
@@ -52,13 +63,17 @@ def render(report: Report, changes: Mapping[str, Sequence[Change]] | None = None
         results=results,
         tables=tables,
         counts=tally(results),
-        bodies=_bodies(results, lambda result, full: body(result, anchors[id(result)], full)),
+        backends=by_backend(results),
+        skips=reasons_to_skip(results),
+        index=(index := _packed([_searchable(result) for result in results])),
+        bodies=_bodies(results, lambda result, full: body(result, anchors[id(result)], full), len(index)),
         pack_size=_PACK,
         opened=sum(result.status in FAILING for result in results[:_MOST_OPEN]),
         anchor=anchors,
         changes=changes,
         new={id(change.result) for change in (changes or {}).get("failure", ())},
-        choices={name: sorted({getattr(r, name) for r in results}) for name in ("backend_label", "dtype", "job")},
+        choices={name: sorted({getattr(r, name) for r in results}) for name in ("dtype", "job")}
+        | {"backend_label": sorted({name for r in results for name in (r.backend, r.backend_label)})},
         script=Markup(script),
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
@@ -87,6 +102,10 @@ def _templates() -> jinja2.Environment:
         "times": charts.times,
         "of_budget": charts.of_budget,
         "short": short,
+        "breakable": _breakable,
+        "floor_tensor": text.floor_tensor,
+        "tally": tally,
+        "where_it_ran": where_it_ran,
         "outcome": outcome,
         "identity": id,
         "fact": _fact,
@@ -98,16 +117,33 @@ def _templates() -> jinja2.Environment:
 
 def caveats(results: Sequence[Result]) -> list[str]:
     """List the reasons why these results, which share an outcome, prove less than that outcome suggests."""
-    floor = max((result.detection_floor or 0 for result in results if result.is_blind), default=0)
+    floors = [result.detection_floor or 0 for result in results if result.is_blind]
+    weak = f"floor {max(floors):.0%}" if floors and max(floors) > BLIND_FLOOR else "gradients unseen"
     return [
         *["emulated"] * any(result.emulated and not result.passed for result in results),
         *["partly checked"] * any(result.passed and result.not_checked for result in results),
-        *[f"floor {floor:.0%}"] * bool(floor),
+        *[f"weak: {weak}"] * bool(floors),
     ]
 
 
 def _fact(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _breakable(name: str) -> Markup:
+    """A long name may wrap after an underscore, a dot or a slash, and nowhere within a word."""
+    return Markup("<wbr>").join(re.split(r"(?<=[_./:\[])", name))
+
+
+def _searchable(result: Result) -> str:
+    failure = result.failure or Failure()
+    words = [result.id, result.reason, result.floor_at, *result.unseen, *result.not_checked.values(), *failure.modules]
+    words += [part for finding in failure.findings for part in (finding.kind, finding.text)]
+    return " ".join(dict.fromkeys([*words, *(comparison.tensor for comparison in failure.comparisons)])).lower()
+
+
+def _packed(texts: Sequence[str]) -> str:
+    return base64.b64encode(gzip.compress(json.dumps(texts).encode(), compresslevel=6, mtime=0)).decode()
 
 
 def _in_order(tables: Sequence[Matrix]) -> list[Result]:
@@ -126,14 +162,13 @@ def _anchors(results: Sequence[Result]) -> dict[int, str]:
     return anchors
 
 
-def _bodies(results: Sequence[Result], body: Callable[[Result, bool], str]) -> _Bodies:
+def _bodies(results: Sequence[Result], body: Callable[[Result, bool], str], spent: int) -> _Bodies:
     bodies, rest, size = _Bodies(), iter(results), 0
     while size < MOST_PLAIN and (result := next(rest, None)) is not None:
         bodies.plain.append(body(result, True))
         size += len(bodies.plain[-1])
-    size = 0
+    size = spent
     while pack := list(itertools.islice(rest, _PACK)):
-        data = json.dumps([body(result, size < MOST_PACKED) for result in pack]).encode()
-        bodies.packs.append(base64.b64encode(gzip.compress(data, compresslevel=6, mtime=0)).decode())
+        bodies.packs.append(_packed([body(result, size < MOST_PACKED) for result in pack]))
         size += len(bodies.packs[-1])
     return bodies

@@ -17,7 +17,7 @@ OUTCOMES = {
     "emulated": "emulated pass",
     "passed": "passed",
 }
-_PLURALS = {"error": "errors", "known_fault": "known faults", "emulated": "emulated passes"}
+_PLURALS = {"error": "errors", "known_fault": "known faults", "emulated": "emulated passes", "weak": "weak passes"}
 _SEVERITY = {name: rank for rank, name in enumerate(OUTCOMES)}
 
 
@@ -35,7 +35,24 @@ def tally(results: Iterable[Result]) -> dict[str, int]:
 
 
 def counted(name: str, count: int) -> str:
-    return f"{count:,} {_PLURALS[name] if count != 1 and name in _PLURALS else OUTCOMES[name]}"
+    return f"{count:,} {_PLURALS[name] if count != 1 and name in _PLURALS else OUTCOMES.get(name, 'weak pass')}"
+
+
+def by_backend(results: Iterable[Result]) -> dict[str, list[Result]]:
+    groups: dict[str, list[Result]] = {}
+    for result in sorted(results, key=lambda result: result.backend):
+        groups.setdefault(result.backend, []).append(result)
+    return groups
+
+
+def where_it_ran(results: Iterable[Result]) -> str:
+    """The devices of the results that ran at all."""
+    ran = [result for result in results if result.status != "skipped"]
+    return ", ".join(sorted({result.device + " (emulated)" * result.emulated for result in ran})) or "did not run"
+
+
+def reasons_to_skip(results: Iterable[Result]) -> list[tuple[str, int]]:
+    return Counter(result.reason for result in results if result.status == "skipped").most_common()
 
 
 @dataclass(kw_only=True)

@@ -1,18 +1,49 @@
-"""The table that ends a pytest run."""
+"""The summary that ends a run: a line for each backend, then the failures and the weak passes."""
 
+import textwrap
 from collections.abc import Iterator, Sequence
 
 from parity.reports.matrix import arrange, short
-from parity.results.model import BLIND_FLOOR, Result
-from parity.results.text import percent
+from parity.reports.report import by_backend, counted, reasons_to_skip, severity, tally, where_it_ran
+from parity.results.model import FAILING, Result
+from parity.results.text import gist, weakness
 
-_MOST_WARNINGS = 10
+_MOST_FAILURES, _MOST_OTHERS = 10, 5
 
 Line = list[tuple[str, str | None]]
 """Pieces of text, each with the status that colours it."""
 
 
-def summary(results: Sequence[Result], width: int) -> Iterator[Line]:
+def summary(results: Sequence[Result], width: int, verbose: bool = False) -> Iterator[Line]:
+    """If `verbose`, the whole matrix comes first, and no list is cut short."""
+    if verbose:
+        yield from _matrix(results, width)
+    groups = by_backend(results)
+    for backend, own in groups.items():
+        line: Line = [(backend.ljust(max(map(len, groups)) + 2), None)]
+        for name, count in tally(own).items():
+            line += [(", " * (len(line) > 1), None), (counted(name, count), "passed" if name == "emulated" else name)]
+        place = where_it_ran(own)
+        yield [*line, (f", on {place}" * any(result.status != "skipped" for result in own), None)]
+
+    def some(lines: Sequence[str], most: int, status: str | None) -> Iterator[Line]:
+        yield from ([(line, status)] for line in lines[: None if verbose else most])
+        if not verbose and lines[most:]:
+            yield [(f"  And {len(lines) - most} more, which -v lists.", None)]
+
+    failing = sorted((r for r in results if r.status in FAILING), key=lambda r: (severity(r), r.id))
+    causes = [
+        f"{r.status.upper()} {r.id}: {textwrap.shorten(gist(r), max(width, 100), placeholder='...')}" for r in failing
+    ]
+    yield from some(causes, _MOST_FAILURES, "failed")
+    if weak := sorted((r for r in results if r.is_blind), key=lambda r: (-(r.detection_floor or 0), r.id)):
+        yield [(f"{counted('weak', len(weak))}, where a large error could have gone unnoticed:", "inconclusive")]
+        yield from some([f"  {result.id}: {weakness(result)}" for result in weak], _MOST_OTHERS, None)
+    skips = [f"Skipped: {reason}" + f" ({count} items)" * (count > 1) for reason, count in reasons_to_skip(results)]
+    yield from some(skips, _MOST_OTHERS, "skipped")
+
+
+def _matrix(results: Sequence[Result], width: int) -> Iterator[Line]:
     matrix = arrange(results)
     rows = {row.name: row.cells for row in matrix.rows}
     first = max(len(name) for name in ("case", *rows))
@@ -35,15 +66,3 @@ def summary(results: Sequence[Result], width: int) -> Iterator[Line]:
                     *((text.rjust(widths[c]), status) for c, (text, status) in zip(columns, cells, strict=True)),
                 ]
         yield []
-    for reason in dict.fromkeys(result.reason for result in results if result.status == "skipped"):
-        yield [(f"Skipped: {reason}", "skipped")]
-    blind = sorted((result for result in results if result.is_blind), key=lambda r: (-(r.detection_floor or 0), r.id))
-    if blind:
-        yield [(f"Warning: {len(blind)} passed with a detection floor above {percent(BLIND_FLOOR)}:", "inconclusive")]
-    for result in blind[:_MOST_WARNINGS]:
-        worst = max(
-            (t for t in result.tensors if t.allowed and min(t.allowed, 1.0) == result.detection_floor),
-            key=lambda t: -(t.allowed or 0),
-            default=None,
-        )
-        yield [(f"  {percent(result.detection_floor)}{f' in {worst.tensor}' if worst else ''}: {result.id}", None)]

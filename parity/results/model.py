@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
+from parity.current_test import PYTEST
 from parity.results.plain import from_plain, to_plain
 
 Status = Literal["passed", "failed", "known_fault", "inconclusive", "error", "skipped"]
@@ -12,7 +13,14 @@ FAILING: tuple[Status, ...] = ("failed", "error", "inconclusive")
 OFF_SCALE = 1e30
 """In a picture, the share of the budget of an error that has no size, such as a NaN."""
 BLIND_FLOOR = 0.10
-"""A pass whose detection floor is above this comes with a warning."""
+"""A pass whose detection floor is above this is called weak."""
+MOST_POINTS = 64
+
+
+def shortened(share: float) -> float:
+    """Three digits, which never turn an error beyond its budget into one within."""
+    rounded = float(f"{min(share, OFF_SCALE):.3g}")
+    return max(rounded, 1.01) if share > 1 else rounded
 
 
 @dataclass(kw_only=True)
@@ -62,7 +70,10 @@ class HeatMap:
 
 @dataclass(kw_only=True)
 class Profile:
-    """The share of the budget that was used along the model (`forward`, `backward`), by `rank` or by `step`."""
+    """The share of the budget that was used along the model (`forward`, `backward`), by `rank` or by `step`.
+
+    In one of the kind `training`, each point is named like `step 1: loss`.
+    """
 
     kind: str
     tensor: str = ""
@@ -71,6 +82,16 @@ class Profile:
     points: dict[str, float]
     pooled: int = 1
     """Each point is the worst of this many, and is named after the first of them that exceeds its budget."""
+
+    @classmethod
+    def of(cls, kind: str, usages: Mapping[str, float], **fields: Any) -> Self:
+        """With at most `MOST_POINTS` of these shares."""
+        names, pooled, points = list(usages), max(-(-len(usages) // MOST_POINTS), 1), {}
+        for start in range(0, len(names), pooled):
+            group = names[start : start + pooled]
+            name = next((name for name in group if usages[name] > 1), max(group, key=usages.__getitem__))
+            points[name] = shortened(max(usages[name] for name in group))
+        return cls(kind=kind, points=points, pooled=pooled, **fields)
 
 
 @dataclass(kw_only=True)
@@ -123,6 +144,8 @@ class Result:
     """What a quantized candidate loses against the original weights."""
     budget_used: float | None = None
     tensors: list[Comparison] = field(default_factory=list)
+    profiles: list[Profile] = field(default_factory=list)
+    """For a pass, the share of the budget that was used along the model and in each step of training."""
     failure: Failure | None = None
     logs: dict[str, str] = field(default_factory=dict)
     seconds: float = 0.0
@@ -142,9 +165,16 @@ class Result:
         return self.passed
 
     def __str__(self) -> str:
-        from parity.results.text import describe
+        """The verdict and its cause, in a dozen lines at most."""
+        from parity.results.messages import in_brief
 
-        return describe(self)
+        return in_brief(self)
+
+    def describe(self) -> str:
+        """Every finding, mismatch, note and log."""
+        from parity.results.messages import in_full
+
+        return in_full(self)
 
     def __repr__(self) -> str:
         return f"<Result {self.status}{': ' if self.reason else ''}{self.reason}>"
@@ -175,3 +205,6 @@ class ParityFailure(AssertionError):
     def __init__(self, result: Result) -> None:
         super().__init__(result)
         self.result = result
+
+    def __str__(self) -> str:
+        return self.result.describe() if PYTEST.test and PYTEST.test.is_verbose else str(self.result)

@@ -1,23 +1,15 @@
-"""A result in words."""
+"""The words for numbers, names and parts of a result, which messages and reports share."""
 
 import shlex
-import textwrap
 from collections.abc import Mapping, Sequence
 
-from parity.results.model import Comparison, Failure, Result
-
-_SHOWN = 12
-_LOG_LINES = 15
+from parity.results.model import BLIND_FLOOR, Comparison, Failure, Result
 
 
 def percent(share: float | None) -> str:
     if share is None:
         return "n/a"
     return f"{share:.1e}" if 0 < share < 1e-4 else f"{share * 100:.3g}%" if share < 10 else f"{share:.3g}x"
-
-
-def duration(seconds: float) -> str:
-    return f"{seconds:.0f} s" if seconds < 100 else f"{seconds / 60:.0f} min"
 
 
 def example_text(example: Mapping[str, int]) -> str:
@@ -49,44 +41,14 @@ def command_without_bundle(failure: Failure) -> str | None:
     return failure.command and failure.command.replace(option, f"--parity-replay={example_text(failure.example)}")
 
 
-def describe(result: Result) -> str:
-    where = f"{result.backend_label}, {result.dtype} on {result.device}{' (emulated)' if result.emulated else ''}"
-    lines = [f"{result.status.replace('_', ' ').upper()}: {result.case} [{where}]"]
-    if result.reason:
-        lines.append(result.reason)
-    if result.passed:
-        lines.append(
-            f"Checked {', '.join(result.checks)} on {result.examples} example{'s' * (result.examples != 1)}, using "
-            f"{percent(result.budget_used)} of the budget. Detection floor: {percent(result.detection_floor)}"
-            + (f", in {result.floor_at}." if result.floor_at else ".")
-        )
-    if result.is_blind:
-        advice = " Test float32 as well." if result.dtype.endswith("16") else ""
-        lines.append(f"Warning: an error below the detection floor would have gone unnoticed.{advice}")
-    if result.passed and result.unseen:
-        lines.append(f"These could have been all zeros: {listing(result.unseen)}.")
-    failure = result.failure
-    if failure is not None:
-        if set(failure.example) - {"seed"}:
-            lines.append(f"Smallest example found: {example_text(failure.example)}")
-        lines += _section("Diagnosis", [finding.text for finding in failure.findings])
-        shown = [f"[{c.check}] {title(c)}: {c.detail}" for c in failure.comparisons[:_SHOWN]]
-        if rest := failure.comparisons[_SHOWN:]:
-            shown.append(f"Also: {listing(list(dict.fromkeys(c.tensor for c in rest)), most=40)}.")
-        lines += _section("Mismatches", shown)
-        if failure.traceback:
-            lines += ["", failure.traceback.rstrip()]
-    lines += _section("Not checked", [f"{name}: {why}" for name, why in result.not_checked.items()])
-    lines += _section("Notes", result.notes)
-    if failure is not None:
-        for name, log in result.logs.items():
-            lines += ["", f"Output of {name}:", textwrap.indent("\n".join(log.splitlines()[-_LOG_LINES:]), "  ")]
-        if failure.command:
-            lines += ["", f"Repeat it: {failure.command}"]
-        if failure.replay:
-            lines += [*([] if failure.command else [""]), f"Open it:   parity.load_replay({failure.replay!r})"]
-    return "\n".join(lines)
+def floor_tensor(result: Result) -> str:
+    """The tensor or span that sets the floor of a pass. The first release stored only each tensor's own."""
+    setters = [t for t in result.tensors if t.allowed and min(t.allowed, 1.0) == result.detection_floor]
+    return result.floor_at or (min(setters, key=lambda tensor: tensor.allowed or 0).tensor if setters else "")
 
 
-def _section(heading: str, items: Sequence[str]) -> list[str]:
-    return ["", f"{heading}:", *("  - " + item.replace("\n", "\n    ") for item in items)] if items else []
+def weakness(result: Result) -> str:
+    """Why a pass is weak, in a few words."""
+    if (result.detection_floor or 0) > BLIND_FLOOR:
+        return f"floor {percent(result.detection_floor)}" + f" in {floor_tensor(result)}" * bool(floor_tensor(result))
+    return f"{listing(result.unseen, 2)} could have been all zeros"

@@ -115,6 +115,6 @@ def _first_wrong_token(
     assert choice.ranked is not None
     first = choice.ranked.difference(tokens[:, None], wrong[0])
     return (
-        f"new token {first.row} is {first.candidate[0]} for {first.reference[0]}, against a margin of "
+        f"new token {first.row}: got {first.candidate[0]}, expected {first.reference[0]}, against a margin of "
         f"{first.margin:.3g} where noise explains {first.allowed:.3g}"
     )

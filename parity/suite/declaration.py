@@ -122,7 +122,8 @@ class Declaration(Generic[B]):
 
     def _validate_case(self, case: Case, backend: B) -> None:
         options = list(dict.fromkeys([*self.dims, *self.grid, *backend.sizes]))
-        common = [*options, "dtype", "device", *(self.fixtures_of(case, backend) if PYTEST.is_collecting else ())]
+        # A suite that a running test declares is never collected, and so gets no fixtures.
+        common = [*options, "dtype", "device", *(() if PYTEST.test else self.fixtures_of(case, backend))]
         fix = "Add it to dims or grid, or give it a default. A factory returns the module or function to be called."
         require_provided(case.reference, common, f"Case {case.name!r}: the reference factory", fix)
         require_provided(

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from parity.execution.stages import Stage
-from parity.results.model import Comparison, Finding, Result
+from parity.results.model import Comparison, Finding, Profile, Result
 from parity.results.text import listing
 
 _GRAVITY = ("failed", "error", "skipped", "known_fault", "inconclusive", "passed")
@@ -71,6 +71,12 @@ def _sum_up_passes(result: Result, results: Sequence[Result]) -> None:
     for tensor in sorted((t for one in results for t in one.tensors), key=lambda t: -(t.allowed or 0)):
         tensors.setdefault((tensor.check, tensor.tensor), tensor)
     result.tensors = list(tensors.values())[:_MOST_TENSORS]
+    result.profiles = []
+    for kind, order in (("forward", results), ("backward", results[::-1])):
+        if shares := {
+            n: share for one in order for p in one.profiles if p.kind == kind for n, share in p.points.items()
+        }:
+            result.profiles.append(Profile.of(kind, shares))
     if layers := [one.layers for one in results if one.layers]:
         paired, modules = (sum(facts[count] for facts in layers) for count in ("paired", "modules"))
         spans = [span for facts in layers for span in facts["spans"]]

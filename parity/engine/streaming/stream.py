@@ -23,8 +23,8 @@ from parity.execution.lazy import LazyWeights
 from parity.execution.loading import lazy_candidate, require_room_for
 from parity.execution.model import Model
 from parity.execution.stages import Stage, StagedModel
+from parity.progress import duration
 from parity.results.model import Failure, Result
-from parity.results.text import duration
 from parity.running.local import Local
 from parity.running.placement import reference_device
 from parity.suite.case import ON_REQUEST, PASSES, Side
@@ -165,7 +165,7 @@ class Stream:
     def _judge(self, candidate: Candidate, stage: Stage, checks: tuple[str, ...], later: Sequence[Stage]) -> bool:
         """Judge one stage, and say whether to go on."""
         failed = sum(result.status == "failed" for _, result in self._done)
-        settings = replace(self._settings, shared=None, replay=None, on_example=lambda item, example: None)
+        settings = replace(self._settings, shared=None, replay=None, on_step=lambda name, what, done: None)
         settings = replace(settings, replay_folder=None) if failed else settings
         with candidate.in_stage(stage, "backward" in checks) as sides:
             if stage.is_whole and self._done:

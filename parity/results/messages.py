@@ -1,0 +1,101 @@
+"""A result as a message: in brief by default, and in full behind `-v`."""
+
+import re
+import textwrap
+from collections.abc import Sequence
+
+from parity.results.model import Failure, Result
+from parity.results.text import example_text, floor_tensor, listing, percent, title
+
+MOST_LINES = 12
+_MOST_MISMATCHES, _LOG_LINES, _REASON_LINES = 12, 15, 4
+_FRAME = re.compile(r'^ *File "(.+)", line \d+.*(?:\n {4}\S.*)?', re.MULTILINE)
+
+
+def in_brief(result: Result) -> str:
+    """The verdict, the cause and its place, its size, the smallest example, and the command to run next."""
+    opening, failure = _opening(result), result.failure
+    head = "\n".join(opening).splitlines()[: 1 + _REASON_LINES]
+    notes = [f"Not checked: {name}, since {why}." for name, why in result.not_checked.items()] + result.notes
+    if failure is None:
+        lines = [*"\n".join(opening).splitlines(), *(f"  - {note.splitlines()[0]}" for note in notes)]
+        more = f"Add -v, or print result.describe(), for {len(lines) - MOST_LINES + 1} more notes."
+        return "\n".join(lines if len(lines) <= MOST_LINES else [*lines[: MOST_LINES - 1], more])
+    tail = [*_size(failure), *_example(failure), *_next_step(failure)[:1]]
+    tail.append("Add -v, or print result.describe(), for the rest.")
+    causes, room = _causes(result, failure), MOST_LINES - len(head) - len(tail)
+    if len(causes) > room and len(failure.modules) > 1:
+        modules = listing([module or "the top-level module" for module in failure.modules], 12)
+        causes = [*causes[: room - 1], f"  - These modules are wrong: {modules}."]
+    return "\n".join([*head, *causes[:room], *tail])
+
+
+def in_full(result: Result) -> str:
+    lines, failure = _opening(result), result.failure
+    if failure is not None:
+        lines += _example(failure)
+        lines += _section("Diagnosis", [finding.text for finding in failure.findings])
+        shown = [f"[{c.check}] {title(c)}: {c.detail}" for c in failure.comparisons[:_MOST_MISMATCHES]]
+        if rest := failure.comparisons[_MOST_MISMATCHES:]:
+            shown.append(f"Also: {listing(list(dict.fromkeys(c.tensor for c in rest)), most=40)}.")
+        lines += _section("Mismatches", shown)
+        if failure.traceback:
+            lines += ["", failure.traceback.rstrip()]
+    lines += _section("Not checked", [f"{name}: {why}" for name, why in result.not_checked.items()])
+    lines += _section("Notes", result.notes)
+    if failure is not None:
+        for name, log in result.logs.items():
+            lines += ["", f"Output of {name}:", textwrap.indent("\n".join(log.splitlines()[-_LOG_LINES:]), "  ")]
+        lines += ["", *steps] if (steps := _next_step(failure)) else []
+    return "\n".join(lines)
+
+
+def _opening(result: Result) -> list[str]:
+    where = f"{result.backend_label}, {result.dtype} on {result.device}{' (emulated)' if result.emulated else ''}"
+    lines = [f"{result.status.replace('_', ' ').upper()}: {result.case} [{where}]", *filter(None, [result.reason])]
+    if not result.passed:
+        return lines
+    checked = f"Checked {', '.join(result.checks)} on {result.examples} example{'s' * (result.examples != 1)}."
+    if not result.detection_floor:
+        lines.append(f"{checked} The match is exact.")
+    else:
+        place = f", in {floor_tensor(result)}" * bool(floor_tensor(result))
+        lines += [
+            checked,
+            f"Detection floor: {percent(result.detection_floor)}{place}. A larger error would have failed.",
+        ]
+    if result.is_blind:
+        advice = " Test float32 as well." if result.dtype.endswith("16") else ""
+        lines.append(f"Warning: this is a weak pass, since a large error could have gone unnoticed.{advice}")
+    return lines + [f"These could have been all zeros: {listing(result.unseen)}."] * bool(result.unseen)
+
+
+def _causes(result: Result, failure: Failure) -> list[str]:
+    """That a fault is one of logic only prepares the finding that says which, so it comes last."""
+    findings = sorted(failure.findings, key=lambda finding: finding.kind == "logic")
+    lines = [f"  - {line}" for finding in findings for line in finding.text.splitlines()]
+    lines += [f"  - {note}" for note in result.notes if "matches no tensor" in note]
+    if frames := list(_FRAME.finditer(failure.traceback)):
+        own = [frame for frame in frames if "site-packages" not in frame[1]]
+        lines += (own or frames)[-1][0].splitlines()
+    return lines
+
+
+def _size(failure: Failure) -> list[str]:
+    """The first mismatch, unless a finding has told of it already. The others mostly follow from it."""
+    told = " ".join(finding.text for finding in failure.findings)
+    firsts = [first for first in failure.comparisons[:1] if first.detail not in told]
+    return [line for first in firsts for line in f"{title(first)}: {first.detail}".splitlines()[:2]]
+
+
+def _example(failure: Failure) -> list[str]:
+    return [f"Smallest example found: {example_text(failure.example)}"] * bool(failure.example.keys() - {"seed"})
+
+
+def _next_step(failure: Failure) -> list[str]:
+    steps = [f"Repeat it: {failure.command}"] * bool(failure.command)
+    return steps + [f"Open it: parity.load_replay({failure.replay!r})"] * bool(failure.replay)
+
+
+def _section(heading: str, items: Sequence[str]) -> list[str]:
+    return ["", f"{heading}:", *("  - " + item.replace("\n", "\n    ") for item in items)] if items else []

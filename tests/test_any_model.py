@@ -1,0 +1,181 @@
+"""`parity check` on models that are not causal LMs, with their own inputs. Nothing here needs the network."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from parity.hf.checkpoint import Checkpoint
+
+transformers = pytest.importorskip("transformers")
+Image, soundfile = pytest.importorskip("PIL.Image"), pytest.importorskip("soundfile")
+pytestmark = pytest.mark.filterwarnings("ignore")
+QUICK = "--examples 0 --seq 6"
+PASSES, STEPS = ["forward", "backward"], ["decode", "generate"]
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    """Saves a tiny model of a type once, with the tokenizer or the processor that it would have."""
+    import tokenizers
+
+    root = tmp_path_factory.mktemp("models")
+
+    def saved(kind, model_class=None):
+        if not (folder := root / (model_class or kind)).exists():
+            torch.manual_seed(0)
+            model = Checkpoint(kind, tiny=True, model_class=model_class).load(torch.float32)[0]
+            for weight in model.parameters():
+                weight.data += torch.randn_like(weight) / weight[0].numel() ** 0.5 / 4
+            model.save_pretrained(folder)
+            if kind in ("bert", "t5", "llama"):
+                letters = tokenizers.Tokenizer(tokenizers.models.BPE({chr(code): code for code in range(128)}, []))
+                transformers.PreTrainedTokenizerFast(tokenizer_object=letters).save_pretrained(folder)
+            elif kind == "vit":
+                transformers.ViTImageProcessor(size={"height": 64, "width": 64}).save_pretrained(folder)
+            elif kind == "wav2vec2":
+                transformers.Wav2Vec2FeatureExtractor().save_pretrained(folder)
+        return folder
+
+    return saved
+
+
+def changed(folder, change):
+    shutil.copytree(folder, "copy")
+    save_file(change(load_file(folder / "model.safetensors")), "copy/model.safetensors", {"format": "pt"})
+
+
+@pytest.mark.parametrize(
+    ("arguments", "architecture", "checks"),
+    [
+        ("bert --model-class BertForMultipleChoice", "BertForMultipleChoice", [*PASSES, "batch"]),
+        ("whisper", "WhisperForConditionalGeneration", [*PASSES, *STEPS, "batch"]),
+        ("llava", "LlavaForConditionalGeneration", [*PASSES, *STEPS, "batch"]),
+        ("gpt2 --checks batch,decode", "GPT2LMHeadModel", ["decode", "batch"]),
+    ],
+)
+def test_each_kind_gets_its_class_its_inputs_and_its_checks(command, arguments, architecture, checks):
+    run = command(f"check --tiny {arguments} --no-layers --replay batch=2,seq=5,padding=2,seed=0")
+    assert run.status == 0, run.out + run.err
+    assert (run.results[0]["details"]["architecture"], run.results[0]["checks"]) == (architecture, checks)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"), [("bert", "--stream"), ("t5", ""), ("t5", "--stream"), ("vit", ""), ("wav2vec2", "")]
+)
+def test_a_matrix_that_is_one_percent_off_is_found(command, models, kind, options):
+    names = load_file(models(kind) / "model.safetensors")
+    wrong = max(
+        name
+        for name in names
+        if name.endswith(("output.dense.weight", "fc2.weight", "wo.weight", "output_dense.weight"))
+    )
+    changed(models(kind), lambda weights: weights | {wrong: weights[wrong] * 1.01})
+    run = command(f"check {models(kind)} --candidate copy --checks forward {QUICK} {options}")
+    assert (run.status, run.results[0]["failure"]["modules"][0]) == (1, wrong.removesuffix(".weight")), run.out
+    assert "was drawn" not in run.out
+
+
+def test_a_cross_attention_cache_that_is_wrong_fails(command, monkeypatch):
+    forward = transformers.T5ForConditionalGeneration.forward
+
+    def stale(self, **inputs):
+        for layer in inputs["past_key_values"].cross_attention_cache.layers if inputs.get("past_key_values") else ():
+            layer.values = layer.values * -9
+        return forward(self, **inputs)
+
+    stale.__wrapped__ = forward
+    monkeypatch.setattr(transformers.T5ForConditionalGeneration, "forward", stale)
+    run = command("check --tiny t5 --checks forward,decode,generate --replay batch=3,seq=6,padding=2")
+    assert {comparison["check"] for comparison in run.results[0]["failure"]["comparisons"]} == {*STEPS}
+
+
+def test_weights_that_the_checkpoint_lacks_are_named_and_shared(command, models):
+    run = command(f"check {models('bert')} --model-class AutoModelForSequenceClassification --checks forward {QUICK}")
+    assert run.status == 0, run.out
+    assert "classifier.weight" in next(note for note in run.results[0]["notes"] if "lacks" in note)
+
+
+def test_an_adapter_is_checked_merged_against_unmerged(command, models, monkeypatch):
+    peft = pytest.importorskip("peft")
+    base = transformers.AutoModelForCausalLM.from_pretrained(models("llama"))
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    peft.get_peft_model(base, config).save_pretrained("adapter")
+    run = command(f"check adapter {QUICK}")
+    assert (run.status, run.results[0]["checks"]) == (0, ["forward", *STEPS]), run.out + run.err
+    delta = peft.tuners.lora.Linear.get_delta_weight
+    monkeypatch.setattr(peft.tuners.lora.Linear, "get_delta_weight", lambda *args: delta(*args) / 2)
+    run = command(f"check adapter --checks forward {QUICK}")
+    assert (run.status, run.results[0]["failure"]["modules"][0]) == (1, "model.layers.0.self_attn.q_proj")
+
+
+def test_the_user_s_own_texts_are_used_however_they_were_saved(command, models):
+    changed(models("bert"), lambda weights: {name: weight * 1.01 for name, weight in weights.items()})
+    Path("plain.txt").write_text("one\nthree\n")
+    Path("windows.TXT").write_bytes(b"\xef\xbb\xbfone\r\n\r\nthree ")
+    Path("rows.jsonl").write_text('"one"\n{"text": "three"}')
+    for file in ("plain.txt", "windows.TXT", "rows.jsonl"):
+        run = command(f"check {models('bert')} --candidate copy --inputs {file} --checks forward --no-layers")
+        ids = load_file(Path(run.results[0]["failure"]["replay"], "tensors.safetensors"))["inputs/input.input_ids"]
+        assert ["".join(chr(code) for code in row if code) for row in ids.tolist()] == ["one", "three"]
+
+
+def test_images_sounds_and_tensors_are_taken(command, models):
+    Image.new("L", (90, 40), 70).save("grey.png")
+    Image.effect_noise((30, 50), 60).convert("RGB").save("noise.jpg")
+    soundfile.write("stereo.wav", np.random.default_rng(0).normal(0, 0.1, (9000, 2)), 44_100)
+    np.savez("ids.npz", input_ids=np.arange(3, 9, dtype=np.int32))
+    for kind, files, checks in (
+        ("vit", "grey.png --inputs noise.jpg", ["forward", "batch"]),
+        ("wav2vec2", "stereo.wav", ["forward"]),
+        ("t5", "ids.npz", ["forward"]),
+    ):
+        run = command(f"check {models(kind)} --inputs {files} --attn sdpa --checks {','.join(checks)}")
+        assert (run.status, run.results[0]["checks"], run.results[0]["examples"]) == (0, checks, 1), run.out
+
+
+@pytest.mark.parametrize(
+    ("file", "contents", "words"),
+    [
+        ("gone.txt", None, "not there"),
+        ("empty.txt", b"\n", "is empty"),
+        ("wide.txt", "text".encode("utf-16"), "is not UTF-8"),
+        ("rows.json", b"[1]", "must be a text"),
+        ("cut.png", b"\x89PNG", "cannot be read as images"),
+        ("cut.wav", b"RIFF", "cannot be read as sounds"),
+        ("table.xlsx", b"PK", "does not say what it holds"),
+        ("ids.pt", b"PK", "is a pickle"),
+        ("photo.png", lambda file: Image.new("RGB", (4, 4)).save(file), "takes texts"),
+        ("ids.npz", lambda file: np.savez(file, input_id=[1]), "Did you mean 'input_ids'?"),
+        ("ids.npz", lambda file: np.savez(file, input_ids=[999]), "from 0 to 127"),
+    ],
+)
+def test_a_file_that_cannot_be_used_is_named_with_the_cause(command, models, file, contents, words):
+    if contents is not None:
+        contents(file) if callable(contents) else Path(file).write_bytes(contents)
+    run = command(f"check {models('bert')} --inputs {file}")
+    assert (run.status, file in run.err, words in run.err) == (2, True, True), run.err
+
+
+def test_an_onnx_file_of_an_image_model(command, models):
+    pytest.importorskip("parity_onnx"), pytest.importorskip("onnxscript")
+    model = transformers.AutoModelForImageClassification.from_pretrained(models("vit"))
+    options = {"input_names": ["pixel_values"], "output_names": ["logits"], "dynamic_axes": {"pixel_values": [0]}}
+    torch.onnx.export(model, (torch.ones(2, 3, 64, 64),), "vit.onnx", dynamo=False, **options)
+    run = command(f"check {models('vit')} --candidate vit.onnx --checks forward,batch {QUICK}")
+    assert (run.status, run.results[0]["checks"]) == (0, ["forward", "batch"]), run.out + run.err
+
+
+def test_a_toml_suite_finds_its_inputs_beside_it(pytester, project, models):
+    folder = pytester.mkdir("cases")
+    (folder / "texts.txt").write_text("one\nthree\n")
+    (folder / "it.parity.toml").write_text(
+        f'[[case]]\nmodel = {json.dumps(str(models("bert")))}\nmodel_class = "BertModel"\ninputs = "texts.txt"\n'
+    )
+    (result,) = project().results.values()
+    assert (result["status"], result["details"]["architecture"]) == ("passed", "BertModel")
+    assert result["checks"][:3] == [*PASSES, "batch"]
