@@ -84,8 +84,9 @@ def test_a_cross_attention_cache_that_is_wrong_fails(command, monkeypatch):
     forward = transformers.T5ForConditionalGeneration.forward
 
     def stale(self, **inputs):
-        for layer in inputs["past_key_values"].cross_attention_cache.layers if inputs.get("past_key_values") else ():
-            layer.values = layer.values * -9
+        cache = inputs.get("past_key_values") or inputs.get("cache")
+        for layer in cache.cross_attention_cache.layers if cache else ():
+            layer.values = layer.values * -9 if layer.is_initialized else None
         return forward(self, **inputs)
 
     stale.__wrapped__ = forward

@@ -92,4 +92,4 @@ def test_a_token_is_excused_only_at_a_near_tie_and_the_comparison_goes_on():
     faulty = parity.check(
         model, model, (ids,), checks=["generate"], step=functools.partial(prefers_twins, late_fault=True)
     )
-    assert "new token 3 is" in faulty.failure.comparisons[0].detail
+    assert "new token 3: got" in faulty.failure.comparisons[0].detail

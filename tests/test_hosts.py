@@ -128,7 +128,7 @@ def test_ranks_span_the_hosts_of_torchrun(two_hosts, tmp_path):
         "stale": ["its file differs from the first host's"],
     }.items():
         result = results[case, "tp"]
-        assert (result.status, [word for word in words if word not in str(result)]) == ("error", []), str(result)
+        assert (result.status, [word for word in words if word not in result.describe()]) == ("error", []), str(result)
 
 
 STALE = """

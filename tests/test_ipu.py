@@ -258,7 +258,7 @@ def test_overflow_is_named_with_its_op(linear):
     result = linear(graph("overflowing"), dtype=torch.float16)
     assert "forward" in wrong(result)
     assert "sign of overflow" in str(result)
-    assert "float16 overflow in mul at ipu_graphs.py" in str(result)
+    assert "float16 overflow in mul at ipu_graphs.py" in result.describe()
 
 
 def test_an_output_of_another_shape_or_dtype_fails(linear):
@@ -480,7 +480,7 @@ def test_results_say_emulated_in_the_terminal_the_json_and_the_html(pytester, pr
     )
     outcome = project()
     outcome.assert_outcomes(passed=1)
-    outcome.stdout.fnmatch_lines(["*double*passed*emulated*"])
+    outcome.stdout.fnmatch_lines(["ipu  1 emulated pass, on emulator*"])
     result = outcome.results["double[ipu2-emulator-float32]"]
     assert (result["backend"], result["device"], result["emulated"]) == ("ipu", "emulator", True)
     assert "emulated" in (pytester.path / "out" / "index.html").read_text()

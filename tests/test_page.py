@@ -1,6 +1,8 @@
 """The HTML report in headless Chromium. With PARITY_REQUIRE_BROWSER set, these tests cannot skip."""
 
 import os
+import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -16,6 +18,7 @@ from parity.reports.changes import changes
 from parity.reports.files import read_report
 from parity.reports.report import OUTCOMES, Report, merge
 from parity.results.model import Result
+from parity.results.text import percent
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ".batch > details"
@@ -81,11 +84,12 @@ def cases(page):
 
 def test_it_opens_on_the_matrix_with_failures_first(show, gallery):
     page = show(gallery)
-    expect(page.locator("h1")).to_have_text("4 of 10 results fail")
+    expect(page.locator("h1")).to_have_text("5 of 12 results fail")
     expect(page.locator("#matrix tbody tr").first).to_be_in_viewport()
     words = page.locator("#matrix .pill").all_inner_texts()
-    assert list(dict.fromkeys(words)) == list(OUTCOMES.values())
-    assert page.locator(f"{RESULTS} > summary .pill").all_inner_texts() == words
+    listed = page.locator(f"{RESULTS} > summary .pill").all_inner_texts()
+    assert list(dict.fromkeys(listed)) == list(OUTCOMES.values())
+    assert (words[0], sorted(words)) == ("failed", sorted(listed))
     expect(page.locator("#environment")).to_contain_text(gallery.environment["torch"])
 
 
@@ -134,34 +138,34 @@ def test_the_heat_map_paints_the_wrong_rows_and_bars_cross_the_budget_line(show,
     assert right["x"] + right["width"] < line["x"] + line["width"] / 2 < wrong["x"] + wrong["width"]
 
 
-def test_a_pass_shows_headroom_floor_shapes_and_experts(show, gallery):
+def test_a_pass_shows_its_floor_shapes_and_experts(show, gallery):
     (stored,) = (result for result in gallery.results if result.case == "scatter")
     result = opened(show(gallery), "scatter")
-    expect(result.locator(".numbers")).to_contain_text(f"Headroom{1 - stored.budget_used:.0%}")
-    expect(result.locator(".numbers")).to_contain_text(f"Detection floor{stored.detection_floor:.1e}")
+    expect(result.locator(".numbers")).to_contain_text(f"floor{percent(stored.detection_floor)}in {stored.floor_at}")
     expect(result.locator(".tried tr").first.locator("td")).to_have_text([str(s["tokens"]) for s in stored.shapes])
     expect(result.locator(".loads i")).to_have_text([str(count) for count in stored.details["tokens_per_expert"][0]])
 
 
 def test_filters_and_search_narrow_the_matrix_and_the_list(show, gallery):
     page = show(gallery)
-    page.get_by_label("2 failed").check()
+    page.get_by_label("3 failed").check()
     page.get_by_label("1 skipped").check()
-    assert cases(page) == ["ring_cache", "tiled_kernel", "flash"]
+    assert cases(page) == ["ring_cache", "no_zero_grad", "tiled_kernel", "flash"]
     page.get_by_label("Backend", exact=True).select_option("local")
-    assert cases(page) == ["ring_cache", "flash"]
-    expect(page.locator("#matrix tbody tr:visible")).to_have_count(2)
+    assert cases(page) == ["ring_cache", "no_zero_grad", "flash"]
+    expect(page.locator("#matrix tbody tr:visible")).to_have_count(3)
     page.get_by_role("button", name="Show all").click()
-    expect(page.locator(SHOWN)).to_have_count(10)
+    expect(page.locator(SHOWN)).to_have_count(12)
     page.get_by_role("searchbox").fill("RANKS disagree")
-    assert cases(page) == ["tiled_kernel"]
+    expect(page.locator(f"{SHOWN} > summary strong")).to_have_text(["tiled_kernel"])
     page.get_by_role("searchbox").fill("no such thing")
-    expect(page.locator("#shown")).to_contain_text("0 of 10 results match.")
+    expect(page.locator("#shown")).to_contain_text("0 of 12 results match.")
 
 
 def test_the_keyboard_alone_finds_opens_and_closes_a_result(show, gallery):
     page = show(gallery)
-    page.keyboard.type("/softmax")
+    page.keyboard.type("/softmax[")
+    expect(page.locator(SHOWN)).to_have_count(1)
     for _ in range(5):
         if not page.locator("#matrix a:focus").count():
             page.keyboard.press("Tab")
@@ -228,11 +232,11 @@ def test_users_text_stays_text(show, gallery, monkeypatch, most_plain):
     report = merge({MARKUP: one, "empty" + MARKUP: Report(environment={MARKUP: MARKUP}, results=[])})
     page = show(report, changes(report.results, [replace(results[0], id=MARKUP)]))
     page.locator(RESULTS).evaluate_all("all => all.forEach(details => details.open = true)")
-    expect(page.locator(".body")).to_have_count(10)
+    expect(page.locator(".body")).to_have_count(12)
     expect(page.locator("img, mark")).to_have_count(0)
     expect(page.locator(".findings li").first).to_contain_text(MARKUP)
     page.get_by_role("searchbox").fill(MARKUP)
-    expect(page.locator(SHOWN)).to_have_count(10)
+    expect(page.locator(SHOWN)).to_have_count(12)
 
 
 def test_a_link_opens_its_result_in_a_large_report_too(show, gallery, monkeypatch):
@@ -261,3 +265,121 @@ def test_an_empty_or_unfinished_report_says_so(show):
     page = show(Report(complete=False, environment={}, results=[]))
     expect(page.locator("h1")).to_have_text("No parity item ran")
     expect(page.locator("header")).to_contain_text("The run was cut short")
+
+
+WIDE = {"viewport": {"width": 1280, "height": 800}}
+
+
+def stored(gallery, case):
+    return next(result for result in gallery.results if result.case == case)
+
+
+def test_the_first_screen_has_each_backend_and_the_reasons_for_skips(show, gallery):
+    page = show(gallery, **WIDE)
+    for row, text in (("#backends tr >> nth=0", "localcpu (partly emulated)2 failed"), ("#skips li", "needs CUDA")):
+        expect(page.locator(row)).to_be_in_viewport(ratio=1)
+        expect(page.locator(row)).to_contain_text(text)
+    expect(page.locator("#backends th")).to_have_text(["local", "moe", "tp"])
+
+
+def test_every_cell_of_the_matrix_is_used_and_stays_in_view_under_the_keyboard(show, gallery):
+    page = show(gallery, **WIDE)
+    expect(page.locator("#matrix td:empty")).to_have_count(0)
+    page.locator("#matrix a").first.focus()
+    for _ in gallery.results:
+        expect(page.locator("#matrix a:focus")).to_be_in_viewport(ratio=1)
+        assert page.locator(":focus").evaluate(
+            """link => {
+                const box = link.getBoundingClientRect();
+                return link.contains(document.elementFromPoint(box.x + 9, box.y + 9));
+            }"""
+        )
+        page.keyboard.press("Tab")
+
+
+def test_weak_passes_are_counted_and_name_the_tensor_that_sets_their_floor(show, gallery):
+    sound = stored(gallery, "softmax")
+    tensors = [replace(sound.tensors[0], tensor=f"t{n}", allowed=0.3 if n == 250 else 0.01) for n in range(300)]
+    weak = replace(sound, id="weak", case="blurred", detection_floor=0.3, floor_at="t250", tensors=tensors)
+    page = show(replace(gallery, results=[*gallery.results, weak]))
+    page.get_by_label("1 weak pass").check()
+    assert cases(page) == ["blurred"]
+    result = opened(page, "blurred")
+    expect(result.locator(".numbers")).to_contain_text("30%in t250")
+    expect(result.locator(".headroom th")).to_have_count(300)
+    expect(result.locator(".headroom th").first).to_have_text("t250")
+
+
+def test_the_search_finds_every_failing_tensor_a_diagnosis_and_a_reason(show, gallery):
+    page = show(gallery)
+    tensors = [comparison.tensor for comparison in stored(gallery, "tiled_kernel").failure.comparisons]
+    wanted = dict.fromkeys(tensors, "tiled_kernel") | {"missing zero_grad()": "no_zero_grad", "needs CUDA": "flash"}
+    for words, case in wanted.items():
+        page.get_by_role("searchbox").fill("no such thing")
+        expect(page.locator(SHOWN)).to_have_count(0)
+        page.get_by_role("searchbox").fill(words)
+        expect(page.locator(SHOWN, has=page.get_by_text(case, exact=True))).to_have_count(1)
+
+
+def test_the_counts_follow_a_filter_and_the_address_keeps_the_view(show, gallery):
+    page = show(gallery)
+    page.get_by_label("Backend", exact=True).select_option("tp")
+    page.get_by_role("searchbox").fill("tiled")
+    expect(page.get_by_label("0 passed")).to_have_count(1)
+    page.get_by_label("1 failed").check()
+    page.reload()
+    expect(page.locator(f"{SHOWN} > summary strong")).to_have_text(["tiled_kernel"])
+    expect(page.get_by_label("1 failed")).to_be_checked()
+    expect(page.locator("#backends .pill:visible")).to_have_text(["1 failed"])
+
+
+def test_the_address_is_that_of_the_result_in_view(show, gallery):
+    page = show(gallery)
+    opened(page, "softmax")
+    other = page.locator(RESULTS, has_text="scatter")
+    other.locator("summary").first.click()
+    assert page.url.endswith(f"#{other.get_attribute('id')}")
+    expect(page.locator("#unknown")).to_be_hidden()
+    expect(show(gallery, fragment="#r-gone").locator("#unknown")).to_be_visible()
+
+
+def test_a_failure_has_one_count_of_its_tensors_and_an_exact_pass_says_so(show, gallery):
+    page = show(gallery)
+    result = opened(page, "tiled_kernel")
+    result.locator("details").evaluate_all("all => all.forEach(details => details.open = true)")
+    assert re.findall(r"(\d+) (?:more )?(?:tensors|comparisons|mismatches)", result.inner_text()) == ["50"]
+    expect(page.locator(RESULTS, has_text="argsort").locator(".gist")).to_have_text("exact")
+
+
+def test_a_heat_map_names_its_axes_and_the_cell_under_the_pointer_or_the_focus(show, gallery):
+    heat = opened(show(gallery), "tiled_kernel").locator("figure.heat")
+    expect(heat).to_contain_text(re.compile("seq .dim 1.*hidden .dim 2", re.DOTALL))
+    heat.locator("svg").focus()
+    for key in ["ArrowDown"] * 17 + ["ArrowRight"] * 2:
+        heat.locator("svg").press(key)
+    expect(heat.locator(".readout")).to_have_text(re.compile(r"\[0, 17, 2\]: [\d,.]+. its budget"))
+    heat.locator("svg").hover(position={"x": 3, "y": 3})
+    expect(heat.locator(".readout")).to_have_text(re.compile(r"\[0, 0, 0\]: \d+% of its budget"))
+
+
+def test_a_pass_draws_its_layers_and_training_draws_its_steps(show, gallery):
+    page = show(gallery)
+    layers = opened(page, "same_layers").locator(".by-forward .chart")
+    assert (layers.locator("i").count() > 16, layers.locator(".over").count()) == (True, 0)
+    steps = opened(page, "no_zero_grad").locator(".steps tr:has(.over)")
+    expect(steps.locator("th")).to_have_text(["step 2", "step 3"])
+
+
+def test_a_copied_command_repeats_the_failure(show, gallery):
+    page = show(gallery, permissions=["clipboard-read", "clipboard-write"])
+    opened(page, "ring_cache").get_by_role("button", name="Copy").click()
+    expect(page.get_by_role("button", name="Copied")).to_be_visible()
+    command = shlex.split(page.evaluate("navigator.clipboard.readText()"))
+    run = subprocess.run([sys.executable, "-m", *command], cwd=ROOT, capture_output=True, text=True, timeout=600)
+    assert (run.returncode, "first diverges at position 8" in run.stdout) == (1, True), run.stdout + run.stderr
+
+
+def test_a_report_of_the_first_release_merges_into_the_page(show, gallery):
+    page = show(merge({"old": read_report(ROOT / "tests" / "released" / "report.json"), "new": gallery}))
+    page.get_by_role("searchbox").fill("diverges is down")
+    expect(page.locator(f"{SHOWN} > summary", has_text="· old").first).to_be_visible()

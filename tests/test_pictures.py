@@ -9,7 +9,7 @@ from torch import nn
 
 import parity
 from parity.diagnosis import pictures
-from parity.results.model import OFF_SCALE
+from parity.results.model import MOST_POINTS, OFF_SCALE
 from parity_tp import TensorParallel
 
 
@@ -84,7 +84,7 @@ def test_pooled_layers_keep_the_name_of_the_first_to_diverge():
     result = parity.check(model, other, (torch.randn(4, 4),))
     layers = profile(result, "forward")
     assert (wrong(layers)[0], layers.pooled) == ("130: output", 4)
-    assert len(layers.points) <= pictures.MOST_POINTS
+    assert len(layers.points) <= MOST_POINTS
     assert wrong(profile(result, "backward"))[0] == "130: grad(input)"
 
 

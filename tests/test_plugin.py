@@ -60,22 +60,23 @@ ranks = parity.Suite(
     assert {result["status"] for result in outcome.results.values()} == {"failed"}
     outcome.stdout.fnmatch_lines([
         "FAILED: forward [[]local, float32 on cpu]",
-        "Smallest example found: rows=1,hidden=2,seed=*",
         "*output is the reference scaled by a constant, 1.001.",
-        "*[[]forward] output: RMS error * (0.1% of the tensor's RMS), allowed *: *x the *",
-        "*Worst element at (0, ?) of (1, 5): * for *, off by *, allowed *",
+        "output: Its RMS error is 0.1%, where 0.000*% is allowed (*x the *",
+        "Worst element at (0, ?) of (1, 5): got *, expected *. That is off by *, where * is allowed*",
+        "Smallest example found: rows=1,hidden=2,seed=*",
         "Repeat it: pytest '*::local::forward[[]local-float32]' --parity-replay=*",
         "*The candidate has NaN in output*",
         "*output: NaN or infinity differs at 5 of 5 elements*",
+        "output: *(1, 5)*(2, 5).",
         "Smallest example found: rows=2,hidden=2,*",
-        "*output: shape (1, 5), where the reference has (2, 5).",
         "*output: detached from autograd*",
         "*output[[]1]: missing from the candidate's result*",
         "*grad(weight) is right on rank 0 but not on rank 1.",
-        "*[[]backward] grad(weight) on rank 1: RMS error *",
+        "grad(weight) on rank 1: Its RMS error is 50%, *",
         "*= parity (seed 0) =*",
-        "case * local fp32 * tp2-cpu fp32",
-        "ranks: one_rank * - * failed",
+        "local  5 failed, on cpu",
+        "tp     1 failed, on cpu",
+        "FAILED *::ranks::one_rank*: The ranks disagree*",
     ])  # fmt: skip
     wrong = outcome.results["one_rank[tp2-cpu-float32]"]["failure"]["comparisons"]
     assert {(c["tensor"], *c["ranks"]) for c in wrong} == {("grad(weight)", 1)}
@@ -153,7 +154,7 @@ def test_ini_twins_and_the_command_line_overrides_them(pytester):
     )
     outcome = pytester.runpytest_subprocess("-k", "not bad", "--parity-examples=3")
     outcome.assert_outcomes(passed=1)
-    outcome.stdout.fnmatch_lines(["*parity (seed 3)*", "case*local bf16"])
+    outcome.stdout.fnmatch_lines(["*parity (seed 3)*", "local  1 passed, on cpu"])
     assert re.findall(r'"examples": (\d+)', (pytester.path / "from-ini" / "report.json").read_text()) == ["3"]
 
 
@@ -285,7 +286,7 @@ suite = parity.Suite([
     assert {result["case"]: result["status"] for result in outcome.results.values()} == {
         "known": "known_fault", "mended": "failed", "crashes": "error", "zero": "inconclusive", "blind": "passed",
     }  # fmt: skip
-    outcome.stdout.fnmatch_lines(["Warning: 1 passed with a detection floor above 10%:", "*% in output: *blind*"])
+    outcome.stdout.fnmatch_lines(["1 weak pass, where a large error could*", "*blind*: floor *% in output"])
     page = (pytester.path / "out" / "index.html").read_text()
     assert "&lt;b&gt;twice" in page
     assert "scaled by a constant, 2" in page

@@ -1,4 +1,4 @@
-"""The docs' examples, what importing parity loads, and loading from the hub."""
+"""What importing parity loads, the contract of a backend, and loading from the hub."""
 
 import re
 import subprocess
@@ -8,46 +8,13 @@ from pathlib import Path
 import pytest
 
 import parity
-import parity.adapter
 
 ROOT = Path(__file__).parents[1]
-
-
-@pytest.mark.parametrize(
-    "page",
-    [p for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in p.read_text()],
-    ids=lambda p: p.name,
-)
-def test_the_examples_in_the_docs_pass(pytester, project, page):
-    blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
-    pytester.makepyfile(**{f"test_{number}": block for number, block in enumerate(blocks)})
-    outcome = project()
-    assert outcome.ret == 0
-    assert outcome.parseoutcomes()["passed"] >= len(blocks)
-    assert {result["status"] for result in outcome.results.values()} == {"passed"}
-
-
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
-def test_every_link_of_the_manual_leads_somewhere(page):
-    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
-    for link in re.findall(r'(?:\]\(|src=")(?!https?:)([^)"]+)', prose):
-        file, _, section = link.partition("#")
-        target = page.parent / (file or page.name)
-        assert target.exists(), link
-        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if section else [""]
-        assert section in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings], link
-    assert page.name == "README.md" or f"(docs/{page.name})" in (ROOT / "README.md").read_text()
 
 
 def test_reporting_does_not_import_torch():
     code = "import sys, parity.cli.report, parity.reports.terminal; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
-
-
-@pytest.mark.parametrize("module", [parity, parity.adapter])
-def test_every_public_name_loads_and_is_documented(module):
-    manual = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
-    assert [name for name in module.__all__ if not (getattr(module, name) and name in manual)] == []
 
 
 def test_any_public_name_may_be_the_first_to_load():

@@ -200,10 +200,10 @@ def _ranks_disagree(trial: Trial) -> Finding | None:
 
 
 def _from_reruns(trial: Trial, larger: Trial | None, failure: Failure) -> Iterator[Finding]:
-    dtype, at = trial.runner.dtype, ""
+    dtype, at, rerun = trial.runner.dtype, "", ""
     if larger is not None and wrong_values(larger):
         sizes = {name: value for name, value in larger.job.options.items() if value != trial.job.options[name]}
-        trial, at = larger, f"At {example_text(sizes)}: "
+        trial, at, rerun = larger, f"At {example_text(sizes)}: ", f"at {example_text(sizes)}"
     precise = None
     with contextlib.suppress(RunError, Skip):
         if dtype in _HALF and not (trial.reference.is_streamed or trial.runner.backend.builds_once):
@@ -223,7 +223,7 @@ def _from_reruns(trial: Trial, larger: Trial | None, failure: Failure) -> Iterat
     elif precise is not None:
         if not precise.runner.expected.choices.unseen_ties:
             yield Finding("logic", "The same example fails in float32 too, so this is not a matter of precision.")
-        trial = precise
+        trial, rerun = precise, f"in float32 {rerun}".strip()
     elif dtype not in _HALF and (finding := lower_precision(trial)):
         yield finding
         explained = True
@@ -243,7 +243,7 @@ def _from_reruns(trial: Trial, larger: Trial | None, failure: Failure) -> Iterat
     ):
         pictures.add_layers(failure, trial, layers)
         failure.modules = list(wrong_modules(layers))
-        yield from module_findings(trial, layers, explained)
+        yield from module_findings(trial, layers, explained, rerun)
 
 
 def _patterns(trial: Trial, pairs: list[Pair], at: str) -> Iterator[Finding]:

@@ -25,10 +25,17 @@ def goes_backward(layers: LayerVerdict, pair: Pair) -> bool:
 
 
 def wrong_modules(layers: LayerVerdict) -> dict[str, Pair]:
-    """The first wrong tensor of each module. A span that is wrong going forward has wrong gradients too."""
+    """The first wrong tensor of each module. A span that is wrong going forward has wrong gradients too.
+
+    The reference can go on from only one rank's value. So once the ranks have parted, a module that is right on some
+    rank is taken to be right.
+    """
     found: dict[str, Pair] = {}
     within_wrong_spans: set[str] = set()
+    right_somewhere, have_parted = {pair.path for pair in layers.pairs if usage(pair) <= 1}, False
     for pair in sorted(layers.pairs, key=lambda pair: goes_backward(layers, pair)):
+        if have_parted and pair.path in right_somewhere:
+            continue
         if (
             isinstance(pair.expected, Expected)
             and usage(pair) > 1
@@ -40,11 +47,15 @@ def wrong_modules(layers: LayerVerdict) -> dict[str, Pair]:
             elif owner in within_wrong_spans:
                 continue
             found.setdefault(owner, pair)
+            have_parted |= pair.path in right_somewhere and pair.path in layers.boundaries
     return found
 
 
-def module_findings(trial: Trial, layers: LayerVerdict, explained: bool) -> Iterator[Finding]:
-    """Unless the failure is `explained` already, the first module's kind of fault is a finding of its own."""
+def module_findings(trial: Trial, layers: LayerVerdict, explained: bool, rerun: str = "") -> Iterator[Finding]:
+    """Unless the failure is `explained` already, the first module's kind of fault is a finding of its own.
+
+    `rerun` says how `trial` differs from the example that the failure shows, since its errors differ too.
+    """
     wrong, directions = wrong_modules(layers), set()
     for owner, pair in list(wrong.items())[:_MOST_DESCRIBED]:
         backward, boundary = goes_backward(layers, pair), layers.boundaries.get(pair.path)
@@ -58,6 +69,7 @@ def module_findings(trial: Trial, layers: LayerVerdict, explained: bool) -> Iter
         where = f"the {tensor} of {boundary.module}" if boundary and not boundary.is_leaving else f"its {tensor}"
         scale = pair.expected.size.rms
         size = "not finite" if pair.structure else f"off by {percent(pair.error.rms / scale)}" if scale else "not zero"
+        size += f" {rerun}" * bool(rerun)
         if scale and not pair.structure and pair.error.rms > (allowed := pair.expected.allowed().rms):
             size += f", where {percent(allowed / scale)} is allowed"
         pattern = (

@@ -242,7 +242,10 @@ def _times(factor: float) -> str:
 
 def _worst(pairs: Sequence[Pair]) -> str:
     seen = [pair for pair in pairs if pair.expected.size.rms > pair.expected.allowed().rms] or pairs
-    return percent(max(pair.error.rms / (pair.expected.size.rms or pair.error.rms) for pair in seen))
+    worst = max(seen, key=lambda pair: pair.error.rms / (pair.expected.size.rms or pair.error.rms))
+    size, allowed = worst.expected.size.rms or worst.error.rms, worst.expected.allowed().rms
+    against = f", where {percent(allowed / size)} is allowed" * (allowed < worst.error.rms)
+    return percent(worst.error.rms / size) + against
 
 
 def _factor(pair: Pair) -> float:

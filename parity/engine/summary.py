@@ -119,7 +119,8 @@ class Summary:
         result.detection_floor = min(worst.allowed or 0.0, 1.0) if worst else 0.0
         if worst and worst.allowed:
             place = sight.places.get(worst.tensor)
-            result.floor_at = f"{place}, at {worst.tensor}" if place else worst.tensor
+            is_elsewhere = place and not worst.tensor.startswith(f"{place}:")
+            result.floor_at = f"{place}, at {worst.tensor}" if is_elsewhere else worst.tensor
         if self._max_floor is not None and result.detection_floor > self._max_floor:
             result.status = "inconclusive"
             result.reason = (

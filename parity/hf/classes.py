@@ -26,7 +26,9 @@ def class_for(config: Any, asked: str | None, wants_decoder: bool = False) -> st
         by_own_code = [auto for auto, path in remote.items() if "Model" in auto and str(path).endswith(f".{name}")]
         if by_own_code:
             return CAUSAL if CAUSAL in by_own_code else str(by_own_code[0])
-        if hasattr(transformers, name) and isinstance(config, getattr(transformers, name).config_class):
+        # A config that comes with the model may derive from one of transformers', and still have a model of its own.
+        is_builtin = type(config).__module__.startswith("transformers.") and hasattr(transformers, name)
+        if is_builtin and isinstance(config, getattr(transformers, name).config_class):
             return class_for(config, name)
     if remote:
         return CAUSAL if CAUSAL in remote else next((auto for auto in remote if "Model" in auto), BARE)

@@ -47,8 +47,12 @@ def by_backend(results: Iterable[Result]) -> dict[str, list[Result]]:
 
 def where_it_ran(results: Iterable[Result]) -> str:
     """The devices of the results that ran at all."""
-    ran = [result for result in results if result.status != "skipped"]
-    return ", ".join(sorted({result.device + " (emulated)" * result.emulated for result in ran})) or "did not run"
+    emulated: dict[str, set[bool]] = {}
+    for result in results:
+        if result.status != "skipped":
+            emulated.setdefault(result.device, set()).add(result.emulated)
+    marks = {device: f" ({'partly ' * (False in own)}emulated)" * (True in own) for device, own in emulated.items()}
+    return ", ".join(device + marks[device] for device in sorted(marks)) or "did not run"
 
 
 def reasons_to_skip(results: Iterable[Result]) -> list[tuple[str, int]]:

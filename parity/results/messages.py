@@ -78,6 +78,10 @@ def _causes(result: Result, failure: Failure) -> list[str]:
     if frames := list(_FRAME.finditer(failure.traceback)):
         own = [frame for frame in frames if "site-packages" not in frame[1]]
         lines += (own or frames)[-1][0].splitlines()
+    if result.status == "error" and "Traceback" not in failure.traceback:
+        # A process that dies or hangs has only its last words to say why.
+        last = {name: log.strip().rpartition("\n")[2] for name, log in result.logs.items() if log.strip()}
+        lines += [f"  - The last line from {name}: {line[:200]}" for name, line in last.items()]
     return lines
 
 

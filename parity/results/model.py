@@ -202,6 +202,8 @@ class Result:
 class ParityFailure(AssertionError):
     """`assert_parity` did not pass. `result` is what `check` would have returned."""
 
+    __module__ = "parity"  # A traceback prints this before the message.
+
     def __init__(self, result: Result) -> None:
         super().__init__(result)
         self.result = result

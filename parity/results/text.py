@@ -2,14 +2,18 @@
 
 import shlex
 from collections.abc import Mapping, Sequence
+from decimal import Decimal
 
 from parity.results.model import BLIND_FLOOR, Comparison, Failure, Result
 
 
 def percent(share: float | None) -> str:
+    """Every share has this one unit, so that an error can be held against its allowance at a glance."""
     if share is None:
         return "n/a"
-    return f"{share:.1e}" if 0 < share < 1e-4 else f"{share * 100:.3g}%" if share < 10 else f"{share:.3g}x"
+    if 1e-9 < share < 1e-4:
+        return f"{Decimal(f'{share * 100:.2g}'):f}%"
+    return f"{share * 100:,.0f}%" if 1 <= share < 1e4 else f"{share * 100:.3g}%"
 
 
 def example_text(example: Mapping[str, int]) -> str:
