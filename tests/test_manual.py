@@ -69,7 +69,7 @@ def run_console(text):
             command, shell=True, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=600
         )
         assert missing_from(run.stdout, shown) is None, f"{command} printed:\n{run.stdout}"
-        assert bool(run.returncode) == ("FAILED" in shown or "INCONCLUSIVE" in shown), run.stdout
+        assert run.returncode == ("FAILED" in shown and not command.startswith("python")), run.stdout
 
 
 def apply_diff(text):

@@ -112,7 +112,7 @@ suite = parity.Suite(cases, dims={"hidden": 4}, backends=[parity.Local(), Export
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_readmes_suite_and_parity_check_run(shared, wheel, source):
+def test_the_tutorials_suite_and_parity_check_run(shared, wheel, source):
     """The git URL gives what is committed."""
     shared.run("pip", "uninstall", "-y", "pytest-parity")
     # Older pips take a URL without a host for a path.
@@ -125,7 +125,7 @@ config = transformers.GPT2Config(vocab_size=64, n_positions=256, n_embd=16, n_la
 transformers.GPT2LMHeadModel(config).save_pretrained("tiny")
 """
     assert str(shared.folder) in shared.run("python", "-c", tiny)
-    assert [result["status"] for result in shared.results(example("README.md"))] == ["passed", "passed"]
+    assert [result["status"] for result in shared.results(example("docs/tutorial.md"))] == ["passed", "passed"]
     assert "PASSED: tiny" in shared.run("parity", "check", "tiny", "--dtype=float32")
 
 

@@ -1,6 +1,5 @@
 """What importing parity loads, the contract of a backend, and loading from the hub."""
 
-import re
 import subprocess
 import sys
 from pathlib import Path

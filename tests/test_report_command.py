@@ -204,7 +204,7 @@ def test_the_command_in_markdown_needs_no_file_of_the_ci_machine(report):
 
 def test_many_results_stay_within_the_size_of_a_comment_and_a_page(report, monkeypatch):
     monkeypatch.setattr(page, "MOST_PLAIN", 1)
-    monkeypatch.setattr(page, "MOST_PACKED", 1)
+    monkeypatch.setattr(page, "MOST_PACKED", 1000)  # The search's index and the first pack use that up.
     failure = {"command": "pytest " + "x" * 9000}
     save("a.json", *(result(f"c{i}", "failed", failure=failure, logs={"rank 0": "log"}) for i in range(120)))
     text = report("a.json", "--markdown")
@@ -224,4 +224,10 @@ def test_a_wide_matrix_is_split_by_suite_with_the_failures_on_top():
     results = [result("c", suite=s, backend=f"{s}{n}") for s in "abc" for n in range(4)]
     results += [result("bad", "failed", suite="c", backend="c0"), result("d", suite="d", backend="a0")]
     tables = arrange([Result.from_dict(each) for each in results]).split(most_columns=8)
-    assert [[row.name for row in table.rows] for table in tables] == [["c: bad"], ["a: c", "b: c", "d: d"], ["c: c"]]
+    assert [[row.name for row in table.rows] for table in tables] == [
+        ["c: bad"],
+        ["a: c"],
+        ["b: c"],
+        ["c: c"],
+        ["d: d"],
+    ]

@@ -214,6 +214,8 @@ def _name_of(side: object) -> str:
     side = side.path if isinstance(side, Dump) else side.func if isinstance(side, functools.partial) else side
     if isinstance(side, str | os.PathLike):
         return Path(side).name
+    if isinstance(owner := getattr(side, "__self__", None), type) and issubclass(owner, torch.autograd.Function):
+        return owner.__name__
     if (name := getattr(side, "__name__", type(side).__name__)) == "<lambda>" and (
         code := getattr(side, "__code__", None)
     ):

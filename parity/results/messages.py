@@ -62,7 +62,7 @@ def _opening(result: Result) -> list[str]:
         place = f", in {floor_tensor(result)}" * bool(floor_tensor(result))
         lines += [
             checked,
-            f"Detection floor: {percent(result.detection_floor)}{place}. A larger error would have failed.",
+            f"Detection floor: {percent(result.detection_floor)}{place}. A clearly larger error would have failed.",
         ]
     if result.is_blind:
         advice = " Test float32 as well." if result.dtype.endswith("16") else ""
@@ -75,11 +75,14 @@ def _causes(result: Result, failure: Failure) -> list[str]:
     findings = sorted(failure.findings, key=lambda finding: finding.kind == "logic")
     lines = [f"  - {line}" for finding in findings for line in finding.text.splitlines()]
     lines += [f"  - {note}" for note in result.notes if "matches no tensor" in note]
+    has_exception = "Traceback" in failure.traceback
+    if not has_exception:
+        # Between the stacks of processes that died or hang stand sentences on what became of them.
+        lines += [f"  - {line}" for line in failure.traceback.splitlines() if re.fullmatch(r"\S.*[^:]", line)][:2]
     if frames := list(_FRAME.finditer(failure.traceback)):
         own = [frame for frame in frames if "site-packages" not in frame[1]]
         lines += (own or frames)[-1][0].splitlines()
-    if result.status == "error" and "Traceback" not in failure.traceback:
-        # A process that dies or hangs has only its last words to say why.
+    if result.status == "error" and not has_exception:
         last = {name: log.strip().rpartition("\n")[2] for name, log in result.logs.items() if log.strip()}
         lines += [f"  - The last line from {name}: {line[:200]}" for name, line in last.items()]
     return lines
