@@ -10,6 +10,7 @@ import parity
 from parity_onnx import OnnxRuntime
 
 onnx = pytest.importorskip("onnx")
+onnxruntime = pytest.importorskip("onnxruntime")
 quantization = pytest.importorskip("onnxruntime.quantization")
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -212,10 +213,21 @@ def test_a_deep_quantized_graph_is_seen_through_its_layers(tmp_path):
     deep = nn.Sequential(*(nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.LayerNorm(64)) for _ in range(32))).eval()
     x, file = torch.randn(2, 12, 64), tmp_path / "deep.onnx"
     torch.onnx.export(deep, (x,), file, dynamo=False)
-    dynamic(file)
+    dynamic(file, reduce_range=True)
     assert parity.check(deep, file, x, layers=False).status == "inconclusive"
     result = parity.check(deep, file, x)
     assert result.passed, result
+
+
+def test_products_that_overflow_on_this_cpu_are_explained(tmp_path):
+    layer, x, file = nn.Linear(64, 8, bias=False), 1 + torch.rand(4, 64) / 10, tmp_path / "full.onnx"
+    layer.weight.data.uniform_(0.9, 1)
+    torch.onnx.export(layer, (x,), file, input_names=["x"], dynamo=False)
+    dynamic(file)
+    (plain,) = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"]).run(None, {"x": x.numpy()})
+    overflows = not torch.allclose(torch.from_numpy(plain), layer(x), rtol=0.05)
+    result = parity.check(layer, file, x)
+    assert (result.passed, "reduce_range=True" in str(result)) == (not overflows, overflows), result
 
 
 def test_outputs_pair_by_value_and_a_far_one_does_not_drop_out(tmp_path, x):

@@ -115,7 +115,7 @@ def test_pytest_collects_and_runs_them(pytester, project):
     transformers.LlamaConfig().save_pretrained(folder / "mine")
     (folder / "toml_layers.py").write_text(LAYERS)
     cases = [{"candidate": "toml_layers:same"}, {"candidate": "toml_layers:doubled"}]
-    cases += [{"model": ["mine", "t5"], "tiny": True, "checks": "forward", "max_examples": 0, "name": "llamas"}]
+    cases += [{"model": ["mine", "t55"], "tiny": True, "checks": "forward", "max_examples": 0, "name": "llamas"}]
     tables = ["[[case]]\n" + "".join(f"{key} = {json.dumps(v)}\n" for key, v in case.items()) for case in cases]
     (folder / "mixed.parity.toml").write_text("\n".join([WRITTEN, *tables]))
     (folder / "wrong.parity.toml").write_text("[[case]]\nmodle = 'gpt2'")
@@ -124,8 +124,17 @@ def test_pytest_collects_and_runs_them(pytester, project):
         "factories::same[local-float32]": "passed",
         "factories::doubled[local-float32]": "failed",
         "llamas::checks/mine, tiny[local-float32]": "passed",
-        "llamas::t5, tiny[local-float32]": "error",
+        "llamas::t55, tiny[local-float32]": "error",
     }
     outcome.stdout.fnmatch_lines(
         ["*wrong.parity.toml: In case 1: There is no key 'modle' here. Did you mean 'model'?*"]
     )
+
+
+def test_inputs_at_the_top_go_to_the_kind_of_case_that_they_fit(tmp_path):
+    (tmp_path / "texts.txt").write_text("A text.")
+    (file := tmp_path / "a.parity.toml").write_text("inputs = 'texts.txt'\n[[case]]\nmodel = 'gpt2'")
+    assert load_suites(file)["models"][0].cases[0].recipe.inputs == (str(tmp_path / "texts.txt"),)
+    file.write_text("inputs = 'normal(rows)'\n[[case]]\nmodel = 'gpt2'")
+    with pytest.raises(parity.InvalidArgument, match="'inputs' applies to none of the cases"):
+        load_suites(file)

@@ -191,6 +191,20 @@ class OnnxRuntime(Backend):
         return f"In the graph, that is {', '.join(names[:_MOST_NODES])}{more}." if names else None
 
     def diagnose(self, trial: Trial) -> Iterator[Finding]:
+        from parity_onnx.sessions import CPU, products_saturate
+
+        if (
+            self._latest is not None
+            and self._latest.quantization.can_saturate
+            and CPU in self._names
+            and any(comparison.problem == "values" for comparison in trial.mismatches)
+            and products_saturate()
+        ):
+            yield Finding(
+                "saturation",
+                "This CPU has no VNNI, so onnxruntime's products of uint8 and int8 can overflow here, even in a sound "
+                "graph. Quantize with reduce_range=True or with QUInt8 weights, and check again.",
+            )
         asked, passing = self._level, None
         try:
             for self._level in LEVELS[: LEVELS.index(asked)]:

@@ -34,6 +34,7 @@ class Stored:
     names: list[str]
     format: str
     group_size: int | None = None
+    is_signed: bool = False
 
 
 class Quantization:
@@ -62,6 +63,12 @@ class Quantization:
         return next(
             (name for name in ("int4", "float8_e5m2", "float8_e4m3fn", "int7", "int8") if name in formats), None
         )
+
+    @property
+    def can_saturate(self) -> bool:
+        """Whether it multiplies integer activations by signed weights that use all eight bits."""
+        full = any(weight.format == "int8" and weight.is_signed for weight in self.weights)
+        return full and (self.is_static or self.is_dynamic)
 
     def noise(self, modules: Mapping[str, torch.nn.Module]) -> parity.Noise:
         sizes = [weight.group_size for weight in self.weights if weight.format == self.format]
@@ -173,7 +180,7 @@ class Quantization:
             kind = "float8_e5m2" if "e5m2" in raw.dtype.name else "float8_e4m3fn"
         else:  # A quantizer's reduce_range leaves one bit unused, which keeps some CPUs from overflowing.
             kind = "int7" if 60 <= np.abs(codes).max() <= (127 if raw.dtype == np.uint8 else 64) else "int8"
-        return Stored(torch.from_numpy(values), _names(weight, users), kind, block or None)
+        return Stored(torch.from_numpy(values), _names(weight, users), kind, block or None, raw.dtype == np.int8)
 
     def _unpacked(self, node: onnx.NodeProto) -> Stored:
         graph = self._graph

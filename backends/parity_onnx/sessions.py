@@ -1,5 +1,6 @@
 """onnxruntime's sessions for one graph, and where their nodes really ran."""
 
+import functools
 import json
 import tempfile
 from collections import Counter
@@ -7,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import onnx
 import onnxruntime
 import torch
 
@@ -21,6 +24,18 @@ _LEVELS = {
     "extended": "ORT_ENABLE_EXTENDED",
     "all": "ORT_ENABLE_ALL",
 }
+
+
+@functools.cache
+def products_saturate() -> bool:
+    """Whether this CPU adds pairs of uint8 times int8 in 16 bits, as x86 does without VNNI."""
+    header = '<ir_version: 8, opset_import: ["" : 13]>'
+    model = onnx.parser.parse_model(
+        f"{header} probe (uint8[2, 2] a, int8[2, 2] b) => (int32[2, 2] y) {{ y = MatMulInteger(a, b) }}"
+    )
+    session = onnxruntime.InferenceSession(model.SerializeToString(), providers=[CPU])
+    feeds = {"a": np.full((2, 2), 255, np.uint8), "b": np.full((2, 2), 127, np.int8)}
+    return bool((session.run(None, feeds)[0] != 2 * 255 * 127).any())
 
 
 class Sessions:

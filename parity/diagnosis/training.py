@@ -245,7 +245,7 @@ def _worst(pairs: Sequence[Pair]) -> str:
     worst = max(seen, key=lambda pair: pair.error.rms / (pair.expected.size.rms or pair.error.rms))
     size, allowed = worst.expected.size.rms or worst.error.rms, worst.expected.allowed().rms
     against = f", where {percent(allowed / size)} is allowed" * (allowed < worst.error.rms)
-    return percent(worst.error.rms / size) + against
+    return f"{percent(worst.error.rms / size)}{against}"
 
 
 def _factor(pair: Pair) -> float:

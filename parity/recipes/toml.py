@@ -85,8 +85,12 @@ def _suites(top: dict[str, Any], folder: Path) -> dict[str, list[Suite]]:
             own = _normalized(table)
             is_written = "reference" in own or ("model" not in own and "reference" in top)
             readers = factories.readers(folder) if is_written else _MODEL_READERS
-            used |= readers.keys()
-            values = _read({key: value for key, value in top.items() if key in readers} | own, readers)
+            shared = {key: value for key, value in top.items() if key in readers}
+            # At the top of a file, `inputs` describes the factories' inputs, unless it names a model's files.
+            if "inputs" in shared and is_written == _are_files(shared["inputs"]):
+                del shared["inputs"]
+            used |= shared.keys()
+            values = _read(shared | own, readers)
             name = values.get("name", "factories" if is_written else "models")
             suite = factories.factory_suite(values) if is_written else _model_suite(values, folder)
         except InvalidArgument as error:
@@ -95,6 +99,15 @@ def _suites(top: dict[str, Any], folder: Path) -> dict[str, list[Suite]]:
     if idle := [key for key in top if key not in used]:
         raise InvalidArgument(f"The key {idle[0]!r} applies to none of the cases. Remove it.")
     return suites
+
+
+def _are_files(inputs: object) -> bool:
+    """A spec has brackets, and a function has a colon before its name."""
+    names = inputs if isinstance(inputs, list) else [inputs]
+    return bool(names) and all(
+        isinstance(name, str) and re.search(r"\.\w+$", name) and not re.fullmatch(r"[\w.]+:[\w.]+", name.strip())
+        for name in names
+    )
 
 
 def _require_known(table: Mapping[str, Any], readers: _Readers) -> None:

@@ -71,8 +71,14 @@ def _opening(result: Result) -> list[str]:
 
 
 def _causes(result: Result, failure: Failure) -> list[str]:
-    """That a fault is one of logic only prepares the finding that says which, so it comes last."""
-    findings = sorted(failure.findings, key=lambda finding: finding.kind == "logic")
+    """That a fault is one of logic only prepares the finding that says which, and further modules can be listed."""
+    kinds = [finding.kind for finding in failure.findings]
+    further = kinds.index("wrong_module") if "wrong_module" in kinds else len(kinds)
+
+    def rank(number: int) -> int:
+        return 2 if kinds[number] == "logic" else number >= further and kinds[number] in ("wrong_module", "place")
+
+    findings = [failure.findings[number] for number in sorted(range(len(kinds)), key=rank)]
     lines = [f"  - {line}" for finding in findings for line in finding.text.splitlines()]
     lines += [f"  - {note}" for note in result.notes if "matches no tensor" in note]
     has_exception = "Traceback" in failure.traceback
