@@ -4,6 +4,8 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 # Huge pages spare large tensors most of their page faults.
 report test: export GLIBC_TUNABLES ?= glibc.malloc.hugetlb=1
+# The tests start many processes, whose thread pools would fight over the cores.
+test: export OMP_NUM_THREADS ?= 1
 
 .PHONY: report test lint package browser bench gpu gpu-emulated
 
@@ -37,7 +39,7 @@ browser: $(INSTALLED)
 	$(BIN)/playwright install chromium
 
 # All of them take over an hour. Choose some, as in `make bench BENCHMARKS=speed`.
-BENCHMARKS ?= speed sizes soak reports verdicts operators layers
+BENCHMARKS ?= speed sizes soak reports verdicts operators layers pretrained
 bench: $(INSTALLED)
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name $(ARGS) || exit; done
 

@@ -56,7 +56,8 @@ def model(hidden, mishap=None, phase=None):
 
 
 def seconds_for(mishap):
-    return 2 if mishap in ("stopped", "flood", "hang") else 60
+    """A server that exits is missed only at the limit, since its child keeps the connection open."""
+    return 2 if mishap in ("stopped", "flood", "hang") else 10 if mishap == "exit" else 60
 
 
 def assert_error(result, mishap):
