@@ -1,18 +1,19 @@
 """parity beside `torch.testing.assert_close` and Polygraphy, on the same ONNX graphs and half-precision models.
 
 Run `python -m benchmarks.rivals`, with `pip install polygraphy`. Each tool gets the same input and the same two sides.
-The other two judge the outputs, with their defaults and with the looser tolerance that people then reach for.
+The other two judge the outputs, with their defaults and with the looser tolerance that people then reach for. The last
+column is the best that either could do: the tightest `atol = rtol` that passes every sound candidate of its row.
 """
 
 import argparse
-import copy
 import logging
 import tempfile
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from importlib import import_module
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -87,16 +88,29 @@ RULES: dict[str, Callable[[Tensor, Tensor], bool]] = {
 }
 
 
-def verdicts(reference: nn.Module, candidate: Any, x: Tensor) -> Iterator[tuple[str, bool]]:
-    """Whether each tool passes the candidate."""
-    yield "parity", parity.check(reference, copy.deepcopy(candidate), x, checks=["forward"]).passed
+def outputs(reference: nn.Module, candidate: Any, x: Tensor) -> tuple[Tensor, Tensor]:
+    """The candidate's and the reference's."""
     with torch.no_grad():
-        if isinstance(candidate, Path):
-            session = import_module("onnxruntime").InferenceSession(candidate, providers=["CPUExecutionProvider"])
-            actual = torch.from_numpy(session.run(None, {"x": x.numpy()})[0])
-        else:
-            actual = candidate(x)
-        yield from ((name, rule(actual, reference(x))) for name, rule in RULES.items())
+        if not isinstance(candidate, Path):
+            return candidate(x), reference(x)
+        session = import_module("onnxruntime").InferenceSession(candidate, providers=["CPUExecutionProvider"])
+        return torch.from_numpy(session.run(None, {"x": x.numpy()})[0]), reference(x)
+
+
+def row(kind: str, seeds: range, file: Path) -> str:
+    right: dict[str, list[int]] = defaultdict(lambda: [0, 0])
+    tolerances: tuple[list[float], list[float]] = ([], [])
+    for seed, is_faulty in product(seeds, (False, True)):
+        reference, candidate, x = sides(kind, seed, FAULTS[kind] if is_faulty else 1.0, file)
+        result = parity.check(reference, candidate, x, checks=["forward"])
+        right["parity"][is_faulty] += result.status == ("failed" if is_faulty else "passed")
+        actual, expected = outputs(reference, candidate, x)
+        for name, rule in RULES.items():
+            right[name][is_faulty] += rule(actual, expected) != is_faulty
+        tolerances[is_faulty].append(float(((actual.double() - expected).abs() / (1 + expected.abs())).max()))
+    right["hindsight"] = [len(seeds), sum(needed > max(tolerances[False]) for needed in tolerances[True])]
+    cells = " | ".join(f"{sound} / {faulty}" for sound, faulty in right.values())
+    return f"| {kind} | {100 * (FAULTS[kind] - 1):.3g}% | {cells} |"
 
 
 def main() -> None:
@@ -105,16 +119,14 @@ def main() -> None:
     seeds = range(parser.parse_args().seeds)
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
+    import_module("onnxruntime").set_default_logger_severity(3)
     print(f"Sound candidates passed / faulty ones failed, of {len(seeds)} each\n")
-    print(f"| Candidate | Fault | parity | {' | '.join(RULES)} |\n" + "|---" * (3 + len(RULES)) + "|")
+    print(
+        f"| Candidate | Fault | parity | {' | '.join(RULES)} | Tuned in hindsight |\n" + "|---" * (4 + len(RULES)) + "|"
+    )
     with tempfile.TemporaryDirectory() as folder:
-        for kind, fault in FAULTS.items():
-            right: dict[str, list[int]] = defaultdict(lambda: [0, 0])
-            for seed, is_faulty in ((seed, is_faulty) for seed in seeds for is_faulty in (False, True)):
-                for tool, passed in verdicts(*sides(kind, seed, fault if is_faulty else 1.0, Path(folder, "it.onnx"))):
-                    right[tool][is_faulty] += passed != is_faulty
-            cells = " | ".join(f"{sound} / {faulty}" for sound, faulty in right.values())
-            print(f"| {kind} | {100 * (fault - 1):.3g}% | {cells} |", flush=True)
+        for kind in FAULTS:
+            print(row(kind, seeds, Path(folder, "it.onnx")), flush=True)
 
 
 if __name__ == "__main__":
