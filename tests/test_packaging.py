@@ -31,7 +31,7 @@ class Environment:
         Path("test_mine.py").write_text(source)
         self.run("pytest", "--parity-report=out", "--parity-examples=2", *options, status=status)
         assert "<h1" in Path("out/index.html").read_text()
-        return json.loads(Path("out/report.json").read_text())["results"]
+        return sorted(json.loads(Path("out/report.json").read_text())["results"], key=lambda result: result["backend"])
 
 
 @pytest.fixture(autouse=True)
@@ -74,12 +74,12 @@ case = parity.Case("stack", stack, stack, parity.normal((1, 2, 4)))
 backends = [parity.Local(), parity_swarm.Swarm(2), parity_onnx.OnnxRuntime(), parity_jax.Jax()]
 suite = parity.Suite([case], backends=backends)
 """
-    local, swarm, onnx, jax = bare.results(suite)
+    jax, local, onnx, swarm = bare.results(suite)
     assert "pytest-parity[onnx]" in onnx["reason"]
     assert "pytest-parity[jax]" in jax["reason"]
     assert (local["status"], swarm["status"]) == ("passed", "skipped")
     assert re.search(r"pip install .*\[swarm\]", swarm["reason"])
-    assert bare.results(suite, "--parity-require=swarm", status=1)[1]["status"] == "failed"
+    assert bare.results(suite, "--parity-require=swarm", status=1)[-1]["status"] == "failed"
     assert re.search(
         r"(?i)install .*pytest-parity.*\bhf\b", bare.run("parity", "check", "distilbert/distilgpt2", status=2)
     )
