@@ -1,3 +1,4 @@
+import gc
 import json
 import shlex
 from pathlib import Path
@@ -13,6 +14,8 @@ from parity.engine.item import Item, Settings
 # It builds environments of its own, so it runs only when it is named. The released suite is data for a test.
 # The tests in gpu/ need a GPU or the stand-in for one, and gpu/run.py runs them.
 collect_ignore = ["test_packaging.py", "released", "gpu"]
+# With torch and transformers loaded, Python's default would spend a tenth of the time on looking for garbage.
+gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)
@@ -43,7 +46,8 @@ def project(pytester):
     """Runs pytest in a process of its own, and returns the outcome with the report's results by item name."""
 
     def project(*args):
-        outcome = pytester.runpytest_subprocess("--parity-report=out", *args, timeout=600)
+        # That plugin collects the garbage several times over at the end.
+        outcome = pytester.runpytest_subprocess("-pno:unraisableexception", "--parity-report=out", *args, timeout=600)
         file = pytester.path / "out" / "report.json"
         if file.exists():
             outcome.report = json.loads(file.read_text(), parse_constant=pytest.fail)

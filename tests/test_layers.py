@@ -192,6 +192,21 @@ def test_hard_values_leave_a_float32_floor_low(run):
     assert result.detection_floor < 1e-3
 
 
+def test_an_odd_example_that_calls_for_layers_does_not_raise_the_floor(run):
+    def normed(hidden):
+        return nn.Sequential(nn.Linear(hidden, hidden), nn.LayerNorm(hidden), nn.Linear(hidden, 4))
+
+    # A norm over two elements leaves next to no gradient.
+    odd, usual = {"rows": 1, "hidden": 2, "seed": 3}, {"rows": 8, "hidden": 16}
+    options = {"inputs": parity.normal("rows hidden", std=1.0), "dims": {"rows": (1, 8), "hidden": (2, 16)}}
+    alone, both, plain = (
+        run(normed, normed, **options, vary=[], examples=0, seed=1, pinned=pinned, layers=layers)
+        for pinned, layers in (([odd], None), ([usual, odd], None), ([usual, odd], False))
+    )
+    assert "layers" in alone.checks
+    assert (both.detection_floor, both.floor_at) == (plain.detection_floor, plain.floor_at)
+
+
 def test_hooks_that_change_the_program_leave_the_floor_as_it_was(sides):
     model, twin = sides
     last = twin.norm

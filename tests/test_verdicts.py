@@ -9,8 +9,9 @@ from benchmarks import verdicts
 @pytest.mark.parametrize("name", [entry.name for entry in verdicts.REWRITES])
 def test_a_correct_rewrite_passes(name):
     dtypes = [torch.bfloat16] if name == "torch.compile" else verdicts.DTYPES
-    runs = [run for dtype in dtypes for run in verdicts.run_examples(name, dtype, count=3, seed=0)]
-    assert len(runs) == 3 * len(dtypes)
+    count = 2 if name.startswith("deep") else 3  # An example of these takes ten times as long.
+    runs = [run for dtype in dtypes for run in verdicts.run_examples(name, dtype, count, seed=0)]
+    assert len(runs) == count * len(dtypes)
     assert [run for run in runs if not run.passes[verdicts.OURS]] == []
 
 

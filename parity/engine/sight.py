@@ -26,17 +26,19 @@ class _Kept:
     """An example whose floors may yet be measured, with their estimates."""
 
     trial: Trial
+    layers: LayerVerdict | None
     floors: dict[tuple[str, str], float]
 
     @property
     def fullness(self) -> tuple[bool, bool, int, float]:
         """Hard values can saturate a model, which leaves little of its gradients to be seen."""
-        has_layers = _sharpening(self.trial) is not None
+        has_layers = _sharpening(self.layers) is not None
         return not self.trial.job.has_hard_values, has_layers, len(self.floors), -max(self.floors.values())
 
 
 class Sight:
-    def __init__(self) -> None:
+    def __init__(self, with_layers: bool) -> None:
+        self._with_layers = with_layers
         self.tensors: dict[tuple[str, str], Comparison] = {}
         """Each tensor's worst use of its budget, and the smallest error in it that some example would have caught."""
         self.must_be_seen: set[str] = set()
@@ -49,7 +51,8 @@ class Sight:
         self._kept: list[_Kept] = []
 
     def add(self, trial: Trial) -> None:
-        pairs, layers = trial.verdict.pairs, _sharpening(trial)
+        hooked = trial.layers if self._with_layers else None
+        pairs, layers = trial.verdict.pairs, _sharpening(hooked)
         # On the candidate's noisy values, a gradient that is zero in theory no longer looks it.
         own = [p for p in pairs if p.check != "layers" or (layers and p.path in layers.boundaries)]
         self._resolved |= {p.path for p in own if isinstance(p.expected, Expected) and p.expected.is_resolved()}
@@ -59,9 +62,9 @@ class Sight:
         self.must_be_seen |= {pair.path for pair in pairs if _must_be_seen(pair)}
         self.places |= {pair.path: layers.place(pair.path) for pair in layers.pairs} if layers else {}
         self._examples.add((trial.job.seed, repr(trial.job.options)))
-        for new in [c for c in trial.verdict.comparisons if trial.layers and c.tensor in trial.layers.boundaries]:
+        for new in [c for c in trial.verdict.comparisons if hooked and c.tensor in hooked.boundaries]:
             self.boundaries[new.tensor] = max(self.boundaries.get(new.tensor, new), new, key=lambda c: c.usage or 0)
-        comparisons = _merged(trial.verdict.comparisons, trial)
+        comparisons = _merged(trial.verdict.comparisons, hooked)
         for new in comparisons:
             old = self.tensors.setdefault((new.check, new.tensor), replace(new, ranks=[]))
             if (new.usage or 0) > (old.usage or 0):
@@ -70,7 +73,7 @@ class Sight:
             old.informative |= new.informative
         floors = {(c.check, c.tensor): c.allowed for c in comparisons if c.informative and c.allowed}
         if floors and trial.runner.oracle.is_small:
-            kept = [*self._kept, _Kept(trial, floors)]
+            kept = [*self._kept, _Kept(trial, hooked, floors)]
             fullest = max(kept, key=lambda one: one.fullness)
             sharpest = sorted((one for one in kept if one is not fullest), key=lambda one: max(one.floors.values()))
             self._kept = [fullest, *sharpest[:_MOST_SPARES]]
@@ -96,26 +99,26 @@ class Sight:
 
 
 def _measured(kept: _Kept) -> list[Comparison]:
-    trial, layers = kept.trial, _sharpening(kept.trial)
+    trial, layers = kept.trial, _sharpening(kept.layers)
     for oracle in filter(None, (trial.runner.oracle, layers.oracle if layers else None)):
         with contextlib.suppress(RunError):
             oracle.measure_floor()
-    comparisons = _merged([pair.comparison() for pair in trial.verdict.pairs], trial)
+    comparisons = _merged([pair.comparison() for pair in trial.verdict.pairs], kept.layers)
     return [comparison for comparison in comparisons if (comparison.check, comparison.tensor) in kept.floors]
 
 
-def _sharpening(trial: Trial) -> LayerVerdict | None:
+def _sharpening(hooked: LayerVerdict | None) -> LayerVerdict | None:
     """The verdict layer by layer, if it speaks for the candidate as that runs without hooks."""
-    return trial.layers if trial.layers and trial.layers.pairs and trial.layers.same_program else None
+    return hooked if hooked and hooked.pairs and hooked.same_program else None
 
 
-def _merged(comparisons: Sequence[Comparison], trial: Trial) -> list[Comparison]:
+def _merged(comparisons: Sequence[Comparison], hooked: LayerVerdict | None) -> list[Comparison]:
     """An output or a gradient that was also judged at the end of its own span has the lower of its two floors."""
-    merged, layers = [replace(c) for c in comparisons if c.check != "layers"], _sharpening(trial)
+    merged, layers = [replace(c) for c in comparisons if c.check != "layers"], _sharpening(hooked)
     spans = [c.allowed or 0.0 for c in comparisons if c.check == "layers" and c.informative and not is_grad(c.tensor)]
     for output in [c for c in merged if c.check == "forward" and not c.informative and spans]:
         # The hooked program is another one. But it passed, and the plain run's output is no further from it than this.
-        if trial.layers and (floor := trial.layers.gaps.get(output.tensor, math.inf) + max(spans)) < 1:
+        if hooked and (floor := hooked.gaps.get(output.tensor, math.inf) + max(spans)) < 1:
             output.allowed, output.informative = floor, True
     by_layers = {c.tensor: c for c in comparisons if c.check == "layers"} if layers else {}
     for comparison in merged:

@@ -8,7 +8,7 @@ from parity.examples.variations import FEATURES
 from parity.execution.training.steps import UPDATE
 from parity.results.model import Comparison, Result
 from parity.results.text import listing, percent
-from parity.running.layers import NO_LAYERS, LayerVerdict
+from parity.running.layers import NO_LAYERS, LayerVerdict, would_help
 from parity.running.trial import Trial
 from parity.suite.case import ON_REQUEST, TRAINING, Case
 
@@ -28,17 +28,27 @@ _MOST_BOUNDARIES, _MOST_SPANS = 40, 100
 
 
 class Summary:
-    def __init__(self, case: Case, checks: tuple[str, ...], max_floor: float | None) -> None:
+    def __init__(self, case: Case, checks: tuple[str, ...], max_floor: float | None, tries_layers: bool) -> None:
+        """`tries_layers` says that layers count even where the floor is low without them."""
         self._case, self._checks = case, checks
         self._max_floor = min(filter(None, (case.max_floor, max_floor)), default=None)
-        self._sight = Sight()
+        self._layered, self._plain = Sight(with_layers=True), Sight(with_layers=False)
+        self._tries_layers = self._needs_layers = tries_layers
         self._features: set[str] = set()
         self._layers: dict[str, Any] = {}
         self._no_layers = ""
         self._quantization: dict[str, Any] = {}
 
+    @property
+    def _sight(self) -> Sight:
+        """An odd example may call for layers where the others are sharp without. Its spans then set no floor."""
+        return self._layered if self._needs_layers else self._plain
+
     def add(self, trial: Trial) -> None:
-        self._sight.add(trial)
+        self._layered.add(trial)
+        if not self._tries_layers:
+            self._plain.add(trial)
+            self._needs_layers = would_help(trial.runner, list(self._plain.tensors.values()))
         self._features |= {*trial.job.variation}
         if trial.layers is not None:
             self._no_layers = trial.layers.why_not or self._no_layers
@@ -130,6 +140,8 @@ class Summary:
             )
 
     def _describe_layers(self, result: Result) -> None:
+        if not self._needs_layers:
+            return
         if not (facts := self._layers):
             result.notes += [f"Not judged layer by layer: {self._no_layers}."] * (
                 self._no_layers not in ("", NO_LAYERS)
