@@ -68,6 +68,26 @@ def right_padding(model: Any, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Te
     return model(ids, attention_mask=mask).logits[:, :8], model(ids[:, :8]).logits
 
 
+def pooled_padding(model: Any, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    mask = (torch.arange(ids.shape[1]) < 8).long().expand_as(ids)
+    return model.get_text_features(ids, mask).pooler_output, model.get_text_features(ids[:, :8]).pooler_output
+
+
+def masked_step_after_an_image(model: Any, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    ids, types = ids[:1].clone(), (torch.arange(12) == 1).long()[None]
+    ids[0, :2] = torch.tensor([model.config.vision_start_token_id, model.config.image_token_id])
+    image = {"pixel_values": torch.randn(4, 3 * 2 * 14 * 14), "image_grid_thw": torch.tensor([[1, 2, 2]])}
+    whole = model(ids, mm_token_type_ids=types, **image).logits[:, -1:]
+    first = model(ids[:, :-1], mm_token_type_ids=types[:, :-1], use_cache=True, **image)
+    cache = {name: value for name, value in first.items() if name in ("cache", "past_key_values")}
+    try:
+        return model(ids[:, -1:], attention_mask=torch.ones_like(ids), **cache).logits, whole
+    except RuntimeError as error:
+        if "size" not in str(error):
+            raise
+        return torch.empty(0), whole
+
+
 @dataclass(frozen=True)
 class Fault:
     cause: str
@@ -93,6 +113,7 @@ def _plain(names: str) -> list[Architecture]:
     return [Architecture(name) for name in names.split()]
 
 
+_MROPE = '{"rope_type":"default","rope_theta":1e6,"mrope_section":[2,3,3]}'
 FAMILIES = {
     "dense": [
         *_plain("llama qwen3 phi phi3 olmo2 falcon bloom mpt opt gpt2 gptj gpt_neox"),
@@ -134,8 +155,18 @@ FAMILIES = {
     "vision": _plain("vit deit beit dinov2 swin resnet convnext"),
     "audio": _plain("whisper wav2vec2 hubert wavlm audio-spectrogram-transformer"),
     "vision and language": [
-        *_plain("clip siglip llava gemma3 paligemma"),
-        Architecture("qwen2_vl", ("vision_config.hidden_size=64",)),
+        *_plain("clip llava gemma3 paligemma"),
+        Architecture(
+            "siglip", fault=Fault("By design, it pools the last position even if it is padding", pooled_padding)
+        ),
+        Architecture(
+            "qwen2_vl",
+            ("vision_config.hidden_size=64", f"text_config.rope_parameters={_MROPE}"),
+            Fault(
+                "A cached step with a mask and no `position_ids` gets positions for the whole mask",
+                masked_step_after_an_image,
+            ),
+        ),
     ],
 }
 
@@ -176,7 +207,7 @@ def row(family: str, architecture: Architecture) -> tuple[str, bool]:
     if fault := architecture.fault:
         size = gap(architecture, fault.witness)
         remarks.append(f"{fault.cause} ({'wrong shape' if size == float('inf') else percent(size)})")
-        as_due = status == 1 and size > CONFIRMED
+        as_due = status != 0 and bool(results) and size > CONFIRMED and (status == 1 or size == float("inf"))
     dtypes = " | ".join(cells.get(dtype, "") for dtype in ("float32", "bfloat16"))
     return f"| `{architecture.name}` | {family} | {dtypes} | {'. '.join(remarks)} |", as_due
 

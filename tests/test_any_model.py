@@ -55,6 +55,7 @@ def changed(folder, change):
         ("bert --model-class BertForMultipleChoice", "BertForMultipleChoice", [*PASSES, "batch"]),
         ("whisper", "WhisperForConditionalGeneration", [*PASSES, *STEPS, "batch"]),
         ("llava", "LlavaForConditionalGeneration", [*PASSES, *STEPS, "batch"]),
+        ("paligemma --checks decode,generate", "PaliGemmaForConditionalGeneration", STEPS),
         ("gpt2 --checks batch,decode", "GPT2LMHeadModel", ["decode", "batch"]),
     ],
 )

@@ -43,6 +43,12 @@ def test_sizes_that_are_tied_stay_tied():
     assert latent.qk_head_dim == latent.qk_nope_head_dim + latent.qk_rope_head_dim < 64
 
 
+def test_heads_that_grow_by_stage_and_projections_between_towers_still_fit():
+    swin, paligemma = tiny("swin"), tiny("paligemma")
+    assert (swin.embed_dim, swin.num_heads) == (48, [3, 6, 12, 24])
+    assert paligemma.vision_config.projection_dim == paligemma.text_config.hidden_size == 64
+
+
 def test_what_is_set_is_not_shrunk():
     config = tiny("qwen3", num_hidden_layers=3, intermediate_size=1000)
     assert (config.num_hidden_layers, len(config.layer_types), config.intermediate_size) == (3, 3, 1000)

@@ -23,6 +23,8 @@ from parity.running.trial import Trial
 
 _HALF = (torch.float16, torch.bfloat16)
 _MOST_TENSORS = 12
+# Inputs with so many elements, such as an image's, show patterns as they are, and a larger example would be slow.
+_ROOMY_INPUTS = 2**16
 _NARROWING = {
     "values": "If it never meets such values, narrow the domain: give normal() a std or a mean, or say vary={}.",
     "strides": "Look for a kernel that ignores strides or offsets. If it gets only contiguous tensors, say vary={}.",
@@ -53,12 +55,16 @@ def explain(failure: Failure, trial: Trial, roomy: Callable[[], Trial] | None) -
                 failure.findings.append(finding)
             else:
                 with contextlib.suppress(RunError, Skip):
-                    larger = roomy() if roomy else None
+                    larger = roomy() if roomy and _input_size(trial) < _ROOMY_INPUTS else None
                 for finding in _from_reruns(trial, larger, failure):
                     failure.findings.append(finding)
     with contextlib.suppress(RunError, Skip):
         failure.findings += trial.runner.backend.diagnose(trial)
     pictures.add_tensors(failure, larger if larger and pictures.drawable(larger) else trial)
+
+
+def _input_size(trial: Trial) -> int:
+    return sum(tensor.numel() for tensor in trial.job.inputs.tensors().values())
 
 
 def _names(trial: Trial, *problems: str) -> list[str]:

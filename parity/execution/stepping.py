@@ -118,9 +118,9 @@ class Prompts:
         others = dict(self.context)
         if self.keyword != _DECODER_IDS:
             others.pop("attention_mask", None)
-            # New tokens are text, which has the type 0.
+            # New tokens have the type of the last one.
             types = {name: value for name, value in others.items() if name.endswith("type_ids")}
-            others |= {name: torch.nn.functional.pad(t, (0, ids.shape[1] - t.shape[1])) for name, t in types.items()}
+            others |= {name: t[:, torch.arange(ids.shape[1]).clamp(max=t.shape[1] - 1)] for name, t in types.items()}
         return Inputs((), {self.keyword: ids} | others | masks) if self.keyword else Inputs((ids,), masks)
 
     def padded(self) -> tuple[torch.Tensor, torch.Tensor | None]:

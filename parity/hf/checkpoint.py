@@ -152,11 +152,12 @@ class Checkpoint:
 
     def sketch(self, runnable: bool = False) -> Any:
         """The model on the meta device. A `runnable` one has random weights instead, if it is small enough."""
+        fields = self._fields  # Shrinking a config runs the model, which the meta device cannot do.
         with quietly(), torch.random.fork_rng(devices=[]):
             with torch.device("meta"):
-                model = self._build(self._fields, **EAGER)
+                model = self._build(fields, **EAGER)
             is_small = runnable and model.num_parameters() <= _MOST_SKETCHED
-            return self._build(self._fields, **EAGER) if is_small else model
+            return self._build(fields, **EAGER) if is_small else model
 
     def save(self, weights: Mapping[str, torch.Tensor], folder: Path) -> None:
         """Write a checkpoint with the weight names that the hub uses, which every release of transformers reads."""

@@ -61,6 +61,8 @@ class Form:
     medium: Medium | None = None
     placeholders: tuple[int, ...] = ()
     """The tokens that stand for the medium in the text."""
+    answer_type: int = 0
+    """The token type of what it generates. Tokens of another type may see later ones, and cannot be fed in steps."""
 
     @classmethod
     def of(cls, model: Any, text: Text) -> "Form":
@@ -86,6 +88,7 @@ class Form:
             decoder_start=start,
             token_types=getattr(config, "type_vocab_size", 0) or 0,
             has_choices=type(model).__name__.endswith("ForMultipleChoice"),
+            answer_type=_answer_type(model) if model.can_generate() and "token_type_ids" in takes else 0,
         )
 
     def __call__(self, batch: int, seq: int, padding: int, seed: int) -> Tensors:
@@ -112,6 +115,9 @@ class Form:
         inputs, ids = dict(inputs), inputs.get("input_ids")
         if ids is not None and self.token_types > 1 and "token_type_ids" not in inputs:
             inputs["token_type_ids"] = (torch.arange(ids.shape[-1]) > ids.shape[-1] // 2).long().expand_as(ids).clone()
+        if self.answer_type and "token_type_ids" in inputs:
+            inputs["token_type_ids"] = inputs["token_type_ids"].clone()
+            inputs["token_type_ids"][:, -TOKENS_AFTER_MEDIA - 1 :] = self.answer_type
         if self.decoder_start is not None and "decoder_input_ids" not in inputs:
             # With the encoder's length, the decoder's positions could not be told from those that are padded.
             length = seq // 2 + 2
@@ -167,6 +173,14 @@ class Form:
 def run(model: Any, inputs: Tensors) -> None:
     with torch.no_grad():
         outputs(model.eval(), **_moved(inputs, model))
+
+
+def _answer_type(model: Any) -> int:
+    """The type that `generate` gives to the token after a prompt of type 0. transformers has no public way to ask."""
+    with contextlib.suppress(Exception):
+        types = {"token_type_ids": torch.zeros(1, 1, dtype=torch.long)}
+        return int(model._update_model_kwargs_for_generation({}, types)["token_type_ids"][0, -1])
+    return 0
 
 
 def _moved(inputs: Tensors, model: Any) -> Tensors:

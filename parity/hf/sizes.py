@@ -17,10 +17,13 @@ Fields = dict[str, Any]
 
 _VOCAB, _EXPERTS, _WINDOW, _STATE = 128, 8, 8, 8
 _PATCHES, _PIXELS, _FRAMES, _POSITIONS = 4, 64, 48, 64
+# The patches along each side of an image that are left after four stages. A window must fit into them.
+_LAST_STAGE = 2
 # torch's grouped products need rows of whole 16-byte words.
 _ALIGNMENT = 8
 
 _HIDDEN = r"hidden_size|d_model|n_embd|n_embed|emb_dim|embed_dim"
+_PROJECTION = r"^projection_(size|dim)$"
 _HEADS = r"(num_|n_)?(decoder_)?attention_heads|num_heads|n_heads?|num_decoder_attention_heads"
 # The first pattern that is found in a field's name says what it counts.
 _KINDS = {
@@ -46,7 +49,7 @@ _KINDS = {
     "within_head": r"head_?(dim|size)$|d_head$|dim_head$|^(rotary_dim|d_kv|kv_channels|query_pre_attn_scalar)$",
     "heads": r"heads?(_per_layer)?$",
     "inner": r"intermediate|ffn_(hidden_size|dim)|[nd]_inner$|^d(|_|im_)ff$|feed_forward_size|rank$|per_layer_input$",
-    "width": rf"{_HIDDEN}|embed(ding)?_(proj_)?(size|dim)$|_width$|d_ssm$|conv_dim$|latent_size$",
+    "width": rf"{_HIDDEN}|embed(ding)?_(proj_)?(size|dim)$|_width$|d_ssm$|conv_dim$|latent_size$|{_PROJECTION}",
 }
 
 
@@ -83,7 +86,8 @@ class _Scale:
 
     @classmethod
     def of(cls, fields: Mapping[str, Any], target: Target) -> _Scale:
-        heads = _find(fields, _HEADS) or target.heads
+        by_stage = fields.get("num_heads")
+        heads = _find(fields, _HEADS) or (by_stage[0] if isinstance(by_stage, list) else target.heads)
         # A convolutional network has only the widths of its stages.
         hidden = (
             _find(fields, "embed_dim")
@@ -154,6 +158,8 @@ def narrowed(fields: Mapping[str, Any], target: Target, outer: _Scale | None = N
         elif kind == "pixels" and type(value) is int:
             patch = None if "depths" in fields else _find(fields, "patch_size")
             result[name] = min(value, _PATCHES * patch if patch else _PIXELS)
+        elif kind == "window" and type(value) is int and "depths" in fields:
+            result[name] = min(value, _LAST_STAGE)
         elif name in ("max_source_positions", "max_length") and "num_mel_bins" in fields and type(value) is int:
             result[name] = min(value, _FRAMES)
         elif kind == "token":
@@ -175,7 +181,8 @@ def _with_towers_fitted(before: Mapping[str, Any], after: Fields) -> Fields:
     if not all(isinstance(before.get(part), Mapping) for part in ("text_config", "vision_config")):
         return after
     old, new = (_find(fields["text_config"], _HIDDEN) for fields in (before, after))
-    widths = {name: size for name, size in before["vision_config"].items() if re.search(f"({_HIDDEN})$", name)}
+    pattern = f"({_HIDDEN})$|{_PROJECTION}"
+    widths = {name: size for name, size in before["vision_config"].items() if re.search(pattern, name)}
     if len({*widths.values()}) > 1:
         after["vision_config"] |= {name: new for name, size in widths.items() if size == old}
     return after
