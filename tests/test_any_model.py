@@ -9,6 +9,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from parity.errors import InvalidArgument
+from parity.hf import pretrained
 from parity.hf.checkpoint import Checkpoint
 
 transformers = pytest.importorskip("transformers")
@@ -96,10 +98,16 @@ def test_a_cross_attention_cache_that_is_wrong_fails(command, monkeypatch):
     assert {comparison["check"] for comparison in run.results[0]["failure"]["comparisons"]} == {*STEPS}
 
 
-def test_weights_that_the_checkpoint_lacks_are_named_and_shared(command, models):
-    run = command(f"check {models('bert')} --model-class AutoModelForSequenceClassification --checks forward {QUICK}")
-    assert run.status == 0, run.out
+@pytest.mark.parametrize("options", ["--checks forward", "--checks forward,backward --stream"])
+def test_weights_that_the_checkpoint_lacks_are_named_and_shared(command, models, options):
+    run = command(f"check {models('bert')} --model-class AutoModelForSequenceClassification {options} {QUICK}")
+    assert run.status == 0, run.out + run.err
     assert "classifier.weight" in next(note for note in run.results[0]["notes"] if "lacks" in note)
+
+
+def test_a_lazy_model_names_the_weights_that_it_cannot_read(models):
+    with pytest.raises(InvalidArgument, match=r"lacks .*classifier\.weight"):
+        pretrained(str(models("bert")), "AutoModelForSequenceClassification", lazy=True)
 
 
 def test_an_adapter_is_checked_merged_against_unmerged(command, models, monkeypatch):

@@ -16,6 +16,7 @@ from parity.errors import InvalidArgument
 from parity.execution.lazy import LazyWeights
 from parity.hf.attention import attend_in_pieces
 from parity.hf.shards import ShardReader, wrong_shape
+from parity.results.text import listing
 
 
 def load_lazily(load: Callable[..., Any], options: dict[str, Any]) -> Any:
@@ -33,6 +34,12 @@ def load_lazily(load: Callable[..., Any], options: dict[str, Any]) -> Any:
         raise InvalidArgument(f"lazy=True is for a model, but this is a {type(model).__name__}. Leave it out.")
     hooks: Any = (getattr(module, "_hf_hook", None) for module in model.modules())
     reader.index = next(hook.weights_map.dataset.index for hook in hooks if getattr(hook, "offload", False))
+    absent = _let_go_of_absent_weights(model)
+    if absent and not isinstance(loaded, tuple):
+        raise InvalidArgument(
+            f"The checkpoint lacks {listing(absent)}, which lazy=True would read from it. Load it with the class that "
+            "it was saved from, or without lazy=True."
+        )
     # accelerate's hooks would read a whole embedding to look up a few rows, and keep no weight for its gradient.
     import_module("accelerate.hooks").remove_hook_from_module(model, recurse=True)
     for module in model.modules():
@@ -59,6 +66,23 @@ def load_lazily(load: Callable[..., Any], options: dict[str, Any]) -> Any:
     )
     attend_in_pieces(model)
     return loaded
+
+
+def _let_go_of_absent_weights(model: nn.Module) -> list[str]:
+    """Name the weights that transformers drew. accelerate has dropped them, and would fail to bring them back."""
+    absent = []
+    for prefix, module in model.named_modules():
+        hook: Any = getattr(module, "_hf_hook", None)
+        devices = getattr(hook, "original_devices", {})
+        for name, weight in module.named_parameters(recurse=False):
+            if (
+                weight.is_meta
+                and devices.get(name, weight.device) != weight.device
+                and hook.weights_map.get(name) is None
+            ):
+                absent.append(f"{prefix}.{name}".lstrip("."))
+                del devices[name]
+    return absent
 
 
 def _misfits(model: nn.Module, reader: ShardReader) -> Iterator[tuple[str, tuple[int, ...], tuple[int, ...]]]:
