@@ -68,6 +68,8 @@ def processed(processor: Any, rows: Batch, form: Form) -> Tensors:
     """All that has to do with the medium, which includes the text where tokens stand for the medium in it."""
     token = getattr(processor, "image_token" if rows.images else "audio_token", None)
     if token is not None and form.reads_text:
+        if processor.tokenizer.pad_token is None:
+            processor.tokenizer.pad_token_id = form.text.pad or 0
         texts = [text if str(token) in text else f"{token}{text}" for text in rows.texts]
         media = {"images": [[image] for image in rows.images]} if rows.images else {"audio": _waves(processor, rows)}
         return _tensors(processor(text=texts, **media, padding=True, padding_side="left", return_tensors="pt"))

@@ -97,7 +97,7 @@ class Samples:
             except InvalidArgument as error:
                 raise InvalidArgument(
                     f"No inputs can be made for {self.checkpoint.name}, since {error}. Save some by name in a "
-                    ".safetensors file, and give that with --inputs."
+                    ".safetensors file, and give that with --inputs." + "".join(f"\n{note}" for note in self.notes)
                 ) from None
         assert form.medium is not None
         return form if self.resizes else replace(form, medium=replace(form.medium, shapes=form.medium.shapes[:1]))
