@@ -105,6 +105,19 @@ def test_weights_that_the_checkpoint_lacks_are_named_and_shared(command, models,
     assert "classifier.weight" in next(note for note in run.results[0]["notes"] if "lacks" in note)
 
 
+def test_a_processor_whose_tokenizer_cannot_pad_still_makes_a_batch(command, models):
+    shutil.copytree(models("llava"), "llava")
+    config = transformers.AutoConfig.from_pretrained("llava")
+    tokenizer, side = transformers.AutoTokenizer.from_pretrained(models("llama")), config.vision_config.image_size
+    images = transformers.CLIPImageProcessor(size=side, crop_size=side)
+    options = {"vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
+    options |= {"patch_size": config.vision_config.patch_size, "image_token": chr(5)}
+    transformers.LlavaProcessor(images, tokenizer, **options).save_pretrained("llava")
+    transformers.AutoConfig.from_pretrained("llava", image_token_index=5).save_pretrained("llava")
+    run = command("check llava --checks forward,batch --replay batch=2,seq=3,padding=1,seed=0")
+    assert (run.status, "was drawn" in run.out) == (0, False), run.out + run.err
+
+
 def test_a_lazy_model_names_the_weights_that_it_cannot_read(models):
     with pytest.raises(InvalidArgument, match=r"lacks .*classifier\.weight"):
         pretrained(str(models("bert")), "AutoModelForSequenceClassification", lazy=True)
