@@ -98,7 +98,8 @@ def test_a_stopped_server_and_a_crashed_client_are_errors_and_the_next_item_pass
     mishaps, backend = [(-1, signal.SIGSEGV), (1, signal.SIGSTOP)], Unlucky(1)
     for words in (r"Server 0 .* was lost.*timed out", r"The Petals client died .* SIGSEGV", r"^$"):
         result = run(local, tiny_bloom, IDS, backend=backend, timeout=20, **SHAPE)
-        assert (result.status, bool(re.search(words, result.reason))) == ("passed" if words == "^$" else "error", True)
+        assert re.search(words, result.reason), result.describe()
+        assert result.status == ("passed" if words == "^$" else "error")
 
 
 @needs_petals

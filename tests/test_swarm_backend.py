@@ -1,5 +1,6 @@
 """The hivemind swarm: what it catches, and how it fails."""
 
+import contextlib
 import ipaddress
 import os
 import signal
@@ -17,7 +18,7 @@ from torch import nn
 
 import parity
 from bloom import tiny_bloom
-from parity_swarm import Swarm, load_blocks
+from parity_swarm import Swarm, load_blocks, peers
 from parity_swarm.network import warm_networks
 
 pytestmark = pytest.mark.skipif(Swarm().unavailable() is not None, reason="needs hivemind")
@@ -268,3 +269,21 @@ def test_every_listener_is_on_loopback_and_nothing_is_left_behind(tmp_path_facto
     while left() and time.monotonic() < limit:
         time.sleep(0.1)
     assert left() == []
+
+
+@pytest.mark.parametrize("hangs", [1, 2])
+def test_a_peer_that_hangs_as_it_starts_gets_one_more_try(monkeypatch, tmp_path, hangs):
+    (tmp_path / "peer.py").write_text(
+        "import os, time\n"
+        "def start(folder, threads, tries, hangs):\n"
+        "    os.mkdir(os.path.join(tries, str(number := len(os.listdir(tries)))))\n"
+        "    time.sleep(600 * (number < hangs))\n"
+        "    return 'id', []\n"
+    )
+    (tries := tmp_path / "tries").mkdir()
+    monkeypatch.setattr(peers, "__file__", str(tmp_path / "peers.py"))
+    monkeypatch.setattr(peers, "start_seconds", lambda: 3)
+    with contextlib.closing(peers.Peers(())) as swarm:
+        with pytest.raises(parity.ParityError, match="timed out") if hangs == 2 else contextlib.nullcontext():
+            swarm.start("The DHT", "peer.py:start", str(tries), hangs)
+        assert (len(list(tries.iterdir())), len(swarm.members), swarm.alive) == (2, 1, hangs == 1)

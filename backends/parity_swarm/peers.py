@@ -57,6 +57,16 @@ class Peers:
 
     def start(self, name: str, function: str, *args: Any) -> Peer:
         """Start a peer with `function`, which takes its folder, its threads and `args`, and returns its identity."""
+        try:
+            return self._start(name, function, args)
+        except RunError as error:
+            if not error.reason.startswith(f"{name} timed out"):
+                raise
+        # Now and then a peer hangs as it starts. That says nothing about the candidate, so it gets a second try.
+        self.members.pop().workers.close()
+        return self._start(name, function, args)
+
+    def _start(self, name: str, function: str, args: Sequence[Any]) -> Peer:
         self.members.append(peer := Peer(name, self._preload, self._python))
         settings = str(peer.workers.folder), torch.get_num_threads()
         peer.id, peer.addresses = peer.call(function, *settings, *args, timeout=start_seconds(), doing="start-up")
