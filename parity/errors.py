@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Iterable
 from difflib import get_close_matches
 from pathlib import Path
+from typing import Literal
 from unittest import SkipTest
 
 
@@ -33,11 +34,19 @@ class RunError(ParityError):
     """An example could not be run, so there is no verdict on its numbers.
 
     `detail` holds tracebacks and the like. `shrinkable` says that trying smaller examples is cheap and may help.
+    `mishap` is set where a worker process did not raise, but ran out of time or died.
     """
 
-    def __init__(self, reason: str, detail: str = "", shrinkable: bool = False) -> None:
+    def __init__(
+        self,
+        reason: str,
+        detail: str = "",
+        shrinkable: bool = False,
+        *,
+        mishap: Literal["timeout", "death"] | None = None,
+    ) -> None:
         super().__init__(reason, detail, shrinkable)
-        self.reason, self.detail, self.shrinkable = reason, detail, shrinkable
+        self.reason, self.detail, self.shrinkable, self.mishap = reason, detail, shrinkable, mishap
 
     def __str__(self) -> str:
         return f"{self.reason}\n{self.detail}".strip()

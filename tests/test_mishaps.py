@@ -27,6 +27,7 @@ from parity_tp import TensorParallel
 
 ONE = {"dims": {"rows": 3, "hidden": 4}, "examples": 1}
 PHASES = ("load", "forward", "backward")
+HANGS = ("stopped", "flood", "hang")
 
 
 class Unlucky(nn.Linear):
@@ -57,7 +58,7 @@ def model(hidden, mishap=None, phase=None):
 
 def seconds_for(mishap):
     """A server that exits is missed only at the limit, since its child keeps the connection open."""
-    return 2 if mishap in ("stopped", "flood", "hang") else 10 if mishap == "exit" else 60
+    return 2 if mishap in HANGS else 10 if mishap == "exit" else 60
 
 
 def assert_error(result, mishap):
@@ -102,7 +103,9 @@ def test_a_mishap_while_a_server_starts_is_an_error_and_leaves_no_peer(run, mish
     with monkeypatch.context() as patch:
         patch.setattr(Peer, "call", unlucky)
         assert_error(run(model, model, backend=Swarm(7), **ONE), mishap)
-    assert [psutil.pid_exists(pid) for pid in started] == [False, False]
+    # The DHT and the first server were started, and the server once more if it hung.
+    assert len(started) == (3 if mishap in HANGS else 2)
+    assert not any(map(psutil.pid_exists, started))
     assert run(model, model, backend=Swarm(1), **ONE).passed
 
 

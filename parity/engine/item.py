@@ -103,6 +103,11 @@ class Item:
         return tuple(check for check in CHECK_NAMES if check in asked and check in self.backend.checks)
 
     @property
+    def always_tries_layers(self) -> bool:
+        """Whether layers are judged, and count, even where the floor is low without them."""
+        return bool(self.case.layers) or self.tries_layers or self.backend.lists_layers
+
+    @property
     def label(self) -> str:
         """The item's id without its file."""
         return self.id.partition("::")[2] or self.id

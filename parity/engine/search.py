@@ -41,8 +41,7 @@ class Search:
         self._item, self._settings, self._space = item, settings, space
         self._backend, self._case = item.backend, item.case
         self._result = item.blank_result()
-        tries_layers = bool(self._case.layers) or item.tries_layers or self._backend.lists_layers
-        self._summary = Summary(self._case, item.checks, settings.max_floor, tries_layers)
+        self._summary = Summary(self._case, item.checks, settings.max_floor, item.always_tries_layers)
         self._notes = Notes(self._case)
         self._smallest: Counterexample | None = None
         self._skips: list[Skip] = []

@@ -99,8 +99,7 @@ class Trials:
         if HARSH.intersection(trial.job.variation):
             return False
         hopeless = self._tried_layers >= _MOST_IDLE_TRIES and not self._has_layers
-        helps = self._item.tries_layers or self._item.backend.lists_layers
-        helps = helps or would_help(trial.runner, trial.verdict.comparisons)
+        helps = self._item.always_tries_layers or would_help(trial.runner, trial.verdict.comparisons)
         return asked or (helps and not hopeless)
 
     def _judged(self, job: Job, layers: bool = True) -> Trial:

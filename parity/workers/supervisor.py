@@ -222,18 +222,20 @@ class Workers:
             done = [worker.name for worker in self._workers if worker not in waiting]
             names = ", ".join(worker.name for worker in waiting)
             places += [f"{', '.join(done)} had finished."] if done else []
-            return RunError(f"{names} timed out after {late}", "\n".join(places))
+            return RunError(f"{names} timed out after {late}", "\n".join(places), mishap="timeout")
         _, first, error = failures[0]
         if error is None:
             code = first.processes.end(first.number)
             how = f"was killed by {signal.Signals(-code).name}" if code and code < 0 else f"exited with code {code}"
             how = "was lost with the process or the host that started it" if code is None else how
-            error = RunError(f"{first.name} died in {doing}: it {how}.", f"{first.name} was at:\n{_stack(first)}")
+            place = f"{first.name} was at:\n{_stack(first)}"
+            error = RunError(f"{first.name} died in {doing}: it {how}.", place, mishap="death")
         if not isinstance(error, RunError):
             return error
         if others := [worker.name for _, worker, _ in failures[1:]]:
             places.append(f"{', '.join(others)} failed after that.")
-        return RunError(error.reason, "\n".join(filter(None, [error.detail, *places])), error.shrinkable)
+        detail = "\n".join(filter(None, [error.detail, *places]))
+        return RunError(error.reason, detail, error.shrinkable, mishap=error.mishap)
 
     def logs(self) -> dict[str, str]:
         """The end of what each worker has printed since `clear_logs`."""
