@@ -50,6 +50,34 @@ def test_a_suite_finds_a_kernel_that_ignores_strides_and_its_bundle_keeps_them(r
     assert run(*sides, backend=backend, replay=Path(result.failure.replay)).status == "failed"
 
 
+def test_a_narrow_failure_that_needs_strides_is_not_blamed_on_them(run):
+    def candidate(x):
+        return x * 3 if x.is_contiguous() else x * 3 * (1 + 1.2e-6)
+
+    result = run(lambda: lambda x: x * 3, lambda: candidate, examples=8, checks=["forward"])
+    assert (result.status, "It fails narrowly" in str(result)) == ("failed", True), str(result)
+
+
+@pytest.mark.parametrize("factor", [1, 1.1])
+def test_attention_that_torch_widens_by_itself_sets_no_standard(factor):
+    def eager(q, k, v):
+        return (q @ k.mT * (factor / 4)).softmax(-1) @ v
+
+    # With three dimensions, torch takes its plain kernel, which computes in float32.
+    q, k, v = (3 * randn(2, 48, 16, seed=seed) for seed in range(3))
+    result = parity.check(F.scaled_dot_product_attention, eager, (q, k, v), dtype=torch.bfloat16)
+    assert result.status == ("passed" if factor == 1 else "failed"), str(result)
+
+
+def test_subnormal_numbers_may_be_flushed_to_zero():
+    def flushed(x):
+        return (y := x.exp()).where(y >= torch.finfo(y.dtype).tiny, 0.0)
+
+    x = torch.linspace(-95, -88, 8)
+    assert parity.check(lambda x: (x, x.exp()), lambda x: (x, flushed(x)), x).status != "failed"
+    assert parity.check(lambda x: (x, x.exp()), lambda x: (x, 0 * x.exp()), x + 10).status == "failed"
+
+
 def test_a_refused_input_is_noted_and_the_rest_is_judged(run):
     def candidate(x):
         assert x.is_contiguous(), "needs contiguous rows"

@@ -53,6 +53,38 @@ def test_an_input_that_is_overwritten_going_backward():
     assert parity.check(lambda x: x * 2, candidate, X, overwrites=["input"]).passed
 
 
+@pytest.mark.parametrize("backend", BACKENDS, ids=lambda backend: backend.label)
+@pytest.mark.parametrize(
+    ("flaw", "words"),
+    [("shares_workspace", "another call comes between"), ("reuses_output", "output is overwritten by the candidate")],
+)
+def test_a_kernel_that_is_careless_with_what_it_saves_for_the_backward_pass(backend, flaw, words):
+    result = parity.check(torch.tanh, effects.squashed(**{flaw: True}), X, backend=backend)
+    assert (result.status, words in str(result)) == ("failed", True), str(result)
+
+
+def test_a_crash_in_inference_is_an_error_unless_the_candidate_needs_gradients():
+    result = parity.check(torch.sin, lambda x: x.sin() if torch.is_grad_enabled() else x.sine(), X)
+    assert (result.status, "with gradients turned off" in result.reason) == ("error", True)
+
+    def hooked(x):
+        x.register_hook(lambda grad: grad)
+        return x.sin()
+
+    result = parity.check(torch.sin, hooked, X)
+    assert (result.status, "Nothing was compared with gradients turned off" in str(result)) == ("passed", True)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("factor", [1, 1.01])
+def test_a_reference_whose_fast_path_takes_nested_tensors(factor):
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2)
+    port, padding = copy.deepcopy(model), torch.tensor([[0, 0, 1], [0, 0, 0]]).bool()
+    port.layers[0].linear2.weight.data *= factor
+    result = parity.check(model, port, X.view(2, 3, 8), {"src_key_padding_mask": padding}, checks=["forward"])
+    assert result.status == ("passed" if factor == 1 else "failed"), str(result)
+
+
 def test_a_large_weight_whose_rows_are_swapped_in_place():
     layer = nn.Linear(8, 4096, bias=False)
 
@@ -118,6 +150,7 @@ def test_a_reference_with_state_of_its_own_is_followed_through_every_call():
         "second call",
         "other values",
         "two backward passes",
+        "call between the passes",
         "no gradients",
     ]
     assert "needs_calls" in kinds(parity.check(Counting(1), Counting(0), X))

@@ -58,6 +58,41 @@ def test_two_backward_passes_raise_no_false_alarm_in_the_layers(command):
     assert run.status == 0, run.out
 
 
+def test_a_fault_beside_a_moved_boundary_is_placed_in_its_block(sides):
+    block = sides[1].blocks[1]
+    for norm in (model.blocks[1].norm1 for model in sides):
+        norm.weight.data = torch.linspace(0.5, 1.5, 32)
+    # The gain moves into the matrices after the norm, but the keys are forgotten.
+    for layer in (block.attention.q, block.attention.v):
+        layer.weight.data *= block.norm1.weight.data
+    block.norm1.weight.data.fill_(1)
+    assert wrong(parity.check(*sides, X, checks=["forward"])) == ["blocks.1.attention"]
+
+
+@pytest.mark.parametrize("factor", [1.05, 1.5, 3])
+def test_a_residual_stream_with_a_low_floor_hides_no_module(factor):
+    class Residual(nn.Sequential):
+        def forward(self, x):
+            return x + sum(layer(x) for layer in self) / 100
+
+    model = Residual(*(nn.Linear(32, 32) for _ in range(10)))
+    port = copy.deepcopy(model)
+    deep.scale_output(port[4], factor)
+    assert wrong(parity.check(model, port, **OPTIONS, checks=["forward"])) == ["4"]
+
+
+def test_a_wrong_module_whose_effect_is_slight_is_not_taken_for_rounding():
+    class Residual(nn.Sequential):
+        def forward(self, x):
+            return x + super().forward(x.bfloat16().float()) / 1000
+
+    model = Residual(nn.Linear(32, 32), nn.Linear(32, 32))
+    port = copy.deepcopy(model)
+    port[1].weight.data *= 1.5
+    result = parity.check(model, port, X, checks=["forward"], vary=[])
+    assert (wrong(result), "lower_precision" in [finding.kind for finding in result.failure.findings]) == (["1"], False)
+
+
 def test_ranks_that_work_on_other_values_are_told_from_replicas():
     assert not is_private([Replica(X, (0,)), Replica(X * 1.05, (1,))])
     assert is_private([Replica(X, (0,)), Replica(X.flip(0), (1,))])

@@ -84,6 +84,27 @@ def kernel(name: str, read_input: Any = torch.clone, read_gradient: Any = torch.
     return functions(name, lambda x: x * 3, lambda x: apply(x, read_input, read_gradient), **more)
 
 
+class Squashed(torch.autograd.Function):
+    """A tanh that keeps its result for the backward pass in `workspace`, and may then use the result as scratch."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, workspace: dict[str, Tensor], reuses_output: bool) -> Any:
+        y = x.tanh()
+        ctx.workspace, workspace["y"] = workspace, y.data if reuses_output else y.clone()
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        y = ctx.workspace["y"]
+        return y.copy_(grad * (1 - y.float().square())).clone(), None, None
+
+
+def squashed(shares_workspace: bool = False, reuses_output: bool = False) -> Callable[[Tensor], Any]:
+    apply: Any = Squashed.apply
+    shared: dict[str, Tensor] = {}
+    return lambda x: apply(x, shared if shares_workspace else {}, reuses_output)
+
+
 class Positions(nn.Module):
     """Adds a table of positions, which is rebuilt whenever `is_stale(table, length)` says so."""
 
@@ -141,15 +162,25 @@ def training(name: str, candidate: Callable[..., Any]) -> Entry:
     return Entry(name, normalized, candidate, ROWS, {"seq": (4, 33)}, {"train": True})
 
 
-def online_softmax(x: Tensor, guarded: bool) -> Tensor:
+def online_softmax(x: Tensor, guarded: bool, start: float = -torch.inf) -> Tensor:
     """A first block of minus infinity leaves a running maximum that cannot be subtracted."""
     wide = x.float()
-    peak, total = torch.full_like(wide[..., :1], -torch.inf), torch.zeros_like(wide[..., :1])
+    peak, total = torch.full_like(wide[..., :1], start), torch.zeros_like(wide[..., :1])
     for block in wide.split(4, -1):
         higher = torch.maximum(peak, block.detach().amax(-1, keepdim=True))
         shift = higher.nan_to_num(neginf=0.0) if guarded else higher
         total, peak = total * (peak - shift).exp() + (block - shift).exp().sum(-1, keepdim=True), higher
     return ((wide - peak).exp() / total).to(x.dtype)
+
+
+def renormalized_top_two(scores: Tensor) -> Tensor:
+    top = scores.float().softmax(-1).topk(2).values
+    return (top / top.sum(-1, keepdim=True)).to(scores.dtype)
+
+
+def gelu_by_sigmoid(x: Tensor) -> Tensor:
+    wide = x.float()
+    return (wide * (1.5957691216057308 * (wide + 0.044715 * wide**3)).sigmoid()).to(x.dtype)
 
 
 def unit_rows(x: Tensor, eps: float) -> Tensor:
@@ -196,6 +227,10 @@ REWRITES = [
     training("batch norm by hand", partial(batch_norm_by_hand, unbiased=True)),
     functions("online softmax", SOFTMAX, partial(online_softmax, guarded=True)),
     functions("sigmoid by tanh", torch.sigmoid, lambda x: ((1 + (x.float() / 2).tanh()) / 2).to(x.dtype)),
+    functions("GELU by a sigmoid", partial(F.gelu, approximate="tanh"), gelu_by_sigmoid),
+    functions("ELU by expm1", F.elu, lambda x: x.relu() + x.float().clamp(max=0).expm1().to(x.dtype)),
+    functions("softmax after the top-k", renormalized_top_two, lambda x: x.float().topk(2).values.softmax(-1).to(x)),
+    Entry("a workspace for each call", lambda: torch.tanh, squashed),
     functions("ReLU as a clamp", torch.relu, lambda x: x.clamp(min=0)),
     functions("ReLU as a maximum", lambda x: x.relu().relu(), lambda x: torch.maximum(x, torch.zeros_like(x))),
     functions("leaky ReLU by a mask", lambda x: x.where(x >= 0, x / 8), lambda x: F.leaky_relu(x, 1 / 8)),
@@ -247,6 +282,20 @@ FAULTS = [
     ),
     workspace("dirty workspace", clears=False),
     workspace("workspace handed out", copies=False),
+    Entry(
+        "saved tensors in a shared workspace",
+        lambda: torch.tanh,
+        lambda: squashed(shares_workspace=True),
+        kinds=("confined",),
+        nameable=False,
+    ),
+    Entry("output overwritten going backward", lambda: torch.tanh, lambda: squashed(reuses_output=True)),
+    functions(
+        "running maximum that starts at zero",
+        SOFTMAX,
+        partial(online_softmax, guarded=True, start=0.0),
+        kinds=("nonfinite",),
+    ),
     training("statistics updated twice", lambda reference: partial(checkpoint, reference, use_reentrant=False)),
     training("biased running variance", partial(batch_norm_by_hand, unbiased=False)),
     functions(

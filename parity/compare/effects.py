@@ -24,7 +24,7 @@ def side_effects(
             if name is None or name in expected.overwritten or rules.may_overwrite(name) or rules.ignores(name):
                 continue
             what = (
-                "overwritten by the candidate's next call"
+                "overwritten by the candidate's backward pass or next call"
                 if name in expected.outputs
                 else "overwritten by the candidate"
             )

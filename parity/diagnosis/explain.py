@@ -23,6 +23,8 @@ from parity.running.trial import Trial
 
 _HALF = (torch.float16, torch.bfloat16)
 _MOST_TENSORS = 12
+# A kernel that reads the wrong elements exceeds its budget by far more than this.
+_NARROWLY = 2.0
 # Inputs with so many elements, such as an image's, show patterns as they are, and a larger example would be slow.
 _ROOMY_INPUTS = 2**16
 _NARROWING = {
@@ -73,9 +75,12 @@ def _names(trial: Trial, *problems: str) -> list[str]:
 
 def _circumstances(trial: Trial) -> Iterator[Finding]:
     """What the failure needs, since the same example passes without it."""
+    narrowly = all(c.problem == "values" and (c.usage or 0) < _NARROWLY for c in trial.mismatches)
     for kind, advice in _NARROWING.items():
         if needed := tuple(feature for feature in trial.job.variation if FEATURES[feature][0] == kind):
             rest = [other for other in trial.job.case.vary if other != kind]
+            if kind == "strides" and narrowly:
+                advice = "It fails narrowly, so those strides may only have changed how the two sides round."
             yield Finding(f"needs_{kind}", f"The candidate fails only {conditions(needed)}. {advice.format(rest)}")
     for comparison in [c for c in trial.mismatches if c.problem in ("overwritten", "aliased")][:1]:
         yield Finding(

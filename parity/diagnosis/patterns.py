@@ -57,7 +57,8 @@ class Mismatch:
         whole = 2 <= round(ratio) <= 8 and abs(ratio - round(ratio)) < 1e-4
         varied = self.truth.count_nonzero() >= _FEWEST and not self._explains(self.gaps - self.gaps.mean())
         if (whole or varied) and self._explains(self.actual - factor * self.truth, max(abs(factor), 1)):
-            return Finding("scaled", f"the reference scaled by a constant, {factor:.4g}")
+            digits = 4 if abs(factor - 1) >= 1e-3 else 9
+            return Finding("scaled", f"the reference scaled by a constant, {factor:.{digits}g}")
         return None
 
     def _unsummed(self) -> Finding | None:

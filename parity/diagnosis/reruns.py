@@ -70,7 +70,12 @@ def lower_precision(trial: Trial) -> Finding | None:
         return None
     for dtype in seen or coarser:
         case = replace(trial.job.case, noise=trial.job.case.noise | Noise(arithmetic=dtype))
-        if all(comparison.passed for comparison in trial.variant(case=case).judge(trial.observations)):
+        coarse = trial.variant(case=case)
+        coarse.judge(trial.observations)
+        # A module that is plainly wrong may move the model's output no more than coarse rounding would.
+        if not coarse.mismatches and case.layers is not False and len(trial.reference.modules) > 1:
+            coarse.judge_layers()
+        if not coarse.mismatches:
             could_be_tf32 = dtype == torch.float16 and not seen and _may_use_tf32(trial)
             name = name_of(dtype) + " or TF32" * could_be_tf32
             cause = "autocast or TF32" if could_be_tf32 else "autocast" if seen else "a cast, or a less exact formula"

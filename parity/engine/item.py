@@ -19,6 +19,7 @@ from parity.examples.inputs import draw_inputs, rounded, rounded_inputs
 from parity.examples.other_values import other_values
 from parity.examples.variations import (
     AFTER_LONGER,
+    CALL_BETWEEN,
     EARLIER_CALLS,
     FEATURES,
     HARD_VALUES,
@@ -143,9 +144,8 @@ class Item:
         else:
             variation = without(variation, [NO_GRADIENTS])
         if "backward" not in checks:
-            variation = tuple(
-                f for f in variation if f == NO_GRADIENTS or not (f == TWO_PASSES or f.endswith(" gradients"))
-            )
+            incoming = [feature for feature in variation if feature.endswith(" gradients") and feature != NO_GRADIENTS]
+            variation = without(variation, [TWO_PASSES, CALL_BETWEEN, *incoming])
         inputs, specs = self._inputs(example, variation)
         unbounded = tuple(path for path, spec in specs.items() if spec.is_unbounded)
         variation = without(variation, [] if unbounded else HARD_VALUES)

@@ -140,7 +140,9 @@ class Trials:
     def _note_refusal(self, feature: str, error: RunError) -> None:
         by_candidate = not error.reason.startswith("The reference")
         # A candidate may refuse an input and has then told no lie. The same call made twice is no other input.
-        if not error.shrinkable or (by_candidate and feature == TWO_PASSES):
+        # Nor is a call without gradients, unless the candidate says that it needs them.
+        same_input = feature == TWO_PASSES or (feature == NO_GRADIENTS and "grad" not in error.reason.lower())
+        if not error.shrinkable or (by_candidate and same_input):
             raise RunError(f"{error.reason.rstrip('.')}, {conditions((feature,))}.", error.detail, error.shrinkable)
         self.notes.setdefault(feature, f"Nothing was compared {FEATURES[feature][1]}. {error.reason}")
         if by_candidate or feature == NO_GRADIENTS:

@@ -16,6 +16,8 @@ def hardened(values: torch.Tensor, variation: Variation, stream: torch.Generator
     order = torch.randperm(len(rows), generator=stream)
     if LARGE in variation:
         rows = _LARGEST_STD * torch.randn(rows.shape, generator=stream, dtype=rows.dtype)
+        # A running maximum that starts at zero is wrong only in a row that lies far below zero throughout.
+        rows = rows.where((order % 4 != 1)[:, None], -rows.abs() - 1.5 * _LARGEST_STD)
     if UNEVEN_ROWS in variation and len(rows) > 1:
         scales = torch.logspace(math.log10(_LARGEST_STD), math.log10(_SMALLEST_STD), len(rows), dtype=rows.dtype)
         rows = scales[order, None] * torch.randn(rows.shape, generator=stream, dtype=rows.dtype)

@@ -10,9 +10,10 @@ Variation = tuple[str, ...]
 LARGE, UNEVEN_ROWS, ZERO_ROWS, MINUS_INFINITY = "large values", "uneven rows", "zero rows", "minus infinity"
 SECOND_CALL, AFTER_SHORTER, AFTER_LONGER = "second call", "after shorter", "after longer"
 OTHER_VALUES, TWO_PASSES, NO_GRADIENTS = "other values", "two backward passes", "no gradients"
+CALL_BETWEEN = "call between the passes"
 HARD_VALUES = frozenset({LARGE, UNEVEN_ROWS, ZERO_ROWS, MINUS_INFINITY})
 EARLIER_CALLS = frozenset({SECOND_CALL, AFTER_SHORTER, AFTER_LONGER})
-REPEATED_CALLS = EARLIER_CALLS | {TWO_PASSES}
+REPEATED_CALLS = EARLIER_CALLS | {TWO_PASSES, CALL_BETWEEN}
 
 _STRIDES = {
     "transposed": "that are transposed in memory",
@@ -32,6 +33,7 @@ FEATURES: dict[str, tuple[str, str]] = {
     AFTER_LONGER: ("calls", "on a second call, after one with larger sizes"),
     OTHER_VALUES: ("calls", "on other values than those of its first call"),
     TWO_PASSES: ("calls", "when the gradients of two backward passes should add up"),
+    CALL_BETWEEN: ("calls", "when another call comes between a forward pass and its backward pass"),
     NO_GRADIENTS: ("calls", "with gradients turned off"),
 }
 """The kind of each feature, and the words that say when a candidate fails."""
@@ -41,7 +43,7 @@ _VALUE_CYCLE: tuple[Variation, ...] = (
     (LARGE,), (), (UNEVEN_ROWS, ZERO_ROWS), (), (), (ZERO_ROWS,), (), (LARGE,), (), (UNEVEN_ROWS, ZERO_ROWS), (),
 )  # fmt: skip
 _STRIDE_CYCLE = (None, "transposed", "sliced", "offset", "transposed", "expanded", "sliced")
-_CALL_CYCLE: tuple[Variation, ...] = ((), (AFTER_SHORTER,), (SECOND_CALL, TWO_PASSES), (AFTER_LONGER,))
+_CALL_CYCLE: tuple[Variation, ...] = ((), (AFTER_SHORTER,), (SECOND_CALL, TWO_PASSES, CALL_BETWEEN), (AFTER_LONGER,))
 # These leave less of an ordinary fault to be seen, so the first few examples of an item go without them.
 HARSH = HARD_VALUES | {"expanded inputs", "expanded gradients"}
 _GENTLE_EXAMPLES = 3
@@ -49,7 +51,7 @@ _GENTLE_EXAMPLES = 3
 OF_GIVEN_INPUTS: tuple[Variation, ...] = (
     (),
     (SECOND_CALL, OTHER_VALUES, NO_GRADIENTS),
-    (SECOND_CALL, TWO_PASSES, "transposed gradients"),
+    (SECOND_CALL, TWO_PASSES, CALL_BETWEEN, "transposed gradients"),
 )
 """The runs of `parity.check`, which has only one example to try everything on."""
 

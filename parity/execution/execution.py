@@ -12,7 +12,7 @@ from parity.examples.inputs import incoming_gradient, is_mask
 from parity.examples.other_values import other_values
 from parity.examples.seeds import seeded
 from parity.examples.strides import is_packed, laid_out, strided_like
-from parity.examples.variations import SECOND_CALL, TWO_PASSES, strides_of
+from parity.examples.variations import CALL_BETWEEN, SECOND_CALL, TWO_PASSES, strides_of
 from parity.examples.weights import renamed
 from parity.execution import stepping
 from parity.execution.cuda_settings import cuda_settings
@@ -153,10 +153,20 @@ class Execution:
                 self._differentiate(self._roots(outputs, grads, whole=False))
             else:
                 self._differentiate(self._roots(outputs, output_grads))
-        # A result that the caller still holds must not change when the candidate is called again.
-        aliases = shared_memory(outputs, self.subject.lasting_state())
-        self._arguments.add({path: output for path, output in outputs.items() if path not in aliases})
+        self._watch_outputs(outputs, {})
         self.observation.calls += 1
+
+    def _watch_outputs(self, outputs: Mapping[str, Any], inputs: StateDict) -> None:
+        """A result that the caller still holds must not change in the backward pass or in another call."""
+        aliases = shared_memory(outputs, inputs | self.subject.lasting_state())
+        self._arguments.add({path: output for path, output in outputs.items() if path not in aliases})
+
+    def _call_between(self) -> None:
+        """A model that uses a layer twice calls it again before going backward through the first call."""
+        sources = dict(self._sources)
+        with seeded(self.job.seed + self.job.attempt):
+            self._outputs_of((self.job.earlier or other_values(self.job.inputs)).map(self._feed))
+        self._sources = sources
 
     def forward(self) -> Observation:
         job, observation = self.job, self.observation
@@ -211,6 +221,9 @@ class Execution:
         roots, pipeline = self._roots(self._outputs, self.job.output_grads), self._pipeline
         if self.job.output_grads and self._has_every_root(roots):
             self._arguments.add({grad_of(path): grad for path, (_, grad) in roots.items()})
+            self._watch_outputs(self._outputs, self._fed)
+            if CALL_BETWEEN in self.job.variation and not (pipeline.is_stage or pipeline.went_backward):
+                self._call_between()
             self._differentiate(roots)
             scales = [pipeline.scale_of_gradients()] * 2 if pipeline.went_backward else [1.0, 1 / self._passes]
             # Only one stage reads each input.

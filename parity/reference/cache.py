@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from parity.examples.variations import HARD_VALUES, TWO_PASSES
+from parity.examples.variations import CALL_BETWEEN, HARD_VALUES, TWO_PASSES
 from parity.execution.job import Job
 from parity.execution.model import Model, is_plain
 from parity.limits import limit
@@ -68,7 +68,7 @@ def _key(job: Job, backend_sizes: Collection[str]) -> Hashable:
         for name, value in job.options.items()
         if type(value) is int and (name not in backend_sizes or any(asks_for(f, name) for f in factories))
     )
-    variation = frozenset(job.variation) & (HARD_VALUES | {TWO_PASSES, "expanded gradients"})
+    variation = frozenset(job.variation) & (HARD_VALUES | {TWO_PASSES, CALL_BETWEEN, "expanded gradients"})
     passes = "backward" in job.checks, job.is_training
     return variation, job.case, options, job.seed, job.attempt, job.dtype, passes, job.cast_buffers
 

@@ -23,6 +23,8 @@ Operands = dict[int, torch.Tensor]
 _REACH = 3.0
 # A softmax's error grows faster than that of its scores once that is above this, so the rest is multiplied too.
 _LINEAR_SCORES = 0.25
+# From this input on, a sigmoid is 1 in float32.
+_OPEN_GATE = 17.0
 _LARGE = 2**16
 _WIDENINGS: dict[str, Callable[[torch.dtype], torch.dtype]] = {
     "float64": widest,
@@ -165,6 +167,11 @@ class Call:
                 sample.round(value, real.dtype, self._unit_of(real, sample, terms)) if rounded else value
                 for real, value, rounded in zip(results, found, rounds, strict=True)
             ]
+            if op.gated and op.name.endswith("backward") and results[0].element_size() > 2:
+                # These multiply the input by 1 - gate, which keeps the gate's rounding error as the gate nears 1.
+                with sample.without_declared_noise():
+                    error = sample.of_saturation(found[0], results[0].dtype)
+                found[0] = found[0] * (1 + error * given[id(floats[1])].clamp(0, _OPEN_GATE))
             if sample.coarse and (op.saturates or op.gated) and found[0].is_floating_point():
                 scale = given[id(floats[0])].abs() if op.gated else 1.0
                 found[0] = found[0] + sample.of_saturation(found[0], results[0].dtype) * scale

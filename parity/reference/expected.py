@@ -22,6 +22,7 @@ _SPAN_SAMPLE_OVER_OWN = 2.8
 # The samples of a tensor with few elements vary so much that further ones may widen its budget by this factor.
 _STEADY_ELEMENTS, _UNSTEADY = 256, 1.5
 MOST_SAMPLES = 32
+_SATURATION_UNITS = 8
 _FEW_ROUNDINGS_HALF, _FEW_ROUNDINGS_FULL = 4, 256
 # An additive mask's fill value is at least this large, and this many times larger than any real value beside it.
 FILL_SIZE, _FILL_GAP = 2.0**13, 2.0**6
@@ -64,6 +65,7 @@ class Expected:
     ) -> None:
         self.slack = 0.0
         """A relative error that is always allowed."""
+        self._saturation = 0.0
         self.number, self._finite_only = number, finite_only
         self.spans_one_module = False
         """The reference computed it from values that it had adopted from the candidate."""
@@ -157,10 +159,15 @@ class Expected:
         """Each account of how large an honest error can be, by the words that a message uses for it."""
         info = torch.finfo(self.dtype)
         ulp = (self.size | Size(info.tiny, info.tiny)) * rounding_unit(self.dtype)
+        if info.tiny < 1e-30:
+            # Many kernels flush subnormal numbers to zero. Only those of float16 are large enough to matter.
+            ulp |= Size(info.tiny, info.tiny)
         budgets = {
             f"{_ULP_MARGIN:g} rounding units": ulp * _ULP_MARGIN,
             f"{_OWN_MARGIN:g}x the reference's own error against float64": self.own * _OWN_MARGIN,
         }
+        if self._saturation:
+            budgets["the rounding of the incoming gradient"] = Size(self._saturation, self._saturation)
         if self.slack:
             budgets["the rounding of the optimizer's constants to float32"] = self.size * self.slack
         if self.samples:
@@ -193,6 +200,15 @@ class Expected:
         if not coarse or self.is_zero_in_theory():
             self.samples += (Size(error.rms, error.peak),)
         self._allow_in_lines(error, _SAMPLE_MARGIN)
+
+    def allow_saturation(self) -> None:
+        """Where a function saturates, its gradient is often computed as a difference of nearly equal terms.
+
+        They have the size of the incoming gradient, which is drawn at 1, and are kept in float32 at the least.
+        """
+        self._saturation = _SATURATION_UNITS * min(rounding_unit(self.dtype), rounding_unit(torch.float32))
+        if self.lines is not None:
+            self.lines = self.lines.allowing(torch.full_like(self.lines.noise, self._saturation))
 
     def _allow_in_lines(self, error: Size, margin: float) -> None:
         if self.lines is not None and error.lines is not None:

@@ -53,7 +53,7 @@ def size_of(values: torch.Tensor, minus: Sequence[torch.Tensor] = (), weight: to
             chunk -= other[part]
         if factors is not None:
             chunk = (chunk * factors[part]).where(factors[part] != 0, 0.0)
-        low, high = (float(end) for end in chunk.aminmax())
+        low, high = (float(end) for end in chunk.detach().aminmax())
         if not math.isfinite(high - low) and not chunk.isfinite().all():
             return Size(math.inf, math.inf)
         largest = max(-low, high)

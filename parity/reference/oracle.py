@@ -29,7 +29,7 @@ from parity.reference.products import QuickProducts
 from parity.reference.record import Expectations
 from parity.reference.rounding import RoundingSample
 from parity.reference.run import Reduce, ReferenceRun
-from parity.reference.shadow import Shadow
+from parity.reference.shadow import Shadow, Unfollowable
 from parity.reference.thresholds import Thresholds
 from parity.reference.twins import is_inexact
 from parity.suite.budgets import Noise
@@ -200,6 +200,8 @@ class Oracle:
             weight=value.weight,
         )
         expected.slack = value.slack
+        if self.job.has_hard_values and is_grad(path):
+            expected.allow_saturation()
         expected.spans_one_module = self.job.trace
         expected.constant = value.constant
         return expected
@@ -276,6 +278,8 @@ class Oracle:
             return observation
         except TooLarge:
             raise
+        except Unfollowable as error:
+            return self._run_unshadowed(error.reason)
         except RunError as error:
             if constants := constant_inputs(self._reference, self.job, error):
                 self.job = dataclasses.replace(self.job, constants=constants)

@@ -84,6 +84,10 @@ class ReferenceRun(Execution):
             self.backward().weight_grads.update(self._reduced)
             return self.observation
 
+    def _call_between(self) -> None:
+        with self._shadow.choosing_freely() if self._shadow else contextlib.nullcontext():
+            super()._call_between()
+
     def _train(self) -> Observation:
         observation = super()._train()
         observation.outputs = self._results

@@ -13,6 +13,7 @@ from typing import Any
 import psutil
 import torch
 
+from parity.errors import RunError
 from parity.execution.devices import require_gpu_memory
 from parity.execution.model import is_large, is_plain
 from parity.limits import require_memory
@@ -26,6 +27,10 @@ from parity.reference.twins import Twins, TwinStore, is_inexact, widest
 from parity.torch_internals import DispatchMode, without_dispatch_modes
 
 _HUGE = 2**22
+
+
+class Unfollowable(RunError):
+    """The reference computes on tensors that can have no twins."""
 
 
 class Shadow(DispatchMode):
@@ -46,6 +51,8 @@ class Shadow(DispatchMode):
         self.going_backward = False
         self._spared: dict[torch.UntypedStorage, torch.UntypedStorage | None] = {}
         self._updated: set[torch.UntypedStorage] = set()
+        self._widened: torch.dtype | None = None
+        """The dtype that the latest cast came from, if that was one to a wider dtype."""
 
     @contextlib.contextmanager
     def sparing(self, weights: Sequence[torch.Tensor]) -> Iterator[None]:
@@ -88,6 +95,8 @@ class Shadow(DispatchMode):
         op, kwargs = ops.describe(func), kwargs or {}
         if op.passive:
             return func(*args, **kwargs)
+        if op.name.startswith("_nested"):
+            raise Unfollowable("It uses nested tensors.")
         operands = list(tensors_in([args, list(kwargs.values())]))
         bound = op.bind(args, kwargs)
         written = list(tensors_in(op.targets(bound)))
@@ -202,10 +211,14 @@ class Shadow(DispatchMode):
             self.twins.resync(call.written)
             return
         computed = [exact]
+        if op.name == "_to_copy" and is_inexact(source := call.operands[0]):
+            self._widened = source.dtype if source.element_size() < results[0].element_size() else None
+        # For some shapes and strides torch widens the operands of its attention, which is no choice of the reference.
+        narrow = self._widened if op.name == "_safe_softmax" else None
         if self.samples:
             if op.name == "_to_copy" and not self.going_backward and call.rounds(results[0], exact[0]):
                 self.twins.note_narrowing(call.operands[0], results[0].dtype)
-            kept_in = self.twins.narrowest_dtype if self.going_backward else lambda tensor: tensor.dtype
+            kept_in = self.twins.narrowest_dtype if self.going_backward else lambda tensor: narrow or tensor.dtype
             computed += call.with_rounding(self.samples, twins, before, exact, kept_in)
         for real, *values in zip(results, *computed, strict=True):
             if not is_inexact(real):
@@ -218,6 +231,8 @@ class Shadow(DispatchMode):
                         view.copy_(value)
             elif not any(real.untyped_storage() is t.untyped_storage() for t in call.operands):
                 self.twins.store(real, values)
+        if narrow:
+            self.twins.note_narrowing(results[0], narrow)
 
     def _require_room(self, op: ops.Op, results: Twins) -> None:
         for result in results:

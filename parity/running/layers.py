@@ -11,7 +11,7 @@ from parity.compare.pairing import Pairing, is_private, pair_boundaries
 from parity.compare.sharding import same_values
 from parity.dtypes import rounding_unit
 from parity.errors import RunError, as_run_error
-from parity.examples.variations import TWO_PASSES, without
+from parity.examples.variations import CALL_BETWEEN, TWO_PASSES, without
 from parity.execution.observation import Observation
 from parity.execution.shards import Shard
 from parity.execution.tracing import Boundary, is_boundary
@@ -29,8 +29,10 @@ from parity.running.realignment import realigned
 from parity.running.runner import Runner
 from parity.suite.case import PASSES, Case
 
-# Layers are worth their cost if the plain floor is above this, and above what a single rounding leaves.
-_LOW_FLOOR, _LOW_FLOOR_UNITS = 0.005, 6
+# Layers are worth their cost if the plain floor is above this.
+_LOW_FLOOR = 0.005
+# A model of this few modules cannot hide much behind a floor of a few rounding units. A residual stream can.
+_FEW_MODULES, _LOW_FLOOR_UNITS = 8, 6
 _MOST_LOSSES = 5
 NO_LAYERS = "the candidate showed no module and no intermediate value"
 
@@ -71,7 +73,10 @@ def would_help(runner: Runner, comparisons: Sequence[Comparison]) -> bool:
         c.allowed for c in comparisons if c.check in PASSES and c.allowed and (c.allowed < 100 or not is_grad(c.tensor))
     ]
     quantized = runner.noise.weights or runner.noise.activations
-    return bool(quantized) or max(floors, default=0.0) > max(_LOW_FLOOR, _LOW_FLOOR_UNITS * rounding_unit(runner.dtype))
+    # A candidate that needed rounding samples to pass is one to look at more closely, whatever floor they gave.
+    is_simple = len(runner.reference.modules) <= _FEW_MODULES and not runner.oracle.samples
+    low = max(_LOW_FLOOR, is_simple * _LOW_FLOOR_UNITS * rounding_unit(runner.dtype))
+    return bool(quantized) or max(floors, default=0.0) > low
 
 
 def judge_layers(plain: Runner, unhooked: Sequence[Observation], passed: bool) -> LayerVerdict:
@@ -80,6 +85,8 @@ def judge_layers(plain: Runner, unhooked: Sequence[Observation], passed: bool) -
     runner.job = replace(
         plain.job, trace=True, checks=tuple(check for check in plain.job.checks if check in PASSES) or ("forward",)
     )
+    # The hooks would take the modules' calls in between for further calls of the pass that is judged.
+    runner.job = replace(runner.job, variation=without(runner.job.variation, [CALL_BETWEEN]))
     runner.job = runner.job if "backward" in runner.job.checks else replace(runner.job, output_grads={})
     if passed:
         # Only the last pass has hooks, so the reference could not follow the rounding of a gradient that two add up to.

@@ -4,6 +4,7 @@ Both differ from the reference. But going on from a wrong module's value brings 
 afterwards, while going on from a value that only means something else takes it further away.
 """
 
+import itertools
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -21,7 +22,7 @@ from parity.reference.expected import Expected
 from parity.running.runner import Runner
 
 # Once a module is known to be wrong, further runs only sharpen the diagnosis.
-_MOST_RUNS_AFTER_A_FAULT = 4
+_MOST_RUNS_AFTER_A_FAULT, _MOST_TRIES_TO_END_A_SPAN = 4, 6
 # With this many elements, an error that grows by this factor has not done so by chance.
 _STEADY_ELEMENTS, _WORSE, _MUCH_WORSE = 256, 1.25, 3.0
 # A difference is shown to have no effect by amplifying it until it is large, and by trying a part of that at random.
@@ -75,11 +76,26 @@ def moved_boundaries(runner: Runner, pairs: Sequence[Pair], order: Sequence[str]
     undecided = {key for key in suspects if key in current.differing} - wrong - moved
     if undecided:
         current = run(wrong | undecided)
+    if moved and not _ends_match(current):
+        # A span that has a fault beside its moved boundary would otherwise reach to the end of the model.
+        for key in _after_the_last_match(order, current)[:_MOST_TRIES_TO_END_A_SPAN]:
+            if _ends_match(ended := run(wrong | undecided | {key})):
+                current, wrong = ended, wrong | {key}
+                break
     return (
         {key for key in current.differing - wrong - undecided if is_boundary(key) and is_grad(key) == backward}
         if moved
         else set()
     )
+
+
+def _ends_match(adoption: TentativeAdoption) -> bool:
+    return all(map(is_boundary, adoption.differing))
+
+
+def _after_the_last_match(order: Sequence[str], adoption: TentativeAdoption) -> list[str]:
+    met = [key for key in order if key in adoption.errors and is_boundary(key)]
+    return list(itertools.takewhile(adoption.differing.__contains__, reversed(met)))[::-1]
 
 
 def _tolerance(pair: Pair | None, value: torch.Tensor) -> float:
@@ -134,7 +150,7 @@ def _without_effect(
     That counts only if a much smaller random error there would have been seen, or if no error at all can be.
     """
     large = [key for key in keys if _LARGE / _MOST_AMPLIFIED <= current.errors[key] < float("inf")]
-    if not large or not all(map(is_boundary, current.differing)):
+    if not large or not _ends_match(current):
         return []
     amplified = run(amplified={key: max(_LARGE / current.errors[key], 1) for key in large})
     slight, huge = (run(disturbed=dict.fromkeys(large, size)) for size in (_FRACTION * _LARGE, 100.0))
