@@ -279,3 +279,11 @@ def test_infinity_in_a_bundle_is_damage(run):
     (bundle / "replay.json").write_text(json.dumps(index | {"example": {"rows": float("inf")}}))
     with pytest.raises(parity.ReplayError, match="is damaged"):
         parity.load_replay(bundle)
+
+
+@pytest.mark.parametrize(("width", "is_enlarged"), [(8, True), (2**16, False)])
+def test_a_failure_is_diagnosed_on_a_larger_example_only_where_its_inputs_are_small(run, width, is_enlarged):
+    rows = []
+    sides = lambda: torch.sin, lambda: lambda x: rows.append(len(x)) or 2 * x.sin()
+    result = run(*sides, parity.normal(f"rows {width}"), dims={"rows": (1, 9)}, examples=1, replay={"rows": 1})
+    assert (result.status, max(rows) > 1) == ("failed", is_enlarged)

@@ -90,12 +90,12 @@ def test_every_listener_is_on_loopback_and_a_lost_server_is_named(swarm):
 def test_a_stopped_server_and_a_crashed_client_are_errors_and_the_next_item_passes(run):
     class Unlucky(Petals):
         def run(self, network, job):
-            if mishaps:
-                peer, number = mishaps.pop()
+            for peer, number in mishaps.pop() if mishaps else ():
                 os.kill(network.members[peer].workers.pids[0], number)
             return super().run(network, job)
 
-    mishaps, backend = [(-1, signal.SIGSEGV), (1, signal.SIGSTOP)], Unlucky(1)
+    # A server that does not answer is not to blame for the death of its client.
+    mishaps, backend = [[(1, signal.SIGSTOP), (-1, signal.SIGSEGV)], [(1, signal.SIGSTOP)]], Unlucky(1)
     for words in (r"Server 0 .* was lost.*timed out", r"The Petals client died .* SIGSEGV", r"^$"):
         result = run(local, tiny_bloom, IDS, backend=backend, timeout=20, **SHAPE)
         assert re.search(words, result.reason), result.describe()

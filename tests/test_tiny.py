@@ -54,9 +54,16 @@ def test_what_is_set_is_not_shrunk():
     assert (config.num_hidden_layers, len(config.layer_types), config.intermediate_size) == (3, 3, 1000)
 
 
-@pytest.mark.parametrize("witness", ["single_steps", "many_steps", "second_chunk", "left_padding"])
-def test_no_witness_accuses_a_right_model(witness):
-    assert architectures.gap(architectures.Architecture("llama"), getattr(architectures, witness)) < 1e-5
+@pytest.mark.parametrize(
+    ("model_type", "witness"),
+    [
+        *[("llama", name) for name in ("single_steps", "many_steps", "second_chunk", "left_padding")],
+        ("bert", "right_padding"),
+        ("clip", "pooled_padding"),
+    ],
+)
+def test_no_witness_accuses_a_right_model(model_type, witness):
+    assert architectures.gap(architectures.Architecture(model_type), getattr(architectures, witness)) < 1e-5
 
 
 def test_a_known_fault_is_found_and_confirmed(monkeypatch):
