@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from parity.compare.pair import Pair
-from parity.dtypes import name_of
+from parity.dtypes import name_of, rounding_unit
 from parity.examples.seeds import generator
 from parity.reference.expected import Expected
 from parity.reference.norms import as_real
@@ -20,6 +20,7 @@ from parity.suite.case import PASSES
 
 _NUDGE = 0.01
 _FEWEST = 16
+_FEW_UNITS = 4
 
 
 def wrong_values(trial: Trial) -> list[Pair]:
@@ -71,11 +72,9 @@ def lower_precision(trial: Trial) -> Finding | None:
     for dtype in seen or coarser:
         case = replace(trial.job.case, noise=trial.job.case.noise | Noise(arithmetic=dtype))
         coarse = trial.variant(case=case)
-        coarse.judge(trial.observations)
-        # A module that is plainly wrong may move the model's output no more than coarse rounding would.
-        if not coarse.mismatches and case.layers is not False and len(trial.reference.modules) > 1:
-            coarse.judge_layers()
-        if not coarse.mismatches:
+        if all(comparison.passed for comparison in coarse.judge(trial.observations)) and not _hides_a_fault(
+            coarse, dtype
+        ):
             could_be_tf32 = dtype == torch.float16 and not seen and _may_use_tf32(trial)
             name = name_of(dtype) + " or TF32" * could_be_tf32
             cause = "autocast or TF32" if could_be_tf32 else "autocast" if seen else "a cast, or a less exact formula"
@@ -90,6 +89,14 @@ def lower_precision(trial: Trial) -> Finding | None:
                 f"{cause}. If that is intended, declare it with noise=parity.Noise({declared}).",
             )
     return None
+
+
+def _hides_a_fault(coarse: Trial, dtype: torch.dtype) -> bool:
+    """A module that is plainly wrong may move the model's output no more than rounding to `dtype` would."""
+    if coarse.job.case.layers is False or len(coarse.reference.modules) < 2:
+        return False
+    coarse.judge_layers()
+    return any((comparison.error or 0) > _FEW_UNITS * rounding_unit(dtype) for comparison in coarse.mismatches)
 
 
 def _may_use_tf32(trial: Trial) -> bool:
