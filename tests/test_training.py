@@ -209,9 +209,9 @@ def with_scaler(model, scale=2.0**18, **options):
     return adamw(model, **options), torch.amp.GradScaler("cpu", init_scale=scale, backoff_factor=0.01)
 
 
-def scaled_step(model, prepared, x, y, unscales=True):
+def scaled_step(model, prepared, x, y, unscales=True, half=True):
     optimizer, scaler = prepared
-    with torch.autocast("cpu", torch.float16):
+    with torch.autocast("cpu", torch.float16, enabled=half):
         loss = F.mse_loss(model(x), y)
     scaler.scale(loss).backward()
     if unscales:
@@ -229,7 +229,50 @@ def test_the_reference_skips_the_steps_that_a_scaler_skips(fused):
     result = trained(make, scaled_step, noise=parity.Noise(autocast=torch.float16))
     assert result.passed, result
     assert "The candidate's gradient scaler skipped step 1, and so did the reference." in result.notes
+    assert not any("no state named" in note for note in result.notes)
     assert trained(make, reference=(make, scaled_step)).passed
+
+
+class Normalized(nn.Linear):
+    """Where it is `naive`, a row of zeros has a gradient of NaN."""
+
+    def __init__(self, naive):
+        torch.manual_seed(0)
+        super().__init__(6, 3, bias=False)
+        self.naive = naive
+
+    def forward(self, x):
+        y = super().forward(x).float()
+        return y / (1 + (y.square().sum(-1, True).sqrt() if self.naive else y.norm(dim=-1, keepdim=True)))
+
+
+@pytest.mark.parametrize(("half", "scale"), [(False, 2.0**10), (True, 2.0**21)], ids=["float32", "float16"])
+def test_a_scaler_does_not_hide_a_gradient_of_nan(half, scale):
+    make, take_step = functools.partial(with_scaler, scale=scale), functools.partial(scaled_step, half=half)
+    batches = [batch() for _ in range(3)]
+    batches[1][0][-1] = 0
+    options = {"reference": (make, take_step), "candidate": Normalized(naive=True), "args": batches}
+    text = diagnosis(trained(make, model=Normalized(naive=False), **options))
+    assert "step 2, at the gradient: for the gradient of weight, the candidate has NaN" in text
+    assert trained(make, model=Normalized(naive=True), **options).passed
+
+
+def test_an_overflow_in_a_gradient_penalty_is_excused():
+    def penalized(model, prepared, x, y):
+        optimizer, scaler = prepared
+        with torch.autocast("cpu", torch.float16, enabled=scaler.is_enabled()):
+            loss = F.mse_loss(model(x), y)
+        (grad,) = torch.autograd.grad(scaler.scale(loss), model[0].weight, create_graph=True)
+        scaler.scale(loss + (grad / scaler.get_scale()).square().sum()).backward()
+        scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
+
+    def unscaled(model):
+        return adamw(model), torch.amp.GradScaler("cpu", enabled=False)
+
+    make, noise = functools.partial(with_scaler, scale=2.0**21), parity.Noise(autocast=torch.float16)
+    result = trained(make, reference=(unscaled, penalized), noise=noise)
+    assert result.passed, result
+    assert "skipped step 1" in result.notes[0]
 
 
 def test_clipping_before_unscaling_fails():

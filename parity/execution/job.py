@@ -65,6 +65,8 @@ class Job:
     """The folder in which training is to stop and save, in the check `resume`."""
     load_from: str | None = None
     """The folder from which it is to go on."""
+    zeroed_step: int | None = None
+    """Training ends with this step, whose backward passes start from zero, so that no loss scale can overflow."""
 
     @property
     def is_training(self) -> bool:

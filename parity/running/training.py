@@ -7,9 +7,11 @@ from parity.compare.pair import Found
 from parity.compare.sharding import same_values
 from parity.compare.training.gathering import Gathered, gather
 from parity.compare.training.steps import StepJudge, disagreeing_replicas, lost_in_saving
+from parity.errors import RunError
 from parity.execution.observation import Observation
 from parity.execution.training.steps import AFTER, GRADIENT, Quantity, Step
 from parity.reference.adoption import Adoption
+from parity.results.model import Comparison
 from parity.results.text import listing
 from parity.running.runner import Runner
 
@@ -42,6 +44,7 @@ def training(runner: Runner, observed: Sequence[Observation]) -> Found:
     first = runner.job.steps_before_saving if check == "resume" else 0
     if first:
         yield from lost_in_saving(check, steps[first - 1], steps[first], rules)
+    skipped = sorted(runner.adoption.skipped) if runner.adoption else []
     for step in steps:
         ours = expected.steps[step.number]
         if ours.overflowed and not ours.stepped and step.stepped and not step.overflowed:
@@ -51,15 +54,36 @@ def training(runner: Runner, observed: Sequence[Observation]) -> Found:
             )
             break
         if step.number > first:
+            yield from _hidden_by_scaler(runner, step.number) if step.number in skipped else ()
             yield from StepJudge(check, step, expected, rules).judge()
             yield from _replicas(runner, step)
-    if runner.adoption and (skipped := sorted(runner.adoption.skipped)):
+    if skipped:
         yield f"The candidate's gradient scaler skipped step {listing([*map(str, skipped)])}, and so did the reference."
     if (taken := [step for step in expected.steps.values() if step.stepped]) and all(map(was_clipped, taken)):
         yield (
             "The gradients were clipped in every step, which hides a factor that is common to them all. Check with a "
             "higher limit too."
         )
+
+
+def _hidden_by_scaler(runner: Runner, number: int) -> Found:
+    """A scaler skips a step for any gradient that is not finite. Only an overflow goes away with a scale of zero."""
+    try:
+        parts = steps_of(runner, runner.observe(zeroed_step=number))[-1].parts
+        names = dict.fromkeys(name for part in parts for name in part.nonfinite)
+        ours = runner.expected.steps[number]
+        if names and ours.overflowed:
+            ours = runner.consult(zeroed_step=number).expected.steps[number]
+    except RunError as error:
+        yield f"Step {number} is taken to have overflowed, since it does not run with a scale of zero. ({error.reason})"
+        return
+    detail = (
+        "the candidate has NaN or infinity at any loss scale, and the reference does not. That is no overflow, but "
+        "the gradient scaler takes it for one and skips the step."
+    )
+    for name in () if ours.overflowed else names:
+        path = str(Quantity(number, GRADIENT, name))
+        yield Comparison(check=runner.job.checks[0], tensor=path, problem="nonfinite", detail=detail)
 
 
 def was_clipped(step: Step) -> bool:

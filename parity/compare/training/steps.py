@@ -128,7 +128,9 @@ class StepJudge:
         """An optimizer's state and a module's buffers are compared where the candidate has the same."""
         shape = getattr(getattr(due, "real", None), "shape", None)
         found = self._step.replicas(quantity.kind, quantity.name)
-        if not (found := [r for r in found if getattr(r.value, "shape", None) == shape]):
+        found = [r for r in found if getattr(r.value, "shape", None) == shape]
+        # An optimizer shows no state in a step that its scaler skips.
+        if not found and (self._ours.stepped or quantity.stage == BUFFER):
             what = quantity.name if quantity.stage == BUFFER else quantity.kind.removeprefix(f"{STATE}.")
             self._unseen.setdefault(quantity.stage, []).append(what)
         for replica in found:

@@ -25,8 +25,8 @@ class Step:
     """For each weight, the learning rate and the other plain values of its parameter group."""
     stepped: bool = False
     """An optimizer took a step."""
-    overflowed: bool = False
-    """A backward pass left a gradient that is not finite."""
+    nonfinite: list[str] = field(default_factory=list)
+    """The weights that a backward pass left with a gradient that is not finite."""
     scales_loss: bool = False
     """A `GradScaler` scaled the loss."""
     backward_passes: int = 0
@@ -38,6 +38,10 @@ class Step:
     """The trainable weights that have had no gradient so far, and that no optimizer holds."""
     strangers: int = 0
     """How many of the optimizers' tensors are neither a weight of the model nor a copy of one."""
+
+    @property
+    def overflowed(self) -> bool:
+        return bool(self.nonfinite)
 
     def table(self, kind: str) -> dict[str, Any]:
         return self.tables.setdefault(kind, {})

@@ -66,7 +66,7 @@ class Trainer:
     def run(self) -> list[Step]:
         job, training, model = self.job, self._training, self._subject.target
         make, take_step = (training.function(name, self._side) for name in ("optimizer", "step"))
-        batches, steps = list(enumerate((job.inputs, *job.later_inputs), start=1)), []
+        batches, steps = list(enumerate((job.inputs, *job.later_inputs), start=1))[: job.zeroed_step], []
         with contextlib.ExitStack() as stack:
             with without_dispatch_modes():
                 stack.enter_context(borrowing([make, take_step, training.save, training.load], self._subject))
@@ -132,11 +132,14 @@ class Trainer:
         backward, scale = torch.autograd.backward, torch.amp.GradScaler.scale
         depth = 0
 
-        def watched_backward(*args: Any, **kwargs: Any) -> None:
+        def watched_backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
             nonlocal depth
+            for _, root in leaves(tensors, LOSS) if self.step.number == self.job.zeroed_step else ():
+                if torch.is_tensor(root) and root.requires_grad:
+                    root.register_hook(torch.zeros_like)
             depth += 1
             try:
-                backward(*args, **kwargs)
+                backward(tensors, *args, **kwargs)
             finally:
                 depth -= 1
             if not depth:  # Activation checkpointing may run one backward pass inside another.
@@ -145,7 +148,9 @@ class Trainer:
 
         def watched_scale(scaler: torch.amp.GradScaler, outputs: Any) -> Any:
             self.step.scales_loss |= scaler.is_enabled()
-            return scale(scaler, outputs)
+            scaled = scale(scaler, outputs)
+            # A gradient penalty hands its scaled loss to `autograd.grad`, where it would still overflow.
+            return outputs if self.step.number == self.job.zeroed_step else scaled
 
         with (
             register_optimizer_step_pre_hook(torch.compiler.disable(self._before_optimizer)),
@@ -160,7 +165,7 @@ class Trainer:
         self._had_gradient |= grads.keys()
         self._norms = {name: _norm(grad) for name, grad in grads.items()}
         self.step.backward_passes += 1
-        self.step.overflowed |= not all(map(math.isfinite, self._norms.values()))
+        self.step.nonfinite += [name for name, norm in self._norms.items() if not math.isfinite(norm)]
         if self.job.probe:
             self._record(UNCLIPPED, grads, gradients=True)
 
