@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+from torch.optim.lr_scheduler import CosineAnnealingLR, StepLR
 
 import parity
 from benchmarks.catalog import training as catalog
@@ -388,6 +389,47 @@ def scheduled_step(model, prepared, x, y):
     loss = step(model, prepared[0], x, y)
     prepared[1].step()
     return loss
+
+
+def with_schedule(kind, length, make=adamw):
+    return lambda model: (optimizer := make(model), kind(optimizer, length))
+
+
+def unscheduled_step(model, prepared, x, y):
+    return step(model, prepared[0], x, y)
+
+
+def test_a_long_schedule_must_be_stepped():
+    make = with_schedule(CosineAnnealingLR, 1000)
+    text = diagnosis(trained(make, unscheduled_step, reference=(make, scheduled_step)))
+    assert "step 2, at the update: the learning rate leaves" in text
+    assert "lr=0.01 (expected 0.0099999753)" in text
+    in_float32 = with_schedule(CosineAnnealingLR, 1000, functools.partial(adamw, lr=torch.tensor(1e-2)))
+    result = trained(in_float32, reference=(make, scheduled_step))
+    assert (result.passed, result.notes) == (True, [])
+
+
+def test_a_pass_names_the_settings_that_differ():
+    make = with_schedule(StepLR, 100)
+    other = with_schedule(StepLR, 100, functools.partial(adamw, weight_decay=0.010001))
+    result = trained(other, unscheduled_step, reference=(make, scheduled_step))
+    assert result.passed, result
+    assert "weight_decay=0.010001 (expected 0.01) for 0.weight" in result.notes[0]
+    assert "StepLR has taken 0 step(s) and the reference's 3" in result.notes[1]
+
+
+def test_the_learning_rate_may_make_up_for_a_loss_scale():
+    def sgd(model):
+        return torch.optim.SGD(model.parameters(), 0.1)
+
+    def rescaling(model, optimizer, x, y):
+        loss = step(model, optimizer, x, y, scale=0.1 / optimizer.param_groups[0]["lr"])
+        optimizer.param_groups[0]["lr"] /= 2
+        return loss
+
+    result = trained(sgd, rescaling, reference=(sgd, step), ignore=["grad(*)"])
+    assert result.passed, result
+    assert any("lr=0.05 (expected 0.1)" in note for note in result.notes)
 
 
 @pytest.mark.parametrize(

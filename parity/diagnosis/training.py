@@ -7,6 +7,7 @@ import torch
 
 from parity.compare.pair import Pair
 from parity.compare.training.gathering import Gathered
+from parity.compare.training.settings import differences
 from parity.diagnosis.reruns import wrong_values
 from parity.errors import RunError, Skip
 from parity.execution.training.steps import (
@@ -15,6 +16,7 @@ from parity.execution.training.steps import (
     COPY,
     GRADIENT,
     LOSS,
+    RATE,
     STATE,
     UNCLIPPED,
     UPDATE,
@@ -26,8 +28,6 @@ from parity.results.model import Comparison, Finding
 from parity.results.text import listing, percent, ranks_text
 from parity.running.training import steps_of, was_clipped
 from parity.running.trial import Trial
-
-_HOW_IT_RUNS = {"foreach", "fused", "capturable", "differentiable", "initial_lr"}
 
 
 def training_findings(trial: Trial) -> Iterator[Finding]:
@@ -71,6 +71,9 @@ class _FirstWrongStep:
             stages.append(
                 ("update", f"the optimizer's {listing(keys)} of {self._which(STATE)} differs.{self._settings(STATE)}")
             )
+        elif RATE in wrong:
+            what = "the learning rate leaves the reference's, so look at where the scheduler is stepped."
+            stages.append(("update", f"{what}{self._settings(RATE)}"))
         if COPY in wrong:
             stages.append(("update", f"the master weights are not copied back into {self._which(COPY)}."))
         if BUFFER in wrong:
@@ -83,7 +86,7 @@ class _FirstWrongStep:
             if not index:
                 start = f"Training first goes wrong in step {self._number}{resumed}, at the {stage}"
             yield Finding(f"training_{stage}", f"{start}: {text}")
-        if self._is_resumed and {UPDATE, STATE} & wrong.keys():
+        if self._is_resumed and {UPDATE, STATE, RATE} & wrong.keys():
             yield Finding(
                 "not_restored", "See that the state of the optimizer and of its scheduler is saved and loaded."
             )
@@ -191,8 +194,7 @@ class _FirstWrongStep:
             ours, theirs = self._ours.settings.get(name, {}), self._theirs.settings.get(name, {})
             if ours and not theirs and self._theirs.settings:
                 return f" No optimizer of the candidate holds {name}."
-            if keys := [key for key in ours if key not in _HOW_IT_RUNS and theirs.get(key, ours[key]) != ours[key]]:
-                found = ", ".join(f"{key}={_short(theirs[key])} (expected {_short(ours[key])})" for key in keys)
+            if found := ", ".join(differences(ours, theirs, self._number).values()):
                 return f" For {name}, the candidate's optimizer has {found}."
         return ""
 
@@ -230,10 +232,6 @@ class _FirstWrongStep:
                 if all(_fits(pair, factor) for pair in pairs):
                     return f"{_times(factor)}, which is {words}"
         return None
-
-
-def _short(value: object) -> str:
-    return f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
 def _times(factor: float) -> str:

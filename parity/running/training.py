@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from parity.compare.pair import Found
 from parity.compare.sharding import same_values
 from parity.compare.training.gathering import Gathered, gather
+from parity.compare.training.settings import judge_settings
 from parity.compare.training.steps import StepJudge, disagreeing_replicas, lost_in_saving
 from parity.errors import RunError
 from parity.execution.observation import Observation
@@ -52,11 +53,13 @@ def training(runner: Runner, observed: Sequence[Observation]) -> Found:
                 f"Only the reference's gradients overflowed in step {step.number}, so that and later steps were not "
                 "compared. Lower its loss scale, or train it without one."
             )
+            steps = steps[: step.number - 1]
             break
         if step.number > first:
             yield from _hidden_by_scaler(runner, step.number) if step.number in skipped else ()
             yield from StepJudge(check, step, expected, rules).judge()
             yield from _replicas(runner, step)
+    yield from judge_settings(check, steps, expected, rules, skipped)
     if skipped:
         yield f"The candidate's gradient scaler skipped step {listing([*map(str, skipped)])}, and so did the reference."
     if (taken := [step for step in expected.steps.values() if step.stepped]) and all(map(was_clipped, taken)):

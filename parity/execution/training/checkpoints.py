@@ -26,6 +26,15 @@ def load(model: Any, optimizer: Any, folder: Path) -> None:
         part.load_state_dict(state)
 
 
+def named_parts(optimizer: Any) -> dict[str, Any]:
+    """All that has a `state_dict` in what the optimizer function returned, by the name of its class."""
+    named: dict[str, Any] = {}
+    for part in _parts(optimizer):
+        count = sum(type(other).__name__ == type(part).__name__ for other in named.values())
+        named[type(part).__name__ + f"[{count}]" * bool(count)] = part
+    return named
+
+
 def _file(folder: Path) -> Path:
     return folder / f"rank{dist.get_rank() if dist.is_available() and dist.is_initialized() else 0}.pt"
 

@@ -9,6 +9,7 @@ from parity.paths import in_step
 LOSS, GRADIENT, UPDATE, BUFFER, STATE = "loss", "grad", "update", "buffer", "state"
 BEFORE, AFTER, COPY, UNCLIPPED = "before", "after", "copy", "unclipped"
 WEIGHT = "weight"
+RATE, CLASS = "lr", "class"
 
 
 @dataclass
@@ -22,7 +23,9 @@ class Step:
     number: int
     tables: dict[str, dict[str, Any]] = field(default_factory=dict)
     settings: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """For each weight, the learning rate and the other plain values of its parameter group."""
+    """For each weight, the `CLASS` of its optimizer, and the `RATE` and other plain values of its parameter group."""
+    schedulers: dict[str, int] = field(default_factory=dict)
+    """How many steps each learning rate scheduler has taken."""
     stepped: bool = False
     """An optimizer took a step."""
     nonfinite: list[str] = field(default_factory=list)

@@ -9,6 +9,7 @@ from unittest.mock import patch
 
 import torch
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from parity.errors import RunError, as_run_error
@@ -22,6 +23,7 @@ from parity.execution.training.steps import (
     AFTER,
     BEFORE,
     BUFFER,
+    CLASS,
     COPY,
     LOSS,
     UNCLIPPED,
@@ -103,6 +105,8 @@ class Trainer:
         self._record(AFTER, self.weights.widest())
         self._record(COPY, {name: own[name] for name in sorted(self.weights.masters)})
         self._record(BUFFER, self.weights.buffers())
+        parts = checkpoints.named_parts(optimizer).items()
+        step.schedulers = {n: getattr(part, "last_epoch", 0) for n, part in parts if isinstance(part, LRScheduler)}
         active = self._had_gradient | self.weights.held.keys()
         step.idle = [name for name, weight in own.items() if weight.requires_grad and name not in active]
         with without_dispatch_modes():
@@ -211,7 +215,7 @@ class Trainer:
             earlier = sum(name in table for kind, table in step.tables.items() if kind.startswith(gradient_kind(0)))
             grad = tensor.grad if tensor.grad is None or factor == 1 else tensor.grad / factor
             self._record(gradient_kind(earlier), {name: grad}, gradients=True)
-            step.settings[name] = dict(_plain_values(group))
+            step.settings[name] = {**dict(_plain_values(group)), CLASS: str(type(optimizer))}
         with without_dispatch_modes():
             seen = {one.name: _norm(one.tensor.grad) / factor for one in held if one.tensor.grad is not None}
             if left := {name: self._norms[name] for name in seen if self._norms.get(name)}:
