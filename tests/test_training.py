@@ -11,6 +11,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.optim.lr_scheduler import CosineAnnealingLR, StepLR
+from torch.optim.swa_utils import AveragedModel
 
 import parity
 from benchmarks.catalog import training as catalog
@@ -380,11 +381,6 @@ def test_dropout_that_is_drawn_otherwise_gives_no_verdict():
     assert "at the update" in diagnosis(trained(functools.partial(adamw, lr=0.1), model=model))
 
 
-def scheduled(model):
-    optimizer = adamw(model)
-    return optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, lambda count: count + 1)
-
-
 def scheduled_step(model, prepared, x, y):
     loss = step(model, prepared[0], x, y)
     prepared[1].step()
@@ -432,27 +428,57 @@ def test_the_learning_rate_may_make_up_for_a_loss_scale():
     assert any("lr=0.05 (expected 0.1)" in note for note in result.notes)
 
 
+def with_average(model):
+    optimizer = adamw(model)
+    return [optimizer, StepLR(optimizer, 100), AveragedModel(model)]
+
+
+def averaging_step(model, prepared, x, y):
+    loss = scheduled_step(model, prepared, x, y)
+    prepared[2].update_parameters(model)
+    return loss
+
+
+def save_all(model, prepared, folder):
+    torch.save([part.state_dict() for part in (model, *prepared)], folder / "state.pt")
+
+
+def load_all_but(forgotten, model, prepared, folder):
+    for index, (part, state) in enumerate(zip((model, *prepared), torch.load(folder / "state.pt"), strict=True)):
+        if index != forgotten:
+            part.load_state_dict(state)
+
+
 @pytest.mark.parametrize(
     ("forgotten", "words"),
-    [(0, "not what was saved"), (1, "step 2 after resuming from step 1, at the update"), (2, "step 3 after resuming")],
-    ids=["model", "optimizer", "scheduler"],
+    [
+        (0, "not what was saved: 0.weight"),
+        (1, "step 2 after resuming from step 1, at the update"),
+        (2, "not what was saved: StepLR.last_epoch."),
+        (3, "not what was saved: AveragedModel.n_averaged, AveragedModel.module.0.weight"),
+    ],
+    ids=["model", "optimizer", "scheduler", "average"],
 )
 def test_resuming_must_restore_everything(forgotten, words):
-    def save(model, prepared, folder):
-        torch.save([part.state_dict() for part in (model, *prepared)], folder / "state.pt")
-
-    def load(model, prepared, folder):
-        for index, (part, state) in enumerate(zip((model, *prepared), torch.load(folder / "state.pt"), strict=True)):
-            if index != forgotten:
-                part.load_state_dict(state)
-
-    assert words in diagnosis(trained(scheduled, reference=(scheduled, scheduled_step), save=save, load=load))
+    load = functools.partial(load_all_but, forgotten)
+    assert words in diagnosis(trained(with_average, reference=(with_average, averaging_step), save=save_all, load=load))
 
 
 def test_resuming_uses_state_dicts_by_default():
-    result = trained(scheduled, reference=(scheduled, scheduled_step), resume=True)
+    result = trained(with_average, reference=(with_average, averaging_step), resume=True)
     assert result.passed, result
     assert result.checks == ["training", "resume"]
+
+
+def test_a_scheduler_may_be_rebuilt_from_the_number_of_the_step():
+    def rebuilding(model, prepared, x, y):
+        loss = step(model, prepared[0], x, y)
+        prepared[1] = StepLR(prepared[0], 100, last_epoch=int(prepared[0].state[model[0].bias]["step"]) - 1)
+        return loss
+
+    load = functools.partial(load_all_but, 2)
+    result = trained(with_average, rebuilding, reference=(with_average, scheduled_step), save=save_all, load=load)
+    assert result.passed, result
 
 
 def own_rows(model, optimizer, x, y, divisor=None):

@@ -52,7 +52,11 @@ class _FirstWrongStep:
         wrong = self._wrong
         if "not_restored" in wrong:
             names = self._names("not_restored")
-            yield Finding("not_restored", f"After loading, these weights are not what was saved: {listing(names)}.")
+            yield Finding(
+                "not_restored",
+                f"After loading, these are not what was saved: {listing(names)}. See that the checkpoint covers the "
+                "model and all that the optimizer function returns.",
+            )
             return
         stages: list[tuple[str, str]] = []
         if LOSS in wrong:

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from parity.compare.pair import Found
 from parity.compare.sharding import same_values
 from parity.compare.training.gathering import Gathered, gather
+from parity.compare.training.resuming import lost_state, lost_weights
 from parity.compare.training.settings import judge_settings
-from parity.compare.training.steps import StepJudge, disagreeing_replicas, lost_in_saving
+from parity.compare.training.steps import StepJudge, disagreeing_replicas
 from parity.errors import RunError
 from parity.execution.observation import Observation
 from parity.execution.training.steps import AFTER, GRADIENT, Quantity, Step
@@ -18,6 +19,7 @@ from parity.running.runner import Runner
 
 # Gradients that shrink by more than this on their way to the optimizer came from a scaled loss.
 _UNSCALING = 1 / 128
+_PLAIN = ("training",)
 
 
 def steps_of(runner: Runner, observed: Sequence[Observation]) -> list[Gathered]:
@@ -44,7 +46,10 @@ def training(runner: Runner, observed: Sequence[Observation]) -> Found:
     steps = steps_of(runner, observed)
     first = runner.job.steps_before_saving if check == "resume" else 0
     if first:
-        yield from lost_in_saving(check, steps[first - 1], steps[first], rules)
+        yield from lost_weights(check, steps[first - 1], steps[first], rules)
+        yield from lost_state(
+            check, steps[first - 1], steps[first:], rules, lambda: steps_of(runner, runner.observe(checks=_PLAIN))[-1]
+        )
     skipped = sorted(runner.adoption.skipped) if runner.adoption else []
     for step in steps:
         ours = expected.steps[step.number]

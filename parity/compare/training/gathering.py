@@ -9,7 +9,7 @@ import torch
 from parity.compare.passes import pulled_back
 from parity.examples.weights import renamed
 from parity.execution.observation import Observation, Replica, names_in, replicas_of
-from parity.execution.training.steps import AFTER, BEFORE, BUFFER, LOSS, Step
+from parity.execution.training.steps import AFTER, BEFORE, BUFFER, LOADED, LOSS, SAVED, Step
 from parity.reference.record import Expectations
 from parity.suite.case import WeightMapping
 
@@ -62,7 +62,8 @@ def gather(observed: Sequence[Observation], expected: Expectations, mapping: Wei
                 for own, part in zip(observed, parts, strict=True)
             ]
             table = {name: replicas_of(ranks, "weights", name) for name in names_in(ranks, "weights")}
-            step.tables[kind] = table if kind == LOSS else _by_reference_names(kind, table, ranks, expected, mapping)
+            own_names = kind in (LOSS, SAVED, LOADED)
+            step.tables[kind] = table if own_names else _by_reference_names(kind, table, ranks, expected, mapping)
         settings = {name: values for part in parts for name, values in part.settings.items()}
         renames = mapping if isinstance(mapping, Mapping) else {}
         step.settings = {

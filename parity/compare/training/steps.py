@@ -167,18 +167,11 @@ class StepJudge:
 def disagreeing_replicas(check: str, step: Gathered, rules: Rules) -> Iterator[Comparison]:
     """Replicas that differ in a single bit go on to train different models."""
     for name, (first, *others) in step.tables[AFTER].items():
-        for result in _unequal(check, Quantity(step.number, WEIGHT, name), others, first, rules):
+        for result in unequal(check, Quantity(step.number, WEIGHT, name), others, first, rules):
             yield replace(result, problem="replicas", detail=f"differs from {ranks_text(first.ranks)}. {result.detail}")
 
 
-def lost_in_saving(check: str, saved: Gathered, loaded: Gathered, rules: Rules) -> Iterator[Comparison]:
-    for name, (first, *_) in saved.tables[AFTER].items():
-        quantity = Quantity(loaded.number, WEIGHT, name)
-        for result in _unequal(check, quantity, loaded.replicas(BEFORE, name), first, rules):
-            yield replace(result, problem="not_restored", detail=f"as loaded, is not what was saved. {result.detail}")
-
-
-def _unequal(
+def unequal(
     check: str, quantity: Quantity, replicas: Sequence[Replica], wanted: Replica, rules: Rules
 ) -> Iterator[Comparison]:
     path = str(quantity)

@@ -1,5 +1,6 @@
-"""Saving and loading by `state_dict`, for a training loop that has no functions of its own for that."""
+"""What a training loop holds in objects with a `state_dict`, and the default way to save and load that."""
 
+import contextlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,9 @@ import torch
 import torch.distributed as dist
 
 from parity.errors import RunError
+from parity.execution.model import is_plain
+from parity.execution.shards import local_part
+from parity.paths import leaves
 
 
 def save(model: Any, optimizer: Any, folder: Path) -> None:
@@ -33,6 +37,21 @@ def named_parts(optimizer: Any) -> dict[str, Any]:
         count = sum(type(other).__name__ == type(part).__name__ for other in named.values())
         named[type(part).__name__ + f"[{count}]" * bool(count)] = part
     return named
+
+
+def other_state(optimizer: Any) -> dict[str, torch.Tensor]:
+    """The numbers and tensors of those parts, but for the optimizers, whose state shows in the very next step."""
+    state = {}
+    for name, part in named_parts(optimizer).items():
+        # A part may give its state only after some preparation, which is left to the user's own save function.
+        with contextlib.suppress(Exception):
+            for path, value in () if isinstance(part, torch.optim.Optimizer) else leaves(part.state_dict(), name):
+                # A scheduler that is made anew with `last_epoch` is right, though it counts its own calls from 1.
+                if isinstance(value, int | float) and not path.endswith("._step_count"):
+                    state[path] = torch.tensor(value, dtype=torch.float64)
+                elif torch.is_tensor(value) and is_plain(local_part(value)):
+                    state[path] = value
+    return state
 
 
 def _file(folder: Path) -> Path:

@@ -8,7 +8,7 @@ from parity.paths import in_step
 
 LOSS, GRADIENT, UPDATE, BUFFER, STATE = "loss", "grad", "update", "buffer", "state"
 BEFORE, AFTER, COPY, UNCLIPPED = "before", "after", "copy", "unclipped"
-WEIGHT = "weight"
+WEIGHT, SAVED, LOADED = "weight", "saved", "loaded"
 RATE, CLASS = "lr", "class"
 
 
@@ -18,6 +18,9 @@ class Step:
 
     `BEFORE` and `AFTER` hold each weight as its optimizer keeps it. Where that is a master weight, `COPY` holds the
     model's own. `UNCLIPPED` holds the gradients as the last backward pass left them, when the run was probed.
+
+    Where training is to be resumed, the last step of a run has in `SAVED` the state that a checkpoint needs beside the
+    model's and the optimizers'. The first step after loading has in `LOADED` what that state started from.
     """
 
     number: int

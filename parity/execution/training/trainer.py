@@ -25,7 +25,9 @@ from parity.execution.training.steps import (
     BUFFER,
     CLASS,
     COPY,
+    LOADED,
     LOSS,
+    SAVED,
     UNCLIPPED,
     Step,
     gradient_kind,
@@ -69,6 +71,7 @@ class Trainer:
         job, training, model = self.job, self._training, self._subject.target
         make, take_step = (training.function(name, self._side) for name in ("optimizer", "step"))
         batches, steps = list(enumerate((job.inputs, *job.later_inputs), start=1))[: job.zeroed_step], []
+        loaded: dict[str, Any] = {}
         with contextlib.ExitStack() as stack:
             with without_dispatch_modes():
                 stack.enter_context(borrowing([make, take_step, training.save, training.load], self._subject))
@@ -77,12 +80,17 @@ class Trainer:
                 raise RunError("Training's optimizer function returned None. It must return the optimizer.")
             if job.load_from is not None:
                 self._named(training.load or checkpoints.load, "load", model, optimizer, Path(job.load_from))
-                batches = batches[job.steps_before_saving :]
+                batches, loaded = batches[job.steps_before_saving :], self._other_state(optimizer)
             for number, batch in batches[: job.steps_before_saving if job.save_to else None]:
                 steps.append(self._one_step(Step(number), take_step, optimizer, batch))
+            if self._side == "candidate" and "resume" in (job.case.checks or ()):
+                steps[0].tables[LOADED], steps[-1].tables[SAVED] = loaded, self._other_state(optimizer)
             if job.save_to is not None:
                 self._named(training.save or checkpoints.save, "save", model, optimizer, Path(job.save_to))
         return steps
+
+    def _other_state(self, optimizer: Any) -> dict[str, Any]:
+        return {name: self._export(name, name, value) for name, value in checkpoints.other_state(optimizer).items()}
 
     def _named(self, function: Callable[..., Any], name: str, *args: Any) -> Any:
         try:
