@@ -185,7 +185,7 @@ def with_masters(model, lr=1e-4):
     return torch.optim.AdamW([weight.detach().float().requires_grad_() for weight in model.parameters()], lr)
 
 
-def step_on_masters(model, optimizer, x, y, copies_back=True):
+def step_on_masters(model, optimizer, x, y, copies_back=True, rounded=lambda master: master):
     loss = F.mse_loss(model(x), y)
     loss.backward()
     pairs = list(zip(model.parameters(), optimizer.param_groups[0]["params"], strict=True))
@@ -193,7 +193,7 @@ def step_on_masters(model, optimizer, x, y, copies_back=True):
         master.grad, weight.grad = weight.grad.float(), None
     optimizer.step()
     for weight, master in pairs if copies_back else ():
-        weight.data.copy_(master)
+        weight.data.copy_(rounded(master.detach()))
     return loss
 
 
@@ -205,6 +205,24 @@ def test_master_weights_show_what_bfloat16_hides():
     assert "1.05 times too large" in diagnosis(trained(functools.partial(with_masters, lr=1.05e-4), **options))
     stale = functools.partial(step_on_masters, copies_back=False)
     assert "not copied back" in diagnosis(trained(with_masters, stale, **options))
+
+
+def truncated(master, dither=0):
+    return ((master.view(torch.int32) + dither) & -(2**16)).view(torch.float32)
+
+
+def stochastic(master):
+    return truncated(master, torch.randint(2**16, master.shape, dtype=torch.int32))
+
+
+def test_master_weights_may_be_rounded_stochastically_but_not_truncated():
+    def checked(ours, theirs):
+        ours, theirs = (functools.partial(step_on_masters, rounded=way) for way in (ours, theirs))
+        return trained(with_masters, theirs, reference=(with_masters, ours), dtype=torch.bfloat16, steps=2)
+
+    assert "at the update: the master weights are truncated" in diagnosis(checked(torch.clone, truncated))
+    assert checked(torch.clone, stochastic).passed
+    assert checked(truncated, truncated).passed
 
 
 def with_scaler(model, scale=2.0**18, **options):

@@ -79,7 +79,9 @@ class _FirstWrongStep:
             what = "the learning rate leaves the reference's, so look at where the scheduler is stepped."
             stages.append(("update", f"{what}{self._settings(RATE)}"))
         if COPY in wrong:
-            stages.append(("update", f"the master weights are not copied back into {self._which(COPY)}."))
+            is_stale = any(comparison.problem == "stale" for comparison in wrong[COPY])
+            how = "not copied back" if is_stale else "truncated, and not rounded, on their way"
+            stages.append(("update", f"the master weights are {how} into {self._which(COPY)}."))
         if BUFFER in wrong:
             stages.append(("buffers", f"{listing(self._names(BUFFER))} came out otherwise than in the reference."))
         if WEIGHT in wrong:

@@ -17,6 +17,7 @@ from parity.execution.training.steps import (
     AFTER,
     BEFORE,
     BUFFER,
+    COPY,
     GRADIENT,
     LOSS,
     STATE,
@@ -99,8 +100,10 @@ class ReferenceTrainer(Trainer):
                     self.results[str(Quantity(step.number, kind, name))] = replace(value, slack=self._slack(name))
                 elif kind.startswith((GRADIENT, STATE, BUFFER)):
                     self.results[str(Quantity(step.number, kind, name))] = value
+        step.tables[AFTER] = {name: step.tables[AFTER][name] for name in step.table(COPY)}
         step.tables = {
-            kind: {name: value.real for name, value in step.table(kind).items()} for kind in (BEFORE, UNCLIPPED)
+            kind: {name: value.real for name, value in step.table(kind).items()}
+            for kind in (BEFORE, AFTER, COPY, UNCLIPPED)
         }
         for kind, tensors in (
             (AFTER, self.weights.of_model()),

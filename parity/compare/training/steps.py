@@ -30,6 +30,9 @@ from parity.results.model import Comparison
 from parity.results.text import listing, ranks_text
 from parity.suite.budgets import Tolerance
 
+# Stochastic rounding looks this one-sided in fewer than one of 10**10 tensors.
+_BEYOND_CHANCE = 25.0
+
 
 class StepJudge:
     def __init__(self, check: str, step: Gathered, expected: Expectations, rules: Rules) -> None:
@@ -137,7 +140,7 @@ class StepJudge:
             yield self._pair(quantity, replica, due)
 
     def _copies(self) -> Found:
-        """The model computes with a rounded copy of a master weight, which may have been rounded either way."""
+        """The model computes with a rounded copy of a master weight, which may have been rounded stochastically."""
         for name, copies in self._step.tables.get(COPY, {}).items():
             masters = {replica.ranks: replica.value for replica in self._step.replicas(AFTER, name)}
             quantity = Quantity(self._step.number, COPY, name)
@@ -149,6 +152,17 @@ class StepJudge:
                 if not result.passed:
                     detail = f"the model's weight is not its master weight, rounded. {result.detail}"
                     yield self._failure(quantity, copy.ranks, "stale", detail)
+                elif _one_sidedness(copy.value, masters[copy.ranks]) > _BEYOND_CHANCE and not self._truncates(name):
+                    detail = (
+                        "every element is rounded in the same direction, as by truncation, and not to the nearest "
+                        "value or stochastically. If that is by design, say ignore=['copy(*)']."
+                    )
+                    yield self._failure(quantity, copy.ranks, "truncated", detail)
+
+    def _truncates(self, name: str) -> bool:
+        """Whether the reference rounds its own copy in one direction."""
+        copy, master = (self._ours.table(kind).get(name) for kind in (COPY, AFTER))
+        return copy is not None and master is not None and _one_sidedness(copy, master) > 0
 
     def _notes(self) -> Iterator[str]:
         reasons = {
@@ -162,6 +176,17 @@ class StepJudge:
         }
         for stage, names in self._unseen.items():
             yield reasons[stage].format(listing(list(dict.fromkeys(names))))
+
+
+def _one_sidedness(copy: torch.Tensor, master: torch.Tensor) -> float:
+    """If all of `copy` errs in one direction, minus the log of the chance that stochastic rounding does so. Else 0."""
+    info, nearest, exact = torch.finfo(copy.dtype), master.to(copy.dtype).double(), master.double()
+    gap = copy.double() - exact
+    is_one_sided = any((way <= 0).all() or (way >= 0).all() for way in (gap, gap * exact))
+    if not (is_one_sided and (gap.abs() > (nearest - exact).abs()).any()):
+        return 0.0
+    spacing = exact.abs().clamp(min=info.smallest_normal).log2().floor().exp2() * info.eps
+    return -float((1 - gap.abs() / spacing).clamp(min=1e-3).log().sum())
 
 
 def disagreeing_replicas(check: str, step: Gathered, rules: Rules) -> Iterator[Comparison]:
