@@ -326,7 +326,20 @@ def test_frozen_and_tied_weights():
     thawed.requires_grad_(True)
     untied[3].weight = nn.Parameter(untied[1].weight.detach().clone())
     assert "0.weight" in diagnosis(trained(model=model, candidate=thawed))
-    assert "1.weight" in diagnosis(trained(model=model, candidate=untied))
+    result = trained(model=model, candidate=untied)
+    assert diagnosis(result).startswith("1.weight and 3.weight are tied in the reference but separate")
+    assert [finding.kind for finding in result.failure.findings] == ["untied", "training_gradient"]
+    assert "rank" not in result.describe()
+
+
+def test_weights_that_the_optimizer_function_unties_are_named():
+    def untying(model):
+        model[2].weight = nn.Parameter(model[1].weight.detach().clone())
+        return adamw(model)
+
+    model = nn.Sequential(nn.Linear(6, 3), nn.Linear(3, 3), nn.Linear(3, 3))
+    model[2].weight = model[1].weight
+    assert trained(untying, model=model, steps=1).failure.findings[0].kind == "untied"
 
 
 def test_weights_of_another_shape_are_mapped():

@@ -58,6 +58,13 @@ class _FirstWrongStep:
                 "model and all that the optimizer function returns.",
             )
             return
+        untied = {n for stage in {GRADIENT, WEIGHT} & {*wrong} for n in self._names(stage) if self._theirs.is_untied(n)}
+        for names in [names for names in self._trial.runner.expected.ties if names[0] in untied]:
+            yield Finding(
+                "untied",
+                f"{' and '.join(names)} are tied in the reference but separate in the candidate, so each gets only a "
+                "part of the gradient.",
+            )
         stages: list[tuple[str, str]] = []
         if LOSS in wrong:
             stages.append(("loss", self._loss()))
@@ -84,7 +91,7 @@ class _FirstWrongStep:
             stages.append(("update", f"the master weights are {how} into {self._which(COPY)}."))
         if BUFFER in wrong:
             stages.append(("buffers", f"{listing(self._names(BUFFER))} came out otherwise than in the reference."))
-        if WEIGHT in wrong:
+        if WEIGHT in wrong and not untied.issuperset(self._names(WEIGHT)):
             stages.append(("replicas", f"the ranks no longer agree about {self._which(WEIGHT)}."))
         resumed = f" after resuming from step {self._trial.job.steps_before_saving}" * self._is_resumed
         for index, (stage, text) in enumerate(stages):
@@ -140,7 +147,7 @@ class _FirstWrongStep:
                 ):
                     return " They still hold those of the step before, so look for a missing zero_grad()."
         first, *others = self._theirs.replicas(quantity.kind, quantity.name)
-        for other in others:
+        for other in () if self._theirs.is_untied(quantity.name) else others:
             if (
                 torch.is_tensor(other.value)
                 and torch.is_tensor(first.value)

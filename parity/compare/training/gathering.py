@@ -1,5 +1,6 @@
 """Joins what the ranks did in each step, under the reference's names."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,9 +8,10 @@ from typing import Any
 import torch
 
 from parity.compare.passes import pulled_back
+from parity.compare.sharding import same_values
 from parity.examples.weights import renamed
 from parity.execution.observation import Observation, Replica, names_in, replicas_of
-from parity.execution.training.steps import AFTER, BEFORE, BUFFER, LOADED, LOSS, SAVED, Step
+from parity.execution.training.steps import AFTER, BEFORE, BUFFER, GRADIENT, LOADED, LOSS, SAVED, Step
 from parity.reference.record import Expectations
 from parity.suite.case import WeightMapping
 
@@ -35,6 +37,14 @@ class Gathered:
 
     def replicas(self, kind: str, name: str) -> list[Replica]:
         return self.tables.get(kind, {}).get(name, [])
+
+    def is_untied(self, name: str) -> bool:
+        """Whether one rank trains several parameters for this weight of the reference."""
+        return any(name in part.untied for part in self.parts) or any(
+            one.ranks == other.ranks and not _same(one.value, other.value)
+            for kind in (GRADIENT, AFTER)
+            for one, other in itertools.combinations(self.replicas(kind, name), 2)
+        )
 
     def as_one_rank(self) -> Step:
         tables = {kind: {name: found[0].value for name, found in t.items() if found} for kind, t in self.tables.items()}
@@ -71,6 +81,10 @@ def gather(observed: Sequence[Observation], expected: Expectations, mapping: Wei
         }
         steps.append(step)
     return steps
+
+
+def _same(one: Any, other: Any) -> bool:
+    return same_values(one, other) if torch.is_tensor(one) and torch.is_tensor(other) else one is other
 
 
 def _is_unmoved(step: Step, name: str) -> bool:

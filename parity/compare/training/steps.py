@@ -193,7 +193,10 @@ def disagreeing_replicas(check: str, step: Gathered, rules: Rules) -> Iterator[C
     """Replicas that differ in a single bit go on to train different models."""
     for name, (first, *others) in step.tables[AFTER].items():
         for result in unequal(check, Quantity(step.number, WEIGHT, name), others, first, rules):
-            yield replace(result, problem="replicas", detail=f"differs from {ranks_text(first.ranks)}. {result.detail}")
+            is_untied = result.ranks == list(first.ranks)
+            other = "the weight that the reference ties it to" if is_untied else ranks_text(first.ranks)
+            problem = "untied" if is_untied else "replicas"
+            yield replace(result, problem=problem, detail=f"differs from {other}. {result.detail}")
 
 
 def unequal(

@@ -42,6 +42,8 @@ class Step:
     """Each gradient shrank by that same factor, as under clipping."""
     idle: list[str] = field(default_factory=list)
     """The trainable weights that have had no gradient so far, and that no optimizer holds."""
+    untied: list[str] = field(default_factory=list)
+    """The tied weights that the user's functions have taken apart, as sharding may."""
     strangers: int = 0
     """How many of the optimizers' tensors are neither a weight of the model nor a copy of one."""
 

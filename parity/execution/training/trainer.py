@@ -115,6 +115,7 @@ class Trainer:
         self._record(BUFFER, self.weights.buffers())
         parts = checkpoints.named_parts(optimizer).items()
         step.schedulers = {n: getattr(part, "last_epoch", 0) for n, part in parts if isinstance(part, LRScheduler)}
+        step.untied = self.weights.untied()
         active = self._had_gradient | self.weights.held.keys()
         step.idle = [name for name, weight in own.items() if weight.requires_grad and name not in active]
         with without_dispatch_modes():

@@ -11,21 +11,30 @@ class TrainedWeights:
         self._model = model
         self._names = {id(weight): name for name, weight in reversed(model.parameters.items())}
         self._first = {name: weight for name, weight in model.parameters.items() if self._names[id(weight)] == name}
-        self._holders = {
-            self._names[id(weight)]: (module, key)
+        self._holders = [
+            (self._names[id(weight)], module, key)
             for module in model.modules.values()
             for key, weight in module.named_parameters(recurse=False)
             if id(weight) in self._names
-        }
+        ]
         self.held: dict[str, torch.Tensor] = {}
         """The tensor that an optimizer holds for each weight."""
         self.masters: set[str] = set()
 
     def of_model(self) -> dict[str, torch.Tensor]:
         """Each weight once. It is looked up anew, since sharding a model replaces its parameters."""
-        now = {name: getattr(*holder, None) for name, holder in self._holders.items()}
-        found = self._first | {name: weight for name, weight in now.items() if isinstance(weight, torch.nn.Parameter)}
+        found = self._first | dict(self._now())
         return found | {name: weight for name, weight in self.held.items() if name not in self.masters}
+
+    def untied(self) -> list[str]:
+        """The weights that several modules shared at the start, and of which those now have one each."""
+        now = self._now()
+        last = dict(now)
+        return [name for name, weight in now if weight is not last[name]]
+
+    def _now(self) -> list[tuple[str, torch.Tensor]]:
+        found = ((name, getattr(module, key, None)) for name, module, key in self._holders)
+        return [(name, weight) for name, weight in found if isinstance(weight, torch.nn.Parameter)]
 
     def widest(self) -> dict[str, torch.Tensor]:
         return self.of_model() | self.held
