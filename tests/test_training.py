@@ -150,6 +150,31 @@ def test_any_optimizer_can_be_the_reference(make):
     assert "2 times too large" in diagnosis(trained(twice_as_fast, reference=(make, step)))
 
 
+def test_only_a_weight_that_no_optimizer_holds_is_said_to_be_so():
+    class WithoutDefaults(torch.optim.Optimizer):
+        def step(self):
+            for weight in self.param_groups[0]["params"]:
+                weight.data -= weight.grad
+
+    class Renamed(nn.Module):
+        def __init__(self, linear):
+            super().__init__()
+            self.kernel, self.bias = copy.deepcopy([linear.weight, linear.bias])
+
+        def forward(self, x):
+            return F.linear(x, self.kernel, self.bias)
+
+    def without_defaults(model):
+        return WithoutDefaults(model.parameters(), {})
+
+    model, mapping = nn.Linear(6, 3), lambda own: {"kernel": own["weight"], "bias": own["bias"]}
+    assert "No optimizer" not in diagnosis(trained(without_defaults, model=model, steps=1))
+    options = {"model": model, "candidate": Renamed(model), "weights": mapping, "steps": 1}
+    assert "No optimizer" not in diagnosis(trained(functools.partial(adamw, lr=0.1), **options))
+    text = diagnosis(trained(lambda model: torch.optim.AdamW([model.weight], 1e-2), model=model, steps=1))
+    assert "No optimizer of the candidate holds bias." in text
+
+
 def test_gradients_that_a_closure_computes_are_seen():
     def with_closure(model, optimizer, x, y, scale=1.0):
         optimizer.zero_grad()

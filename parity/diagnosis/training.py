@@ -205,7 +205,9 @@ class _FirstWrongStep:
         """The hyperparameters that the two optimizers themselves disagree about."""
         for name in self._names(stage):
             ours, theirs = self._ours.settings.get(name, {}), self._theirs.settings.get(name, {})
-            if ours and not theirs and self._theirs.settings:
+            # A weight that is mapped or flattened may be held under another name, or under none.
+            is_held = theirs or self._theirs.replicas(GRADIENT, name) or any(p.strangers for p in self._theirs.parts)
+            if ours and self._theirs.settings and not is_held:
                 return f" No optimizer of the candidate holds {name}."
             if found := ", ".join(differences(ours, theirs, self._number).values()):
                 return f" For {name}, the candidate's optimizer has {found}."
