@@ -45,6 +45,15 @@ def test_the_first_diverging_gradient_is_named(model):
     assert "1.0 (Tanh): the gradient of its input" in found["first_backward"]
 
 
+def test_a_buffer_answers_to_its_own_module():
+    model = nn.Sequential(nn.Linear(8, 4), nn.BatchNorm1d(4), nn.Linear(4, 4))
+    other = copy.deepcopy(model)
+    other[1].momentum = 0.9
+    result = parity.check(model, other, (X,), train=True)
+    assert result.failure.modules == ["1"]
+    assert "1 (BatchNorm1d): its running_mean after the call" in findings(result)["first_forward"]
+
+
 def test_modules_are_matched_by_a_mapping(model):
     other = nn.Sequential(copy.deepcopy(model))
     other[0][1][0] = nn.Sigmoid()

@@ -15,7 +15,7 @@ from parity.examples.variations import CALL_BETWEEN, TWO_PASSES, without
 from parity.execution.observation import Observation
 from parity.execution.shards import Shard
 from parity.execution.tracing import Boundary, is_boundary
-from parity.paths import grad_of, is_grad
+from parity.paths import AFTER_CALL, grad_of, is_grad
 from parity.reference.adoption import Adoption
 from parity.reference.expected import Expected
 from parity.reference.norms import size_of
@@ -215,10 +215,12 @@ def _placed(
     def owner_of(boundary: Boundary) -> str:
         return boundary.module if boundary.is_leaving else callers[boundary[:2]]
 
-    # The weights of a module that was not paired answer to the span that it is part of.
+    # The weights and buffers of a module that was not paired answer to the span that it is part of.
     within = {module: owner_of(Boundary.of(key)) for key, span in reversed(spans.items()) for module in span}
     within |= dict.fromkeys(pending[False], "")
-    parameters = {grad_of(name): name.rpartition(".")[0] for name in runner.reference.parameters}
+    holders = {grad_of(name): name.rpartition(".")[0] for name in runner.reference.parameters}
+    state = {name + AFTER_CALL: name.rpartition(".")[0] for name in runner.reference.lasting_state()}
+    holders |= {path: module for path, module in state.items() if module in runner.reference.modules}
     for pair in pairs:
         key, owner, span = pair.path, "", list(pending[is_grad(pair.path)])
         if is_boundary(key):
@@ -226,8 +228,8 @@ def _placed(
             owner, span = owner_of(boundary), spans[key]
             pair.path = str(boundary)
             verdict.boundaries[pair.path] = boundary
-        elif key in parameters:
-            module = parameters[key]
+        elif key in holders:
+            module = holders[key]
             owner, span = (module, []) if module in judged or module not in within else (within[module], [module])
         pair.check = "layers"
         verdict.pairs.append(pair)
