@@ -54,6 +54,39 @@ def test_a_buffer_answers_to_its_own_module():
     assert "1 (BatchNorm1d): its running_mean after the call" in findings(result)["first_forward"]
 
 
+class LeakyInPlace(nn.Module):
+    def forward(self, x):
+        return nn.functional.leaky_relu_(x, 0.05)
+
+
+class LeakyGradient(nn.ReLU):
+    def forward(self, x):
+        return x.sub_(x.detach().clamp(max=0))
+
+
+@pytest.mark.parametrize("wrong", [nn.LeakyReLU(0.05, inplace=True), LeakyInPlace(), LeakyGradient(inplace=True)])
+def test_an_activation_in_place_does_not_incriminate_the_module_before_it(wrong):
+    model = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.ReLU(inplace=True), nn.Linear(8, 8))
+    other = copy.deepcopy(model)
+    other[2] = wrong
+    assert parity.check(model, other, (X,)).failure.modules == ["2"]
+
+
+def test_a_caller_may_rely_on_an_activation_in_place():
+    class Relying(nn.Sequential):
+        def forward(self, x):
+            hidden = x + self[0](x)
+            hidden *= 2
+            self[1](hidden)
+            return self[2](hidden)
+
+    model = Relying(nn.Linear(8, 8), nn.ReLU(inplace=True), nn.Linear(8, 8))
+    plain = Relying(*copy.deepcopy(model))
+    plain.forward = lambda x: plain[2](plain[1](2 * (x + plain[0](x))))
+    assert parity.check(model, plain, (X,), layers=True).passed
+    assert parity.check(plain, model, (X,), layers=True).passed
+
+
 def test_modules_are_matched_by_a_mapping(model):
     other = nn.Sequential(copy.deepcopy(model))
     other[0][1][0] = nn.Sigmoid()

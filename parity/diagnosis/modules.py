@@ -32,6 +32,7 @@ def wrong_modules(layers: LayerVerdict) -> dict[str, Pair]:
     """
     found: dict[str, Pair] = {}
     within_wrong_spans: set[str] = set()
+    wrong_forward: set[str] = set()
     right_somewhere, have_parted = {pair.path for pair in layers.pairs if usage(pair) <= 1}, False
     for pair in sorted(layers.pairs, key=lambda pair: goes_backward(layers, pair)):
         if have_parted and pair.path in right_somewhere:
@@ -44,7 +45,8 @@ def wrong_modules(layers: LayerVerdict) -> dict[str, Pair]:
             owner, span = layers.owners[pair.path], layers.spans[pair.path]
             if not goes_backward(layers, pair):
                 within_wrong_spans |= {*span, *(module.rpartition(".")[0] for module in span)}
-            elif owner in within_wrong_spans:
+                wrong_forward.add(owner)
+            elif owner in within_wrong_spans or wrong_forward.intersection(span):
                 continue
             found.setdefault(owner, pair)
             have_parted |= pair.path in right_somewhere and pair.path in layers.boundaries

@@ -52,7 +52,8 @@ class _Call(NamedTuple):
     number: int | None
     given: torch.Tensor | None
     passed: torch.Tensor | None
-    writes: int
+    writes: list[int]
+    """How often those two had been written to before the call."""
 
 
 class Tracer:
@@ -92,11 +93,15 @@ class Tracer:
             same = (n for n, other in enumerate(earlier) if len(earlier) == 1 or _equal(sample, other))
             return next(same, None)
 
-    def _before(self, name: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _before(self, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given = next((arg for arg in (*args, *kwargs.values()) if _is_activation(arg)), None)
         number = self._number(name, given)
         passed = None if given is None or number is None else self._visit(Boundary(name, number, "input").key, given)
-        self._open.append(_Call(name, number, given, passed, 0 if passed is None else write_count(passed)))
+        if passed is not None and passed.requires_grad and getattr(module, "inplace", False) is True:
+            # Writing into a view would take the gradient around this boundary, and around the one before it.
+            passed = passed.clone()
+        writes = [] if given is None or passed is None else [write_count(given), write_count(passed)]
+        self._open.append(_Call(name, number, given, passed, writes))
         if passed is None:
             return None
         # Attention takes another path if its query, key and value are not one object.
@@ -109,8 +114,10 @@ class Tracer:
             return None
         _, number, given, passed, writes = self._open.pop()  # type: ignore[assignment]
         # Callers may rely on what the module wrote into its input, which here was a copy.
-        if given is not None and passed is not None and write_count(passed) not in (writes, write_count(given)):
-            given.copy_(passed)
+        if given is not None and passed is not None:
+            given_changed, passed_changed = (write_count(t) != n for t, n in zip((given, passed), writes, strict=True))
+            if passed_changed and not given_changed:
+                given.copy_(passed)
         if number is None:
             return None
         return _replaced(output, "output", lambda path, tensor: self._visit(Boundary(name, number, path).key, tensor))

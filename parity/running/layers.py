@@ -199,6 +199,8 @@ def _placed(
     # A module whose parts were judged adds only its own code to a span.
     parents = {name.rsplit(".", up)[0] for name in judged for up in range(1, name.count(".") + 1)}
     spans: dict[str, list[str]] = {}
+    # The gradients of a module's weights also depend on the modules that its incoming gradient came through unjudged.
+    behind: dict[str, list[str]] = {}
     pending: dict[bool, dict[str, None]] = {False: {}, True: {}}
     for key, boundary in zip(order, map(Boundary.of, order), strict=True):
         waiting = pending[boundary.is_gradient]
@@ -211,6 +213,8 @@ def _placed(
             and boundary.module not in parents
         ):
             waiting[boundary.module] = None
+        elif boundary.is_gradient and not boundary.is_leaving:
+            behind[boundary.module] = list(waiting)
 
     def owner_of(boundary: Boundary) -> str:
         return boundary.module if boundary.is_leaving else callers[boundary[:2]]
@@ -230,7 +234,8 @@ def _placed(
             verdict.boundaries[pair.path] = boundary
         elif key in holders:
             module = holders[key]
-            owner, span = (module, []) if module in judged or module not in within else (within[module], [module])
+            own = behind.get(module, []) if is_grad(key) else []
+            owner, span = (module, own) if module in judged or module not in within else (within[module], [module])
         pair.check = "layers"
         verdict.pairs.append(pair)
         verdict.owners[pair.path], verdict.spans[pair.path] = owner, span
