@@ -116,6 +116,33 @@ def test_running_statistics_are_compared_under_a_wrappers_names(backend):
     }
 
 
+def test_running_statistics_survive_the_round_trip_after_any_number_of_calls(run):
+    sides = [lambda hidden: nn.BatchNorm1d(hidden)] * 2
+    result = run(*sides, backend=TensorParallel(2), dims={"rows": (4, 8), "hidden": 8}, train=True, examples=8)
+    assert (result.status, "round_trip" in result.checks, "call between the passes" in result.variations) == (
+        "passed",
+        True,
+        True,
+    )
+
+
+def test_a_dropout_mask_that_outlives_its_call():
+    masks = []
+
+    class Dropped(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            masks.append(F.dropout(torch.ones_like(x)))
+            return x * masks[-1]
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * masks[-1]
+
+    assert parity.check(nn.Dropout(), lambda x: x * F.dropout(torch.ones_like(x)), X, train=True).passed
+    assert "needs_calls" in kinds(parity.check(nn.Dropout(), Dropped.apply, X, train=True))
+
+
 def test_statistics_that_are_never_updated():
     norm = nn.BatchNorm1d(8)
     result = parity.check(norm, lambda x: F.batch_norm(x, None, None, norm.weight, norm.bias, True), X, train=True)

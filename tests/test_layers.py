@@ -93,6 +93,31 @@ def test_a_wrong_module_whose_effect_is_slight_is_not_taken_for_rounding():
     assert (wrong(result), "lower_precision" in [finding.kind for finding in result.failure.findings]) == (["1"], False)
 
 
+@pytest.mark.parametrize("swapped", [False, True])
+def test_a_wrong_gradient_of_a_second_input_is_blamed_on_its_own_module(swapped):
+    class Mix(nn.Module):
+        factor = 1.0
+
+        def forward(self, x, gate, shift):
+            return x * (gate * self.factor + (gate * (1 - self.factor)).detach()) + shift
+
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gate, self.shift, self.mix, self.swapped = nn.Linear(32, 32), nn.Linear(32, 32), Mix(), False
+
+        def forward(self, x):
+            others = {"gate": self.gate(x), "shift": self.shift(x)}
+            return self.mix(x, **dict(sorted(others.items(), reverse=self.swapped)))
+
+    model = nn.Sequential(Block(), Block())
+    port = copy.deepcopy(model)
+    port[1].swapped = swapped
+    parity.assert_parity(model, port, **OPTIONS, layers=True)
+    port[1].mix.factor = 1.08
+    assert wrong(parity.check(model, port, **OPTIONS, layers=True)) == ["1.mix"]
+
+
 def test_ranks_that_work_on_other_values_are_told_from_replicas():
     assert not is_private([Replica(X, (0,)), Replica(X * 1.05, (1,))])
     assert is_private([Replica(X, (0,)), Replica(X.flip(0), (1,))])

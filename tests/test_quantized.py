@@ -68,6 +68,43 @@ def test_a_weight_that_loses_more_than_its_format_must_fails_and_is_named(model,
     assert (result.status, result.failure.modules, words in str(result)) == ("failed", [TARGET], True), str(result)
 
 
+@pytest.mark.parametrize(
+    ("levels", "size", "flaw", "words"),
+    [
+        (127, None, lambda weight: weight.mul_(torch.tensor([1.05, 0.95]).repeat(64)[:, None]), "in row"),
+        (127, None, lambda weight: weight[:, -1].zero_(), "in column 127"),
+        (7, 32, lambda weight: weight[:, -32:].mul_(torch.linspace(0.7, 1.3, 128)[:, None]), "from column 96"),
+    ],
+    ids=["rows", "column", "groups"],
+)
+def test_a_wrong_scale_in_a_part_is_not_hidden_by_an_outlier_or_by_the_format(levels, size, flaw, words):
+    layer = nn.Sequential(nn.Linear(128, 128, bias=False))
+    layer[0].weight.data.normal_(generator=torch.Generator().manual_seed(0))[7, 3] = 40
+    twin, noise = quantized(layer, levels, size), parity.Noise(weights="int8" if levels == 127 else "int4")
+    options = {"args": X.view(8, 128), "checks": ["forward"], "noise": noise}
+    parity.assert_parity(layer, twin, **options)
+    flaw(twin[0].weight.data)
+    result = parity.check(layer, twin, **options)
+    assert (result.status, words in str(result)) == ("failed", True), str(result)
+
+
+def test_a_scale_that_is_folded_into_a_quantized_matrix_is_divided_out_as_the_failure_says():
+    model, scales = nn.Sequential(nn.LayerNorm(64), nn.Linear(64, 64)), torch.linspace(0.7, 1.4, 64)
+    smooth = copy.deepcopy(model)
+    smooth[0].weight.data /= scales
+    smooth[1].weight.data *= scales
+    twin = quantized(smooth, 127)
+    assert "divide it out in dequantize=" in str(check(model, twin, weights="int8"))
+    assert check(model, twin, weights="int8", dequantize=lambda port: {"1.weight": port[1].weight / scales}).passed
+
+
+def test_a_matrix_that_is_left_unquantized_needs_no_dequantizing(model):
+    twin = packed(model, 7)
+    twin.set_submodule(TARGET, copy.deepcopy(model.get_submodule(TARGET)))
+    result = check(model, twin, weights="int4", dequantize=unpacked)
+    assert (result.status, result.detection_floor < 1e-4) == ("passed", True)
+
+
 def test_a_declared_group_size_is_held_to(model):
     assert check(model, quantized(model, 7, 32), weights="int4", group_size=32).passed
     assert "group_size=32 declares" in str(check(model, quantized(model, 7, 64), weights="int4", group_size=32))

@@ -11,6 +11,7 @@ import torch
 from parity.examples.weights import renamed
 from parity.execution.observation import Observation, Replica, names_in, replicas_of
 from parity.execution.tracing import Boundary
+from parity.paths import grad_of
 from parity.reference.padding import token_mask
 
 Call = tuple[str, int]
@@ -36,12 +37,18 @@ def pair_boundaries(
     def pair(call: Call, other: Call, most: float) -> Pairing:
         found: Pairing = {}
         for boundary in mine[call]:
-            alike = [
-                b for b in theirs[other] if (b.is_gradient, b.is_leaving) == (boundary.is_gradient, boundary.is_leaving)
-            ]
+            # The two sides may take further inputs in another order, so only their values can pair them.
+            if boundary.is_further_input and boundary.is_gradient:
+                if not (primal := found.get(boundary._replace(is_gradient=False).key)):
+                    continue
+                alike = [b for b in theirs[other] if b.key == grad_of(primal[0].name)]
+            else:
+                alike = [b for b in theirs[other] if _role(b) == _role(boundary)]
             real, valid = ours[boundary.key], token_mask(ours[boundary.key].shape, masks)
             # A module may return its result alone on one side, and in a tuple on the other.
             same = [b for b in alike if b.tensor == boundary.tensor]
+            if boundary.is_further_input:
+                same = alike if boundary.is_gradient else []
             options = [
                 [replace(replica, name=b.key) for replica in option]
                 for b in same or alike
@@ -77,6 +84,10 @@ def is_private(replicas: Sequence[Replica]) -> bool:
 def whole_values(found: list[Replica], shape: torch.Size) -> list[Replica]:
     """What the ranks hold, taken as replicas or else as shards of a tensor of `shape`. Empty if it is neither."""
     return next(_layouts(found, shape), [])
+
+
+def _role(boundary: Boundary) -> tuple[bool, bool, bool]:
+    return boundary.is_gradient, boundary.is_leaving, boundary.is_further_input
 
 
 def _by_call(keys: Sequence[str] | Mapping[str, object]) -> dict[Call, list[Boundary]]:

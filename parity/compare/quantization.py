@@ -1,7 +1,7 @@
 """Whether dequantized weights lose no more than their format must, and what quantization costs at the logits."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 
@@ -15,6 +15,8 @@ from parity.suite.budgets import INTEGER_LEVELS, Noise
 _MARGIN, _ROW_MARGIN = 1.6, 3.0
 _GROUP_SIZES = (1024, 512, 256, 128, 64, 32)
 _SAMPLED_ROWS = 64
+# A large matrix has millions of groups, none of which may look scaled by chance.
+_FEWEST, _SIGMAS = 32, 7.0
 
 
 def _groups(matrix: torch.Tensor, size: int | None) -> torch.Tensor:
@@ -68,6 +70,42 @@ def _plainly_rounded(
     return rounded.T if by_column else rounded, f"{name} with {words}", seen if levels < 63 else None
 
 
+def _factors(original: torch.Tensor, stored: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """For each row, the factor that best turns `original` into `stored`, and the relative error that is left."""
+    energy = original.square().sum(1).clamp(min=1e-30)
+    factors = (stored * original).sum(1) / energy
+    return factors, ((stored - factors[:, None] * original).square().sum(1) / energy).sqrt()
+
+
+def _has_scaled_columns(original: torch.Tensor, stored: torch.Tensor) -> bool:
+    factors = _factors(original.T, stored.T)[0]
+    left, by_one_factor = (float((stored - f * original).norm()) for f in (factors, factors.mean()))
+    return len(original) >= _FEWEST and bool((factors > 0.01).all()) and 1.5 * left < by_one_factor
+
+
+def _scaled_part(original: torch.Tensor, stored: torch.Tensor, rounded: torch.Tensor, size: int | None) -> str | None:
+    """A row, a column or a group that is a multiple of the original's, by far more than its own rounding explains."""
+    width = original.shape[1]
+    cuts: list[tuple[Callable[[torch.Tensor], torch.Tensor], Callable[[int], str]]] = [
+        (lambda matrix: matrix, lambda n: f"row {n}"),
+        (lambda matrix: matrix.T, lambda n: f"column {n}"),
+    ]
+    if not width % (size := size or _GROUP_SIZES[-1]):
+        cuts.append(
+            (lambda matrix: _groups(matrix, size), lambda n: f"row {n * size // width} from column {n * size % width}")
+        )
+    for cut, describe in cuts:
+        parts = cut(original)
+        (factors, left), plain = _factors(parts, cut(stored)), _factors(parts, cut(rounded))[0]
+        counts = parts.count_nonzero(1)
+        # Scales are often stored in half precision, after the codes were computed.
+        slack = left * (0.5 + _SIGMAS / counts.sqrt()) + 2 * rounding_unit(torch.bfloat16)
+        beyond = torch.maximum(plain.clamp(max=1) - factors, factors - plain.clamp(min=1)) - slack
+        if (beyond := beyond.where(counts >= _FEWEST, 0.0)).max() > 0:
+            return f"{float(factors[worst := int(beyond.argmax())]):.3g} times the original in {describe(worst)}"
+    return None
+
+
 def judge_weight(name: str, original: torch.Tensor, stored: torch.Tensor, ranks: list[int], noise: Noise) -> Comparison:
     result = Comparison(check="weights", tensor=name, ranks=ranks, informative=True)
     unit = rounding_unit(stored.dtype)
@@ -85,6 +123,11 @@ def judge_weight(name: str, original: torch.Tensor, stored: torch.Tensor, ranks:
     offset = float(errors.mean()) * math.sqrt(count) / size
     if not math.isfinite(result.error):
         result.detail = "has NaN or infinity"
+    elif result.usage > 1 and _has_scaled_columns(original, stored):
+        result.detail = (
+            "has another scale in each column. If that was folded in on purpose, as in SmoothQuant or AWQ, divide it "
+            "out in dequantize="
+        )
     elif not min(plain_factor, 1) - slack <= factor <= max(plain_factor, 1) + slack:
         result.detail = (
             "is all zeros" if not stored.any() else f"is {factor:.3g} times the original, as from a wrong scale"
@@ -95,6 +138,8 @@ def judge_weight(name: str, original: torch.Tensor, stored: torch.Tensor, ranks:
         result.detail = f"is off by {percent(result.error)}, as from a wrong scale, group size or packing order"
     elif float(rows.max()) > (_ROW_MARGIN * (1 + 4 / math.sqrt(original.shape[1]))) ** 2:
         result.detail = f"is wrong in row {int(rows.argmax())}, as from a wrong scale there"
+    elif noise.weights in INTEGER_LEVELS and (part := _scaled_part(original, stored, rounded, noise.group_size)):
+        result.detail = f"is {part}, as from a wrong scale there"
     elif noise.group_size and group and group > noise.group_size and original.shape[1] > noise.group_size:
         result.detail = f"shares its scales over more elements than group_size={noise.group_size} declares"
     if result.detail:

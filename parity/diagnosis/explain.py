@@ -111,7 +111,10 @@ def _plain_facts(trial: Trial) -> Iterator[Finding]:
     absent, groups = _names(trial, "no_gradient"), [{*map(grad_of, names)} for names in overtied]
     computed = {path for group in groups if not group <= set(absent) for path in group}
     if names := [name for name in absent if name not in computed]:
-        yield Finding("gradient_missing", f"A gradient is missing: the candidate never computes {listing(names)}.")
+        hint = " For an inference-only candidate, say checks=['forward']." * bool(trial.runner.noise.weights)
+        yield Finding(
+            "gradient_missing", f"A gradient is missing: the candidate never computes {listing(names)}.{hint}"
+        )
     for names in trial.reference.ties():
         separate = [
             o

@@ -36,6 +36,7 @@ from parity.suite.case import STEPPING, Side, StateDict
 from parity.suite.layouts import layout_of
 from parity.torch_internals import without_dispatch_modes, without_recompile_limit
 
+_OTHER_STREAM = 1_000_033
 _Roots = dict[str, tuple[torch.Tensor, torch.Tensor]]
 
 
@@ -143,7 +144,8 @@ class Execution:
             self.observation.weights = {name: self._export(name, name, t) for name, t in self.subject.weights().items()}
 
     def _unjudged_call(self, inputs: Inputs, output_grads: StateDict | None) -> None:
-        with seeded(self.job.seed + self.job.attempt):
+        # Two passes whose gradients add up must draw the same dropout. Any other call draws its own.
+        with seeded(self.job.seed + self.job.attempt + (_OTHER_STREAM if output_grads is None else 0)):
             inputs = inputs.map(self._feed)
             outputs = self._outputs_of(inputs)
             if output_grads is None:
@@ -164,7 +166,7 @@ class Execution:
     def _call_between(self) -> None:
         """A model that uses a layer twice calls it again before going backward through the first call."""
         sources = dict(self._sources)
-        with seeded(self.job.seed + self.job.attempt):
+        with seeded(self.job.seed + self.job.attempt + _OTHER_STREAM):
             self._outputs_of((self.job.earlier or other_values(self.job.inputs)).map(self._feed))
         self._sources = sources
 
@@ -175,7 +177,7 @@ class Execution:
             return self._train()
         self._read_weights_back()
         if job.case.noise.weights and self.side == "candidate":
-            found = dequantized_weights(self.subject, job.case)
+            found = dequantized_weights(self.subject, job)
             observation.dequantized = {name: self._export(name, name, t, copy=False) for name, t in found.items()}
         tracer = Tracer(self._trace)
         if job.trace:

@@ -6,21 +6,32 @@ import torch
 
 from parity.errors import RunError
 from parity.examples.weights import renamed
+from parity.execution.job import Job
+from parity.execution.loading import Prebuilt
 from parity.execution.model import Model, is_plain
 from parity.execution.shards import is_dtensor
 from parity.suite.case import Case, StateDict
 
 
-def dequantized_weights(candidate: Model, case: Case) -> StateDict:
+def dequantized_weights(candidate: Model, job: Job) -> StateDict:
     """By the reference's names. Weights that are stored in a form that is not known here are left out."""
-    if case.dequantize is not None:
-        with torch.no_grad():
-            found = case.dequantize(candidate.target)
-        if not (isinstance(found, Mapping) and all(isinstance(value, torch.Tensor) for value in found.values())):
-            raise RunError(
-                f"dequantize returned a {type(found).__name__}. Return a dict from the reference's names to tensors."
-            )
-        return dict(found)
+    case, known = job.case, _known_weights(candidate, job.case)
+    if case.dequantize is None:
+        return known
+    with torch.no_grad():
+        found = case.dequantize(candidate.target)
+    if not (isinstance(found, Mapping) and all(isinstance(value, torch.Tensor) for value in found.values())):
+        raise RunError(
+            f"dequantize returned a {type(found).__name__}. Return a dict from the reference's names to tensors."
+        )
+    # The function need not return what was left unquantized, such as an embedding or a head.
+    originals = case.reference.model.weights() if isinstance(case.reference, Prebuilt) else job.weights
+    return {name: w for name, w in known.items() if name in originals and w.shape == originals[name].shape} | dict(
+        found
+    )
+
+
+def _known_weights(candidate: Model, case: Case) -> StateDict:
     if callable(case.weights):
         return {}
     weights: dict[str, torch.Tensor | None] = {}

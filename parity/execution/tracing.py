@@ -1,4 +1,4 @@
-"""Hooks on the boundaries of modules: the first floating input of each call, its outputs, and their gradients."""
+"""Hooks on the boundaries of modules: the floating inputs of each call, its outputs, and their gradients."""
 
 import contextlib
 from collections import defaultdict
@@ -36,7 +36,11 @@ class Boundary(NamedTuple):
     @property
     def is_leaving(self) -> bool:
         """Whether the module itself computed it, and not the code that calls the module."""
-        return (self.tensor == "input") == self.is_gradient
+        return self.tensor.startswith("input") == self.is_gradient
+
+    @property
+    def is_further_input(self) -> bool:
+        return self.tensor.startswith("input[")
 
     def __str__(self) -> str:
         tensor = grad_of(self.tensor) if self.is_gradient else self.tensor
@@ -47,13 +51,17 @@ def is_boundary(path: str) -> bool:
     return "@" in path and ":" in path.rpartition("@")[2] and path.rpartition("@")[2].partition(":")[0].isdigit()
 
 
+class _Input(NamedTuple):
+    given: torch.Tensor
+    passed: torch.Tensor
+    writes: tuple[int, int]
+    """How often those two had been written to before the call."""
+
+
 class _Call(NamedTuple):
     module: str
     number: int | None
-    given: torch.Tensor | None
-    passed: torch.Tensor | None
-    writes: list[int]
-    """How often those two had been written to before the call."""
+    inputs: list[_Input]
 
 
 class Tracer:
@@ -94,29 +102,31 @@ class Tracer:
             return next(same, None)
 
     def _before(self, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        given = next((arg for arg in (*args, *kwargs.values()) if _is_activation(arg)), None)
-        number = self._number(name, given)
-        passed = None if given is None or number is None else self._visit(Boundary(name, number, "input").key, given)
-        if passed is not None and passed.requires_grad and getattr(module, "inplace", False) is True:
-            # Writing into a view would take the gradient around this boundary, and around the one before it.
-            passed = passed.clone()
-        writes = [] if given is None or passed is None else [write_count(given), write_count(passed)]
-        self._open.append(_Call(name, number, given, passed, writes))
-        if passed is None:
-            return None
         # Attention takes another path if its query, key and value are not one object.
-        return tuple(passed if a is given else a for a in args), {
-            k: passed if a is given else a for k, a in kwargs.items()
-        }
+        distinct = list({id(arg): arg for arg in (*args, *kwargs.values()) if _is_activation(arg)}.values())
+        number, inputs = self._number(name, next(iter(distinct), None)), []
+        for index, given in enumerate(distinct):
+            # Further inputs matter for the gradient that the module sends back through them.
+            if number is None or (index and not given.requires_grad):
+                continue
+            passed = self._visit(Boundary(name, number, f"input[{index}]" if index else "input").key, given)
+            if passed.requires_grad and getattr(module, "inplace", False) is True:
+                # Writing into a view would take the gradient around this boundary, and around the one before it.
+                passed = passed.clone()
+            inputs.append(_Input(given, passed, (write_count(given), write_count(passed))))
+        self._open.append(_Call(name, number, inputs))
+        if not inputs:
+            return None
+        instead = {id(one.given): one.passed for one in inputs}
+        return tuple(instead.get(id(a), a) for a in args), {k: instead.get(id(a), a) for k, a in kwargs.items()}
 
     def _after(self, name: str, _: nn.Module, args: object, output: Any) -> Any:
         if not self._open or self._open[-1].module != name:  # An earlier hook raised.
             return None
-        _, number, given, passed, writes = self._open.pop()  # type: ignore[assignment]
+        number, inputs = self._open.pop()[1:]
         # Callers may rely on what the module wrote into its input, which here was a copy.
-        if given is not None and passed is not None:
-            given_changed, passed_changed = (write_count(t) != n for t, n in zip((given, passed), writes, strict=True))
-            if passed_changed and not given_changed:
+        for given, passed, writes in inputs:
+            if write_count(passed) != writes[1] and write_count(given) == writes[0]:
                 given.copy_(passed)
         if number is None:
             return None

@@ -43,7 +43,7 @@ def size_of(values: torch.Tensor, minus: Sequence[torch.Tensor] = (), weight: to
 
     Elements of weight 0 count for nothing. Any other element that is not finite makes the size infinite.
     """
-    flat, others = values.reshape(-1), [tensor.reshape(-1) for tensor in minus]
+    flat, others = values.detach().reshape(-1), [tensor.detach().reshape(-1) for tensor in minus]
     factors = None if weight is None else weight.reshape(-1)
     norm = peak = 0.0
     for start in range(0, values.numel(), CHUNK):
@@ -53,7 +53,7 @@ def size_of(values: torch.Tensor, minus: Sequence[torch.Tensor] = (), weight: to
             chunk -= other[part]
         if factors is not None:
             chunk = (chunk * factors[part]).where(factors[part] != 0, 0.0)
-        low, high = (float(end) for end in chunk.detach().aminmax())
+        low, high = (float(end) for end in chunk.aminmax())
         if not math.isfinite(high - low) and not chunk.isfinite().all():
             return Size(math.inf, math.inf)
         largest = max(-low, high)

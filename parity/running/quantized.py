@@ -44,7 +44,8 @@ def adopt_weights(runner: Runner, observed: Sequence[Observation]) -> list[Compa
         runner.adoption = Adoption(weights=weights)
         runner.oracle = runner.consult()
         runner.notes.append(
-            "The reference went on from the candidate's dequantized weights, which were judged by themselves."
+            "The reference went on from the candidate's dequantized weights, so the floor is that of the kernels. "
+            "The weights were judged by what their format must lose, and a smaller error in them cannot be seen."
         )
     if runner.noise.weights and (
         hidden := [n for n, weight in parameters.items() if weight.ndim > 1 and n not in weights]

@@ -11,6 +11,7 @@ from parity.compare import passes
 from parity.compare.pair import Found, Pair
 from parity.compare.sharding import same_values, weights_read_back
 from parity.errors import RunError, as_run_error
+from parity.examples.variations import REPEATED_CALLS
 from parity.examples.weights import to_candidate, to_reference
 from parity.execution.observation import Observation
 from parity.reference.expected import Expected
@@ -88,7 +89,10 @@ def _rebuilt(runner: Runner, observed: Sequence[Observation], gathered: StateDic
 
 def _agreement(runner: Runner, observed: Sequence[Observation], **changes: Any) -> Found:
     """Compare the candidate's outputs with those of the reference of a job with these `changes`."""
-    job = runner.reference_job(**changes, checks=("forward",), output_grads={})
+    # A reference with state must make all the calls again, and some of them belong to the backward pass.
+    if runner.assumes_no_state or not REPEATED_CALLS & {*runner.job.variation}:
+        changes |= {"checks": ("forward",), "output_grads": {}}
+    job = runner.reference_job(**changes)
     fresh = Runner(runner.backend, job, runner.cache if job.case is runner.job.case else None)
     fresh.close()
     unchanged = all(
