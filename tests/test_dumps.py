@@ -94,6 +94,55 @@ def test_an_npz_file_with_keywords_and_named_outputs(tmp_path):
     assert "Not compared, since the candidate has no such output: output.doubled." in result.notes
 
 
+def attention(x):
+    layers = [{"keys": (x * n).sin(), "values": (x * n).cos()} for n in (2, 5)]
+    return {"start_logits": x.tanh(), "end_logits": x.exp(), "past_key_values": {"layers": layers}}
+
+
+PRESENT = ["start", "end", *(f"present.{layer}.{kind}" for layer in (0, 1) for kind in ("key", "value"))]
+NAMINGS = {
+    "words": [f"output.{name}" for name in PRESENT],
+    "indices": [f"output[{number}]" for number in range(6)],
+    "series": [f"output.output_{number + 1}" for number in range(6)],
+}
+
+
+@pytest.fixture
+def outputs_checked(tmp_path):
+    """Checks a dump of `attention` under these names, with some outputs replaced by a function of them all."""
+
+    def checked(names, changes=()):
+        x = torch.randn(2, 4, 8)
+        start, end, cache = attention(x).values()
+        sound = [start, end, *(tensor for layer in cache["layers"] for tensor in layer.values())]
+        tensors = {name: dict(changes).get(n, lambda t, n=n: t[n])(sound).clone() for n, name in enumerate(names)}
+        save_file({"input": x, **tensors}, tmp_path / "dump.safetensors")
+        return parity.check(attention, tmp_path / "dump.safetensors")
+
+    return checked
+
+
+@pytest.mark.parametrize("naming", NAMINGS)
+def test_an_output_that_is_far_off_or_in_the_place_of_another_fails(outputs_checked, naming):
+    assert outputs_checked(NAMINGS[naming]).passed
+    swaps = [{a: lambda t, b=b: t[b], b: lambda t, a=a: t[a]} for a, b in ((0, 1), (4, 5), (2, 4))]
+    for changes in [{4: lambda t: -t[4]}, {1: lambda t: t[1] * torch.nan}, *swaps]:
+        result = outputs_checked(NAMINGS[naming], changes)
+        assert (result.status, len(result.failure.comparisons)) == ("failed", len(changes)), result
+
+
+def test_the_numbers_of_an_exporter_say_nothing(outputs_checked):
+    assert outputs_checked([f"output.{name}" for name in ("7", "3", "key.1", "value.1", "key", "value")]).passed
+
+
+def test_a_far_output_that_may_mean_something_else_gives_no_verdict(outputs_checked):
+    names = ["output.start", "output.scores"]
+    result = outputs_checked(names, {1: lambda t: t[1] + 9})
+    assert (result.status, "output.scores is like none" in result.reason) == ("inconclusive", True), result
+    assert outputs_checked(names, {1: lambda t: t[1] * torch.nan}).status == "failed"
+    assert outputs_checked(names, {0: lambda t: t[0] * 1.1, 1: lambda t: t[1] + 9}).status == "failed"
+
+
 class Bomb:
     def __reduce__(self):
         return pytest.fail, ("A dump was executed.",)

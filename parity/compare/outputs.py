@@ -1,10 +1,11 @@
 """Pairs the outputs of a runtime that names them in its own way with the reference's: by name, and then by value."""
 
-import re
 from dataclasses import replace
 
 import torch
+import torch.nn.functional as F
 
+from parity.compare.output_names import bare, by_position, likeness, ruled_out, words
 from parity.compare.pairing import NEAR, distance, whole_values
 from parity.errors import RunError
 from parity.execution.observation import Observation, Replica
@@ -14,7 +15,7 @@ from parity.results.text import listing
 
 
 def with_reference_names(observation: Observation, expected: Expectations) -> Observation:
-    """An output that pairs with nothing is left out on either side, and the result says so. Some must pair."""
+    """An output is left out only if none that remains on the other side fits its shape. Some must pair."""
     ours = {path: real for path, real in expected.output_tensors().items() if not path.endswith(AFTER_CALL)}
     theirs = {name: value for name, value in observation.outputs.items() if torch.is_tensor(value)}
     fitted = {
@@ -30,16 +31,28 @@ def with_reference_names(observation: Observation, expected: Expectations) -> Ob
             if path not in paired and name not in paired.values():
                 paired[path] = name
 
-    take([(path, name) for path in ours for name in theirs if _bare(name) == _bare(path)])
+    take([(path, name) for path in ours for name in theirs if bare(name) == bare(path)])
+    take([key for key in by_position(list(ours), theirs) if key in fitted])
+    unmeant = {name: ruled_out(name, [path for path in ours if (path, name) in fitted], theirs) for name in theirs}
     distances = {key: distance(value, ours[key[0]], expected.outputs[key[0]].valid) for key, value in fitted.items()}
     nearest = sorted(fitted, key=distances.__getitem__)
-    take([key for key in nearest if distances[key] <= NEAR])
-    # An output that is far off must not drop out of sight. But two that have other names mean other things.
-    take([(path, name) for path, name in nearest if not (paired and _is_word(path) and _is_word(name))])
+    take([(path, name) for path, name in nearest if distances[path, name] <= NEAR and path not in unmeant[name]])
+    far = ours.keys() - paired.keys()
+    # An output that is far off must not drop out of sight.
+    take(sorted(nearest, key=lambda key: (key[0] in unmeant[key[1]], -likeness(*key))))
     if not paired:
         take(list(zip(ours, theirs, strict=False))[:1])
     if not paired:
         raise RunError("The reference or the candidate returned no tensor, so there is nothing to compare.")
+    firsts = next(iter(ours)), next(iter(theirs))
+    doubts = {
+        path: f"The candidate's {name} is like none of the reference's outputs, and was compared with {path} only "
+        f"because its size fits. If it is meant to be that, it is wrong, and under the name {path} it will fail. If it "
+        "is pooled, scaled or laid out in another way, leave it out, or have the reference return the same with "
+        "parity.check(call=...)."
+        for path, name in paired.items()
+        if path in far and (path, name) in fitted and _may_differ(path, name, ours[path], theirs[name], firsts)
+    }
     extra = [name for name in theirs if name not in paired.values()]
     notes = [f"Not compared, since the reference returns nothing like them: the candidate's {listing(extra)}."]
     lacking = [path for path in expected.outputs if path not in paired]
@@ -48,19 +61,22 @@ def with_reference_names(observation: Observation, expected: Expectations) -> Ob
         observation,
         outputs=outputs | {path: due for path in lacking if (due := expected.outputs[path]) is None},
         has_own_names=False,
+        doubts=doubts,
         uncompared=observation.uncompared
         | {path: "the candidate has no such output" for path in lacking if expected.outputs[path] is not None},
         notes=observation.notes + notes * bool(extra),
     )
 
 
-def _bare(name: str) -> str:
-    return name.removeprefix("output.")
-
-
-def _is_word(name: str) -> bool:
-    """Whether a name says what the tensor is, unlike `output_1` or `output[0]`."""
-    return bool(re.sub(r"out(put)?s?|results?|[\W\d_]", "", name))
+def _may_differ(path: str, name: str, real: torch.Tensor, value: torch.Tensor, firsts: tuple[str, str]) -> bool:
+    """Whether two outputs that are far apart may mean different things. `firsts` are the first on either side."""
+    if value.ndim == real.ndim and value.shape != real.shape:
+        return True
+    if (path, name) == firsts or not (words(path) and words(name)):
+        return False
+    # An engine may leave it to its caller to normalize an embedding.
+    unit = F.normalize(value.double().reshape(real.shape), dim=-1)
+    return not likeness(path, name) or (real.ndim > 1 and distance(unit, real, None) <= NEAR)
 
 
 def _in_shape_of(real: torch.Tensor, value: torch.Tensor) -> torch.Tensor | None:

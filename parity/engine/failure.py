@@ -69,6 +69,9 @@ def report(result: Result, found: Counterexample, settings: Settings, larger: Ca
 def why_no_verdict(trial: Trial) -> str | None:
     """Why a mismatch says nothing about the candidate, if it does not."""
     oracle = trial.runner.oracle
+    doubts = {path: why for observation in trial.observations for path, why in observation.doubts.items()}
+    if trial.mismatches and all(c.tensor in doubts and c.problem != "nonfinite" for c in trial.mismatches):
+        return doubts[trial.mismatches[0].tensor]
     if not any(comparison.problem == "values" for comparison in trial.mismatches):
         return None
     if oracle.unrepeatable:

@@ -88,6 +88,8 @@ class Observation:
     """`outputs` are under the runtime's own names, and are still to be paired with the reference's."""
     uncompared: dict[str, str] = field(default_factory=dict)
     """The reference's tensors that this runtime cannot give, such as `grad(fc.weight)`, each with the reason."""
+    doubts: dict[str, str] = field(default_factory=dict)
+    """The outputs whose partner may mean something else, each with why a mismatch there gives no verdict."""
     notes: list[str] = field(default_factory=list)
     is_stage: bool = False
     """This rank holds only some of the weights, as a stage of a pipeline does. What it lacks is left to the others."""
