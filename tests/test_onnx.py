@@ -219,6 +219,24 @@ def test_a_deep_quantized_graph_is_seen_through_its_layers(tmp_path):
     assert result.passed, result
 
 
+def test_a_fault_that_only_the_layers_show_is_not_blamed_on_optimizations(model, x, saved):
+    model.blocks[1].down.weight.data /= 50
+    dynamic(file := saved(), reduce_range=True)
+    model.blocks[1].down.bias.data += 0.003
+    assert parity.check(model, file, x, layers=False).passed
+    assert "optimization" not in findings(parity.check(model, file, x))
+
+
+def test_a_static_graph_that_fails_on_drawn_inputs_points_to_its_calibration(run, tmp_path):
+    layer, file = nn.Linear(64, 8), tmp_path / "static.onnx"
+    torch.onnx.export(layer, (torch.ones(8, 12, 64),), file, input_names=["x"], dynamo=False)
+    static(file, reduce_range=True)
+    wide = parity.normal("8 12 64", std=9)
+    result = run(lambda: layer, lambda: file, wide, dims={}, backend=OnnxRuntime(), examples=1)
+    assert "--inputs" in findings(result)["calibration"]
+    assert "calibration" not in findings(parity.check(layer, file, 9 * torch.randn(8, 12, 64)))
+
+
 def test_products_that_overflow_on_this_cpu_are_explained(tmp_path):
     layer, x, file = nn.Linear(64, 8, bias=False), 1 + torch.rand(4, 64) / 10, tmp_path / "full.onnx"
     layer.weight.data.uniform_(0.9, 1)

@@ -193,35 +193,52 @@ class OnnxRuntime(Backend):
     def diagnose(self, trial: Trial) -> Iterator[Finding]:
         from parity_onnx.sessions import CPU, products_saturate
 
-        if (
-            self._latest is not None
-            and self._latest.quantization.can_saturate
-            and CPU in self._names
-            and any(comparison.problem == "values" for comparison in trial.mismatches)
-            and products_saturate()
-        ):
+        are_off = any(comparison.problem == "values" for comparison in trial.mismatches)
+        quantization = self._latest.quantization if self._latest and are_off else None
+        if quantization and quantization.can_saturate and CPU in self._names and products_saturate():
             yield Finding(
                 "saturation",
                 "This CPU has no VNNI, so onnxruntime's products of uint8 and int8 can overflow here, even in a sound "
                 "graph. Quantize with reduce_range=True or with QUInt8 weights, and check again.",
             )
-        asked, passing = self._level, None
-        try:
-            for self._level in LEVELS[: LEVELS.index(asked)]:
-                if not all(comparison.passed for comparison in trial.variant().judge()):
-                    break
-                passing = self._level
-        finally:
-            self._level = asked
-        if passing is not None and not any(comparison.problem == "weight" for comparison in trial.mismatches):
+        if quantization and quantization.is_static and _has_drawn_inputs(trial.job):
+            yield Finding(
+                "calibration",
+                "The graph clips its activations to the ranges that it was calibrated on, and these inputs were "
+                "drawn, so even a sound graph can fail on them. Check it on inputs like those of its calibration, with "
+                "--inputs or as the arguments of parity.check.",
+            )
+        if (first := self._first_failing_level(trial)) and first != "none":
             yield Finding(
                 "optimization",
-                f"Only onnxruntime's optimizations are at fault: the graph passes with optimization={passing!r}, and "
-                f"fails from {LEVELS[LEVELS.index(passing) + 1]!r} on.",
+                "Only onnxruntime's optimizations are at fault: the graph passes with "
+                f"optimization={LEVELS[LEVELS.index(first) - 1]!r}, and fails from {first!r} on.",
             )
+
+    def _first_failing_level(self, trial: Trial) -> str | None:
+        """Layers are judged without optimizations, so a fault in one is a fault at the lowest level."""
+        if any(comparison.check == "layers" or comparison.problem == "weight" for comparison in trial.mismatches):
+            return "none"
+        asked = self._level
+        try:
+            for self._level in LEVELS[: LEVELS.index(asked) + 1]:
+                again = trial.variant()
+                again.judge()
+                if self._level == "none" and not again.mismatches and trial.job.case.layers is not False:
+                    again.judge_layers()
+                if again.mismatches:
+                    return self._level
+        finally:
+            self._level = asked
+        return None
 
     def finish(self) -> None:
         self._kept, self._are_files, self._latest, self._modules = {}, {}, None, {}
         if self._folder is not None:
             self._folder.cleanup()
             self._folder = None
+
+
+def _has_drawn_inputs(job: Job) -> bool:
+    """The command goes through the files of --inputs one `part` at a time."""
+    return not job.is_given and "part" not in job.options
