@@ -58,6 +58,15 @@ def test_a_function_gets_the_weights_if_it_asks_for_params():
     assert any("grad(weight), grad(bias)" in note for note in result.notes)
 
 
+def test_params_may_come_anywhere_among_the_arguments():
+    def first(params, x):
+        return x @ params["weight"].T + params["bias"]
+
+    for function in (first, lambda params, /, x: first(params, x), lambda x, *, params: first(params, x)):
+        result = checked(nn.Linear(8, 8), function, checks=["forward"])
+        assert result.passed, result
+
+
 class Torch(nn.Module):
     def __init__(self):
         super().__init__()

@@ -1,6 +1,7 @@
 """A function or an NNX module as a pure function of its parameters and its inputs."""
 
 import contextlib
+import inspect
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -33,7 +34,15 @@ class Program:
             self.params = {name: as_array(value) for name, value in self.weights.values.items()}
 
     def apply(self, params: dict[str, Any], args: Any, kwargs: dict[str, Any], visit: Visit | None) -> Any:
-        return self._called(self.target, args, kwargs | ({"params": params} if self.weights else {}))
+        if self.weights is None:
+            return self._called(self.target, args, kwargs)
+        own = inspect.signature(self.target).parameters.values()
+        filled = [p.name for p in own if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)][: len(args) + 1]
+        # A case's own call gets the weights by keyword, and puts them where it likes.
+        if self._call or "params" not in filled:
+            return self._called(self.target, args, kwargs | {"params": params})
+        place = filled.index("params")
+        return self.target(*args[:place], params, *args[place:], **kwargs)
 
     def _called(self, target: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return self._call(target, *args, **kwargs) if self._call else target(*args, **kwargs)
