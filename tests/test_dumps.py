@@ -60,6 +60,17 @@ def test_a_given_dtype_overrides_that_of_the_file(model, checked):
     assert checked(widened, dtype=torch.bfloat16).passed
 
 
+def test_intermediate_values_may_be_saved_in_a_narrower_dtype(model, checked):
+    def narrowed(factor):
+        tensors = engine(model, fault=lambda x: x * factor)
+        return checked({name: tensor.half() if name.startswith("h") else tensor for name, tensor in tensors.items()})
+
+    result = narrowed(1.0)
+    assert (result.status, result.dtype, result.layers["paired"]) == ("passed", "float32", 6), result
+    assert "--dtype float16" in str(narrowed(1.0003))
+    assert narrowed(1.05).failure.modules == ["3"]
+
+
 @pytest.mark.parametrize(
     "fault",
     [lambda x: x * 1.01, lambda x: x * 3, lambda x: x + torch.randn(x.shape), lambda x: x.flip(-1)],

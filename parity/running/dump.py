@@ -2,9 +2,9 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -13,9 +13,13 @@ from parity.errors import InvalidArgument
 from parity.execution.job import Job
 from parity.execution.observation import Observation
 from parity.paths import Inputs
+from parity.results.model import Finding
 from parity.results.text import listing
 from parity.running import dump_files
 from parity.running.backend import Backend, Signature
+
+if TYPE_CHECKING:
+    from parity.running.trial import Trial
 
 
 class Dump:
@@ -43,9 +47,7 @@ class Dump:
                 f"output.<name>. {held}"
             )
         self._inputs = self._arguments(inputs)
-        # An engine may widen its logits, so the narrowest dtype is the one that it computed in.
-        dtypes = {t.dtype for t in (*self._outputs.values(), *self._layers.values()) if name_of(t.dtype) in TESTABLE}
-        self.dtype: torch.dtype = max(dtypes, key=rounding_unit, default=torch.float32)
+        self.dtype: torch.dtype = _dtype_of(list(self._outputs.values()), list(self._layers.values()))
 
     def __repr__(self) -> str:
         return f"Dump({str(self.path)!r})"
@@ -91,10 +93,31 @@ class Recorded(Backend):
         layers = {name: t.to(job.dtype) if _is_wider(t, job.dtype) else t for name, t in self._layers.items()}
         return [Observation.of(self._outputs, layers=layers if job.trace else None, own_names=True)]
 
+    def diagnose(self, trial: "Trial") -> Iterator[Finding]:
+        dtype = trial.runner.dtype
+        if (saved := narrowest(self._layers.values(), dtype)) != dtype:
+            yield Finding(
+                "dtype",
+                f"The dump was judged in {name_of(dtype)}, though it has intermediate values in {name_of(saved)}. If "
+                f"the engine computes in that, say so with --dtype {name_of(saved)} or dtype=.",
+            )
+
     def locate(self, value: str | None, before: Sequence[str]) -> str:
         earlier = [name for name in before if name != value]
         start = f"after {earlier[-1]}, the last value that was paired before it," if earlier else "between its inputs"
         return f"In the dump, the fault lies {start} and {'no later than ' * bool(earlier)}{value or 'its output'}."
+
+
+def narrowest(tensors: Iterable[Any], widest: torch.dtype) -> torch.dtype:
+    return max([widest, *(t.dtype for t in tensors if name_of(getattr(t, "dtype", "")) in TESTABLE)], key=rounding_unit)
+
+
+def _dtype_of(outputs: Sequence[torch.Tensor], layers: Sequence[torch.Tensor]) -> torch.dtype:
+    """An engine may widen its outputs or narrow its intermediate values to save them. Widening adds no digits."""
+    floating = [tensor for tensor in outputs if name_of(tensor.dtype) in TESTABLE]
+    dtypes = {tensor.dtype for tensor in (*floating, *layers) if name_of(tensor.dtype) in TESTABLE}
+    fitting = [dtype for dtype in dtypes if all(((t.to(dtype) == t) | t.isnan()).all() for t in floating)]
+    return narrowest(floating, max(fitting, key=rounding_unit, default=torch.float32))
 
 
 def _is_wider(tensor: torch.Tensor, dtype: torch.dtype | None) -> bool:

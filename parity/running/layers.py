@@ -24,9 +24,11 @@ from parity.reference.padding import token_mask
 from parity.results.model import Comparison
 from parity.results.text import listing
 from parity.running.checks import run_checks
+from parity.running.dump import narrowest
 from parity.running.moved_boundaries import moved_boundaries
 from parity.running.realignment import realigned
 from parity.running.runner import Runner
+from parity.suite.budgets import Noise
 from parity.suite.case import PASSES, Case
 
 # Layers are worth their cost if the plain floor is above this.
@@ -100,6 +102,9 @@ def judge_layers(plain: Runner, unhooked: Sequence[Observation], passed: bool) -
         return LayerVerdict(f"the candidate does not run with hooks on its modules ({error.reason})")
     if not any(observation.trace for observation in observed):
         return LayerVerdict(NO_LAYERS)
+    if plain.backend.lists_layers and (saved := narrowest(observed[0].trace.values(), plain.dtype)) != plain.dtype:
+        # The reference goes on from values that were rounded to be saved, which the engine itself did not.
+        runner.noise |= Noise(arithmetic=saved, output_dtype=saved)
     try:
         ours, callers = plain.oracle.boundaries(Adoption(weights))
     except Exception as error:
