@@ -216,3 +216,57 @@ def test_the_command_writes_inputs_and_checks_what_comes_back(command):
     model.model.layers[1].mlp.down_proj.weight.data *= 1.3
     run = checked()
     assert (run.status, run.results[0]["failure"]["modules"]) == (1, ["model.layers.1"]), run.out
+
+
+@pytest.fixture
+def bert(command):
+    """Saves a model with a head and one without, and returns them with a function that checks a dump."""
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.BertConfig(vocab_size=30, initializer_range=0.5, **sizes)
+    bare, head = transformers.BertModel(config).eval(), transformers.BertForMaskedLM(config).eval()
+    bare.requires_grad_(False).save_pretrained("bare")
+    head.requires_grad_(False).save_pretrained("head")
+
+    def checked(folder, tensors):
+        save_file({name: tensor.clone() for name, tensor in tensors.items()}, "dump.safetensors")
+        return command(f"check {folder} --candidate dump.safetensors")
+
+    return bare, head, checked
+
+
+IDS, MASK = torch.arange(3, 13).view(2, 5), torch.tensor([[1, 1, 1, 1, 1], [1, 1, 1, 0, 0]])
+TEXT = {"input.input_ids": IDS, "input.attention_mask": MASK}
+
+
+def test_the_command_pairs_a_pooled_embedding_and_the_last_token_s_logits(bert):
+    bare, head, checked = bert
+    hidden = bare(IDS, MASK).last_hidden_state
+    mean = nn.functional.normalize((hidden * MASK[..., None]).sum(1))
+    last = head(IDS, MASK).logits[[0, 1], [4, 2]]
+    for folder, name, value, status in [
+        ("bare", "sentence_embedding", hidden[:, 0], 0),
+        ("bare", "sentence_embedding", mean, 0),
+        ("bare", "sentence_embedding", mean * 1.01, 1),
+        ("bare", "pooled_output", hidden[:, 0], 1),
+        ("head", "logits", last, 0),
+        ("head", "logits", last * 1.01, 1),
+    ]:
+        run = checked(folder, TEXT | {f"output.{name}": value})
+        assert run.status == status, run.out
+
+
+def test_an_output_of_only_the_last_token_is_explained(model, checked):
+    tensors = engine(model)
+    result = checked(tensors | {"output": tensors["output"][:, -1].clone()})
+    assert (result.status, "only the last token" in result.reason) == ("inconclusive", True), result
+
+
+def test_the_command_explains_inputs_that_the_model_cannot_take(bert):
+    for inputs, words in [
+        ({"input.tokens": IDS}, "Save its main input as input.input_ids"),
+        ({"input": IDS + 20}, "integers from 0 to 29"),
+        ({"input.input_ids": IDS.float()}, "integers from 0 to 29"),
+    ]:
+        run = bert[-1]("head", inputs | {"output.logits": torch.ones(2, 5, 30)})
+        assert (run.status, words in run.err) == (2, True), run.err

@@ -262,6 +262,20 @@ def test_outputs_pair_by_value_and_a_far_one_does_not_drop_out(tmp_path, x):
         assert parity.check(Two(), tmp_path / "two.onnx", x).status == status
 
 
+def test_inputs_may_have_the_names_of_the_original_bert(tmp_path):
+    class Encoder(nn.Module):
+        def forward(self, input_ids, attention_mask=1, token_type_ids=0):
+            return (input_ids * attention_mask + token_type_ids).float().sin()
+
+    file, ids = tmp_path / "bert.onnx", torch.arange(6).view(2, 3)
+    inputs = {"token_type_ids": ids % 3, "attention_mask": ids % 2 + 2, "input_ids": ids}
+    names = ["input_ids", "input_mask", "segment_ids"]
+    torch.onnx.export(Encoder(), tuple(inputs.values())[::-1], file, input_names=names, dynamo=False)
+    assert parity.check(Encoder(), file, kwargs=inputs).passed
+    assert parity.check(Encoder(), file, ids).passed
+    assert list(OnnxRuntime().signature(file).inputs) == list(inputs)[::-1]
+
+
 def test_the_missing_extra_is_named(model, x, monkeypatch):
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     assert "pip install 'pytest-parity[onnx]'" in parity.check(model, "model.onnx", x).reason

@@ -10,13 +10,15 @@ import onnx
 import torch
 
 from parity.adapter import Job, RunError
-from parity_onnx.graph import Graph, shape_of
+from parity_onnx.graph import Graph, shape_of, usual_name
 
 
 def feeds_for(graph: Graph, job: Job, modules: Mapping[str, torch.nn.Module]) -> tuple[dict[str, Any], list[str]]:
     """By name, and then in order. Also returns notes on what was left over on either side."""
     tensors = job.inputs.tensors()
-    chosen = {name: path for path in tensors for name in _names_of(path, job, modules) if name in graph.inputs}
+    known = {path: _names_of(path, job, modules) for path in tensors}
+    chosen = {name: path for name in graph.inputs for path in tensors if usual_name(name) in known[path]}
+    chosen |= {name: path for path in tensors for name in known[path] if name in graph.inputs}
     spare = [path for path in tensors if path not in chosen.values()]
     first = next(iter(tensors.values()), torch.empty(1, 1))
     defaults = {name: _default(name, value, first) for name, value in graph.inputs.items() if name not in chosen}
@@ -25,10 +27,12 @@ def feeds_for(graph: Graph, job: Job, modules: Mapping[str, torch.nn.Module]) ->
     chosen |= dict(zip(unnamed, spare, strict=False))
     positional = [path for path in spare if path not in chosen.values() and not path.startswith("input.")]
     chosen |= dict(zip([name for name in defaults if name not in chosen], positional, strict=False))
-    if lacking := [name for name in unnamed if name not in chosen]:
+    defaults |= {name: _default(usual_name(name), graph.inputs[name], first) for name in unnamed}
+    if lacking := [name for name in unnamed if name not in chosen and defaults[name] is None]:
         raise RunError(
-            f"{graph.name} takes {', '.join(graph.inputs)}, and nothing was given for {', '.join(lacking)}. Pass each "
-            "as an argument that the reference takes too, or adapt the reference with call=."
+            f"{graph.name} takes {', '.join(graph.inputs)}, and nothing was given for {', '.join(lacking)}. Export "
+            "each under the name of the reference's argument, and give its values with --inputs or to parity.check. "
+            "For an input that the reference does not take, adapt it with parity.check(call=...)."
         )
     feeds = {name: _converted(graph, name, tensors[path]) for name, path in chosen.items()}
     filled = {name: _converted(graph, name, d) for name, d in defaults.items() if name not in chosen and d is not None}

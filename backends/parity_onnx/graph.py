@@ -17,6 +17,10 @@ from onnx import external_data_helper, numpy_helper
 from parity.adapter import RunError, Signature
 
 _SHAPE_OPS = ("Shape", "Size")
+_USUAL_NAMES = {
+    **dict.fromkeys(("input_mask", "attention_masks"), "attention_mask"),
+    **dict.fromkeys(("segment_ids", "input_type_ids"), "token_type_ids"),
+}
 
 
 class Graph:
@@ -56,7 +60,8 @@ class Graph:
         return cls(model, file.name, file.parent)
 
     def signature(self) -> Signature:
-        return Signature(*({name: shape_of(v) for name, v in table.items()} for table in (self.inputs, self.outputs)))
+        inputs = {usual_name(name): shape_of(value) for name, value in self.inputs.items()}
+        return Signature(inputs, {name: shape_of(value) for name, value in self.outputs.items()})
 
     def array(self, name: str) -> Any:
         copy = onnx.TensorProto()
@@ -120,6 +125,11 @@ def _in_order(nodes: list[onnx.NodeProto]) -> list[onnx.NodeProto]:
 
 def _holds_a_tensor(node: onnx.NodeProto) -> bool:
     return node.op_type == "Constant" and node.attribute[0].name == "value"
+
+
+def usual_name(name: str) -> str:
+    """What transformers calls an input that has its name from the original BERT."""
+    return _USUAL_NAMES.get(name, name)
 
 
 def shape_of(value: onnx.ValueInfoProto) -> tuple[int | None, ...]:

@@ -13,6 +13,9 @@ from parity.paths import AFTER_CALL
 from parity.reference.record import Expectations
 from parity.results.text import listing
 
+OF_LAST_TOKEN = "_of_the_last_token"
+"""Ends the name of an output that stands in for the whole, if only it fits the candidate's."""
+
 
 def with_reference_names(observation: Observation, expected: Expectations) -> Observation:
     """An output is left out only if none that remains on the other side fits its shape. Some must pair."""
@@ -31,7 +34,10 @@ def with_reference_names(observation: Observation, expected: Expectations) -> Ob
             if path not in paired and name not in paired.values():
                 paired[path] = name
 
-    take([(path, name) for path in ours for name in theirs if bare(name) == bare(path)])
+    named = [(path, name) for path in ours for name in theirs if bare(name) == bare(path)]
+    take([key for key in named if key in fitted])
+    take([key for path, name in named if (key := (path + OF_LAST_TOKEN, name)) in fitted])
+    take(named)
     take([key for key in by_position(list(ours), theirs) if key in fitted])
     unmeant = {name: ruled_out(name, [path for path in ours if (path, name) in fitted], theirs) for name in theirs}
     distances = {key: distance(value, ours[key[0]], expected.outputs[key[0]].valid) for key, value in fitted.items()}
@@ -52,6 +58,13 @@ def with_reference_names(observation: Observation, expected: Expectations) -> Ob
         "parity.check(call=...)."
         for path, name in paired.items()
         if path in far and (path, name) in fitted and _may_differ(path, name, ours[path], theirs[name], firsts)
+    }
+    doubts |= {
+        path: f"The candidate's {name} holds only the last token of {path}. Have it give all tokens, or have the "
+        "reference return only the last with parity.check(call=...). The command does that by itself for logits that "
+        "have no axis for the tokens, or one whose size is fixed at 1."
+        for path, name in paired.items()
+        if (path, name) not in fitted and _is_last_token(ours[path], theirs[name])
     }
     extra = [name for name in theirs if name not in paired.values()]
     notes = [f"Not compared, since the reference returns nothing like them: the candidate's {listing(extra)}."]
@@ -77,6 +90,11 @@ def _may_differ(path: str, name: str, real: torch.Tensor, value: torch.Tensor, f
     # An engine may leave it to its caller to normalize an embedding.
     unit = F.normalize(value.double().reshape(real.shape), dim=-1)
     return not likeness(path, name) or (real.ndim > 1 and distance(unit, real, None) <= NEAR)
+
+
+def _is_last_token(real: torch.Tensor, value: torch.Tensor) -> bool:
+    last = _in_shape_of(real[:, -1], value) if real.ndim == 3 and real.numel() else None
+    return last is not None and distance(last, real[:, -1], None) <= NEAR
 
 
 def _in_shape_of(real: torch.Tensor, value: torch.Tensor) -> torch.Tensor | None:

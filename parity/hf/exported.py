@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 
-from parity.errors import InvalidArgument
+from parity.errors import InvalidArgument, suggest
 from parity.hf.checkpoint import Checkpoint
 from parity.hf.classes import BARE, class_for
+from parity.hf.endings import with_endings
 from parity.hf.samples import Samples
 from parity.hf.sides import Reference
+from parity.paths import Inputs
 from parity.results.text import listing
 from parity.running.backend import Signature
 
@@ -83,8 +85,29 @@ class Exported:
         optional = ["attention_mask", "token_type_ids", *["decoder_input_ids"] * self._is_only_the_encoder]
         return {name: tensor for name, tensor in inputs.items() if name in asked or name not in optional}
 
+    def require_usable(self, model: Any, given: Inputs) -> None:
+        """A model of transformers swallows any keyword, and says little about ids that it does not have."""
+        parameters = inspect.signature(model.forward).parameters
+        takes = [name for name, parameter in parameters.items() if parameter.kind != parameter.VAR_KEYWORD]
+        inputs, main = dict(zip(takes, given.args, strict=False)) | given.kwargs, model.main_input_name
+        for name in [name for name in inputs if name not in takes]:
+            unknown = f"The dump holds input.{name}, which {self.original.name} does not take."
+            if main not in inputs and "inputs_embeds" not in inputs:
+                raise InvalidArgument(f"{unknown} Save its main input as input.{main}.")
+            self.samples.notes.append(f"{unknown} {suggest(name, takes)}")
+        for name, size in (("input_ids", "vocab_size"), ("token_type_ids", "type_vocab_size")):
+            ids, count = inputs.get(name), getattr(model.config, size, 0)
+            if ids is None or not count:
+                continue
+            if ids.is_floating_point() or not ids.numel() or int(ids.min()) < 0 or int(ids.max()) >= count:
+                raise InvalidArgument(
+                    f"In the dump, {name} must hold integers from 0 to {count - 1}, since that is all that "
+                    f"{self.original.name} has. Save them as integers, and see that the engine has the same vocabulary."
+                )
+
     def call(self, model: Any, *args: Any, **inputs: Any) -> Any:
         """A cache is compared only where the candidate returns one."""
         if "use_cache" in inspect.signature(model.forward).parameters:
             inputs["use_cache"] = any(name.startswith(("present", "past")) for name in self.signature.outputs)
-        return model(*args, **inputs)
+        named = dict(zip(inspect.signature(model.forward).parameters, args, strict=False)) | inputs
+        return with_endings(model(*args, **inputs), named, self.signature)

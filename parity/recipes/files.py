@@ -51,7 +51,9 @@ class FileItem(Item):
         if why := self.backend.unavailable():
             raise Skip(f"The backend {self.backend.name} cannot run here: {why}")
         self.case.exported.checkpoint.require_sound_files()
-        self.case.exported.reference(None)
+        reference = self.case.exported.reference(None)
+        if isinstance(self.case.inputs, Inputs):
+            self.case.exported.require_usable(reference, self.case.inputs)
         for part in range(len(self.case.exported.samples.batches) or callable(self.case.inputs)):
             self.case.exported.inputs(0, part=part)
 
