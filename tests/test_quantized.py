@@ -88,6 +88,15 @@ def test_a_wrong_scale_in_a_part_is_not_hidden_by_an_outlier_or_by_the_format(le
     assert (result.status, words in str(result)) == ("failed", True), str(result)
 
 
+def test_clipping_a_column_of_outliers_is_no_wrong_scale():
+    layer = nn.Sequential(nn.Linear(128, 128, bias=False))
+    layer[0].weight.data.normal_(generator=torch.Generator().manual_seed(0))[:, 3] = 8
+    twin = copy.deepcopy(layer)
+    codes, step = fake(layer[0].weight, 7.5, 32)
+    twin[0].weight.data = (codes.clamp(-8, 7) * step).view(128, 128)
+    parity.assert_parity(layer, twin, X.view(8, 128), checks=["forward"], noise=parity.Noise(weights="int4"))
+
+
 def test_a_scale_that_is_folded_into_a_quantized_matrix_is_divided_out_as_the_failure_says():
     model, scales = nn.Sequential(nn.LayerNorm(64), nn.Linear(64, 64)), torch.linspace(0.7, 1.4, 64)
     smooth = copy.deepcopy(model)

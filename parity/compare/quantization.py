@@ -1,7 +1,7 @@
 """Whether dequantized weights lose no more than their format must, and what quantization costs at the logits."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 import torch
 
@@ -16,7 +16,8 @@ _MARGIN, _ROW_MARGIN = 1.6, 3.0
 _GROUP_SIZES = (1024, 512, 256, 128, 64, 32)
 _SAMPLED_ROWS = 64
 # A large matrix has millions of groups, none of which may look scaled by chance.
-_FEWEST, _SIGMAS = 32, 7.0
+_FEWEST, _FEWEST_CODES, _SIGMAS = 32, 8, 7.0
+_WELL_KEPT = 0.2
 
 
 def _groups(matrix: torch.Tensor, size: int | None) -> torch.Tensor:
@@ -83,27 +84,31 @@ def _has_scaled_columns(original: torch.Tensor, stored: torch.Tensor) -> bool:
     return len(original) >= _FEWEST and bool((factors > 0.01).all()) and 1.5 * left < by_one_factor
 
 
-def _scaled_part(original: torch.Tensor, stored: torch.Tensor, rounded: torch.Tensor, size: int | None) -> str | None:
-    """A row, a column or a group that is a multiple of the original's, by far more than its own rounding explains."""
+def _scaled_part(original: torch.Tensor, stored: torch.Tensor, noise: Noise) -> str | None:
+    """A row or a group that is a multiple of the original's, by far more than its own rounding explains."""
     width = original.shape[1]
-    cuts: list[tuple[Callable[[torch.Tensor], torch.Tensor], Callable[[int], str]]] = [
-        (lambda matrix: matrix, lambda n: f"row {n}"),
-        (lambda matrix: matrix.T, lambda n: f"column {n}"),
-    ]
-    if not width % (size := size or _GROUP_SIZES[-1]):
-        cuts.append(
-            (lambda matrix: _groups(matrix, size), lambda n: f"row {n * size // width} from column {n * size % width}")
-        )
-    for cut, describe in cuts:
-        parts = cut(original)
-        (factors, left), plain = _factors(parts, cut(stored)), _factors(parts, cut(rounded))[0]
-        counts = parts.count_nonzero(1)
+    for length in dict.fromkeys([None, noise.group_size or _GROUP_SIZES[-1]]):
+        parts, theirs = _groups(original, length), _groups(stored, length)
+        factors, left = _factors(parts, theirs)
         # Scales are often stored in half precision, after the codes were computed.
-        slack = left * (0.5 + _SIGMAS / counts.sqrt()) + 2 * rounding_unit(torch.bfloat16)
-        beyond = torch.maximum(plain.clamp(max=1) - factors, factors - plain.clamp(min=1)) - slack
-        if (beyond := beyond.where(counts >= _FEWEST, 0.0)).max() > 0:
-            return f"{float(factors[worst := int(beyond.argmax())]):.3g} times the original in {describe(worst)}"
+        slack = left * (0.5 + _SIGMAS / parts.count_nonzero(1).sqrt()) + 2 * rounding_unit(torch.bfloat16)
+        slack += 1 / INTEGER_LEVELS[str(noise.weights)]  # The largest values may be clipped by one code.
+        suspects = (((factors - 1).abs() > slack) & (parts.count_nonzero(1) >= _FEWEST)).nonzero()[:, 0]
+        # Values that fall on only a few codes may all be rounded the same way.
+        codes = 1 + theirs[suspects].sort(1).values.diff(dim=1).count_nonzero(1)
+        for index in suspects[codes >= _FEWEST_CODES][:1].tolist():
+            row, column = divmod(index * parts.shape[1], width)
+            return f"{float(factors[index]):.3g} times the original in row {row}" + f" from column {column}" * bool(
+                length
+            )
     return None
+
+
+def _lost_columns(original: torch.Tensor, stored: torch.Tensor, rounded: torch.Tensor) -> list[int]:
+    """The columns of zeros that plain rounding keeps well."""
+    kept = (rounded - original).norm(dim=0) < _WELL_KEPT * original.norm(dim=0)
+    lost: list[int] = (kept & ~stored.any(0)).nonzero()[:, 0].tolist()
+    return lost if len(original) >= _FEWEST else []
 
 
 def judge_weight(name: str, original: torch.Tensor, stored: torch.Tensor, ranks: list[int], noise: Noise) -> Comparison:
@@ -138,8 +143,10 @@ def judge_weight(name: str, original: torch.Tensor, stored: torch.Tensor, ranks:
         result.detail = f"is off by {percent(result.error)}, as from a wrong scale, group size or packing order"
     elif float(rows.max()) > (_ROW_MARGIN * (1 + 4 / math.sqrt(original.shape[1]))) ** 2:
         result.detail = f"is wrong in row {int(rows.argmax())}, as from a wrong scale there"
-    elif noise.weights in INTEGER_LEVELS and (part := _scaled_part(original, stored, rounded, noise.group_size)):
+    elif noise.weights in INTEGER_LEVELS and (part := _scaled_part(original, stored, noise)):
         result.detail = f"is {part}, as from a wrong scale there"
+    elif columns := _lost_columns(original, stored, rounded):
+        result.detail = f"is all zeros in column {columns[0]}"
     elif noise.group_size and group and group > noise.group_size and original.shape[1] > noise.group_size:
         result.detail = f"shares its scales over more elements than group_size={noise.group_size} declares"
     if result.detail:
