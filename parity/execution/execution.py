@@ -30,7 +30,7 @@ from parity.execution.shards import Mesh, distributed_like, dtensor_shard, is_dt
 from parity.execution.strays import stray_parameters
 from parity.execution.tracing import Tracer
 from parity.execution.training.trainer import Trainer
-from parity.execution.transformers_cache import is_model
+from parity.execution.transformers_cache import is_model, start_token
 from parity.paths import AFTER_CALL, Inputs, grad_of
 from parity.suite.case import STEPPING, Side, StateDict
 from parity.suite.layouts import layout_of
@@ -305,6 +305,7 @@ class Execution:
 
     def _generate(self, inputs: Inputs) -> None:
         target, observation = self.subject.target, self.observation
+        observation.start_token = start_token(target)
         with StepProbe(self.job.probe).watching(target, self.job.case.step) as (probe, step):
             for name, prompts in stepping.prompts_of(inputs, batched=is_model(target)).items():
                 observation.generated[name] = self._snapshot(stepping.generate(target, step, prompts))

@@ -72,6 +72,8 @@ class Observation:
     """For each output that shares memory with an input or a weight, the name of that."""
     calls: int = 1
     """How often the same candidate was called, counting the job's earlier calls."""
+    start_token: Any = field(default=None, kw_only=True)
+    """What an encoder-decoder's own `generate` starts with."""
     callers: list[tuple[str, int, str]] = field(default_factory=list)
     """For each traced call, the module, the number of the call, and the module that made it."""
     dequantized: dict[str, Any] = field(default_factory=dict)

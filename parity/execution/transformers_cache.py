@@ -57,6 +57,15 @@ def _step_of_the_decoder(model: Any, state: Any, *args: Any, **kwargs: Any) -> t
     return output, {"past_key_values": output["past_key_values"], "encoder_outputs": encoded}
 
 
+def start_token(target: object) -> Any:
+    """The token with which an encoder-decoder's own `generate` starts the decoder. None for any other target."""
+    model = uncompiled(target)
+    if not (is_model(model) and model.can_generate() and getattr(model.config, "is_encoder_decoder", False)):
+        return None
+    settings = model.generation_config
+    return settings.bos_token_id if settings.decoder_start_token_id is None else settings.decoder_start_token_id
+
+
 def generate(
     model: Any, ids: torch.Tensor, mask: torch.Tensor | None, count: int, context: Mapping[str, Any] | None = None
 ) -> Any:
@@ -67,6 +76,7 @@ def generate(
     model, transformers = uncompiled(model), sys.modules["transformers"]
     theirs, is_decoder = model.generation_config, bool(context) and model.config.is_encoder_decoder
     given = dict(context or {})
+    # Any other start token would be put before the prompt. The model's own is judged by itself, as `start_token`.
     start = {"decoder_start_token_id": int(ids[0, 0])} if is_decoder else {}
     model.generation_config = transformers.GenerationConfig(
         do_sample=False, max_new_tokens=count, use_cache=True, **start

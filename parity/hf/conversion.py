@@ -1,5 +1,6 @@
-"""How a converted checkpoint's weights differ from those of the original."""
+"""How a converted checkpoint differs from the original, in its weights and settings."""
 
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,10 +22,35 @@ class Difference:
     """True if no conversion would do this on purpose. Others may be intended, such as a norm folded into a matrix."""
 
 
-def differences(original: Checkpoint, converted: Checkpoint, lazy: bool) -> list[Difference]:
+@dataclass(frozen=True)
+class Changes:
+    weights: Sequence[Difference]
+    settings: Sequence[str] = ()
+    """The settings for generation that differ, each with both values."""
+
+
+def changes(original: Checkpoint, converted: Checkpoint, lazy: bool) -> Changes:
     (before, drawn), (after, faults) = (
         side.load(None, merged=True, lazy=lazy, **EAGER) for side in (original, converted)
     )
+    return Changes(_differences(before, after, faults, drawn), _other_settings(before, after))
+
+
+def _other_settings(before: Any, after: Any) -> list[str]:
+    if not (before.can_generate() and after.can_generate()):
+        return []
+    due, own = (model.generation_config.to_dict() for model in (before, after))
+    # A switch that is off may be written out or left unset.
+    return [
+        f"{name} is {own.get(name)} and not {due.get(name)}"
+        for name in sorted(due.keys() | own.keys())
+        if not name.startswith(("_", "transformers_version", "use_cache"))
+        and due.get(name) != own.get(name)
+        and not all(side.get(name) is None or side[name] is False for side in (due, own))
+    ]
+
+
+def _differences(before: Any, after: Any, faults: Mapping[str, str], drawn: Collection[str]) -> list[Difference]:
     faults = {name: how for name, how in faults.items() if name not in drawn}
     found = [Difference(name, how, fault=True) for name, how in faults.items()]
     # Another architecture has its own names and layouts.

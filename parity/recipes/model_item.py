@@ -16,7 +16,7 @@ from parity.examples.seeds import seeded
 from parity.execution.devices import unavailable_device
 from parity.execution.stepping import Prompts
 from parity.hf.checkpoint import EAGER, Outline, Unjoinable
-from parity.hf.conversion import Difference, differences, misfits
+from parity.hf.conversion import Changes, Difference, changes, misfits
 from parity.hf.loading import headline, quietly
 from parity.hf.sides import Candidate, Reference, StandaloneCandidate
 from parity.hf.stepping import hands_out_its_cache, looks_ahead
@@ -191,14 +191,14 @@ class ModelItem(Item):
         if self._misfits:
             result = replace(self.blank_result(), status="failed", failure=Failure())
             result.reason = "The candidate's weights do not fit the model, so it cannot be loaded."
-            _add_differences(result, self._misfits)
+            _add_changes(result, Changes(self._misfits))
             return result
         with quietly():
             result = search()
         self._describe(result, outline)
         original, converted = self.case.reference.checkpoint, self.case.candidate.checkpoint
         if converted != original and result.status in ("passed", "failed", "known_fault"):
-            _add_differences(result, differences(original, converted, self.case.reference.lazy))
+            _add_changes(result, changes(original, converted, self.case.reference.lazy))
         return result
 
     def _describe(self, result: Result, outline: Outline) -> None:
@@ -247,6 +247,12 @@ class ModelItem(Item):
 def reference_first(result: Result) -> Result:
     """The id keeps "candidate against reference", which baselines and replay bundles go by."""
     return replace(result, case=re.sub(r"^(.+?) against ([^,]+)", r"\2 vs \1", result.case))
+
+
+def _add_changes(result: Result, found: Changes) -> None:
+    _add_differences(result, found.weights)
+    if found.settings:
+        result.notes.insert(0, f"In the candidate's generation config, {'; '.join(found.settings)}.")
 
 
 def _add_differences(result: Result, found: Sequence[Difference]) -> None:

@@ -12,6 +12,7 @@ from parity.compare.pair import Found
 from parity.errors import RunError
 from parity.execution.observation import Observation, names_in, replicas_of
 from parity.execution.stepping import Prompts, per_token, prompts_of, schedules_of, sequence_of
+from parity.execution.transformers_cache import start_token
 from parity.results.model import Comparison
 from parity.running.budgets import widen_budgets
 from parity.running.runner import Runner
@@ -53,6 +54,10 @@ def generate(runner: Runner, observed: Sequence[Observation]) -> Found:
     step_choices = cache(partial(_step_choices, runner))
     if "in a batch" not in names:
         yield "No padded batch was generated: the case or the backend takes no attention_mask."
+    due = start_token(runner.reference.target)
+    if due is not None and (wrong := [own.start_token for own in observed if own.start_token not in (None, due)]):
+        detail = f"got {wrong[0]}, expected {due}. Correct decoder_start_token_id in the candidate's generation config"
+        yield Comparison(check="generate", tensor="the token that starts the decoder", problem="token", detail=detail)
 
     def choices_in(name: str, row: int, length: int) -> list[torch.Tensor]:
         return [choice[row, None, -length:] for choice in step_choices().get(name, ())]
