@@ -116,6 +116,19 @@ def test_a_transposed_weight_fails_even_where_no_example_reaches_it(parity, copy
     assert "model.layers.1.self_attn.q_proj.weight is transposed" in run.out
 
 
+@pytest.mark.parametrize(("value", "words"), [(torch.nan, "holds NaNs"), (-torch.inf, "holds infinities")])
+def test_a_weight_that_is_not_finite_fails_unless_the_original_s_is_so_too(parity, original, copy, value, words):
+    copy({"model.embed_tokens.weight": lambda weight: weight.index_fill(0, torch.tensor(299), value)})
+    shutil.copytree("copy", "same")
+    options = "--checks forward --replay batch=1,seq=2,padding=0"
+    run, alike = (
+        parity(f"check {original} --candidate copy {options}"),
+        parity(f"check same --candidate copy {options}"),
+    )
+    assert (run.status, "No example showed it" in run.out, f"embed_tokens.weight {words}" in run.out) == (1, True, True)
+    assert (alike.status, "embed_tokens" in alike.out) == (0, False)
+
+
 def test_one_transposed_expert_fails_though_the_checkpoint_cannot_load(parity):
     tiny = Checkpoint("mixtral", tiny=True)
     for folder in ("original", "converted"):

@@ -1,6 +1,7 @@
 """How a converted checkpoint differs from the original, in its weights and settings."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,13 +54,19 @@ def _other_settings(before: Any, after: Any) -> list[str]:
 def _differences(before: Any, after: Any, faults: Mapping[str, str], drawn: Collection[str]) -> list[Difference]:
     faults = {name: how for name, how in faults.items() if name not in drawn}
     found = [Difference(name, how, fault=True) for name, how in faults.items()]
-    # Another architecture has its own names and layouts.
-    weights = _weights(before) if type(before) is type(after) else {}
+    originals = _weights(before)
     for name, value in _weights(after).items():
-        due = weights.get(name)
-        if name in faults or name in drawn or due is None or due.shape != value.shape or _are_equal(value, due):
+        # Another architecture has its own names and layouts.
+        due = originals.get(name) if type(before) is type(after) else None
+        if name in faults or name in drawn or (due is not None and _are_equal(value, due)):
             continue
-        if value.ndim > 1 and _is_transposed(value, due):
+        if kinds := _not_finite([value]):
+            kinds -= _not_finite(originals.values() if due is None else [due])
+        if kinds:
+            found.append(Difference(name, f"holds {' and '.join(kinds)} that the original lacks", fault=True))
+        elif due is None or due.shape != value.shape:
+            continue
+        elif value.ndim > 1 and _is_transposed(value, due):
             found.append(Difference(name, "is transposed", fault=True))
         elif dtype := next((d for d in (torch.bfloat16, torch.float16) if _are_equal(value, due, d)), None):
             found.append(Difference(name, f"is rounded to {name_of(dtype)}", fault=False))
@@ -76,7 +83,19 @@ def _weights(model: Any) -> dict[str, torch.Tensor]:
 def _are_equal(value: torch.Tensor, due: torch.Tensor, rounded_to: torch.dtype | None = None) -> bool:
     """The two may have different dtypes, and be too large to cast whole."""
     pieces = zip(*(tensor.reshape(-1).split(_PIECE) for tensor in (value, due)), strict=True)
-    return all(torch.equal(one, other.to(rounded_to or other.dtype)) for one, other in pieces)
+    return value.shape == due.shape and all(_match(one, other.to(rounded_to or other.dtype)) for one, other in pieces)
+
+
+def _match(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return torch.equal(one, other) or bool(((one == other) | (one.isnan() & other.isnan())).all())
+
+
+def _not_finite(weights: Iterable[torch.Tensor]) -> Counter[str]:
+    counts = Counter[str]()
+    for weight in weights:
+        for piece in weight.reshape(-1).split(_PIECE) if weight.is_floating_point() else ():
+            counts += Counter(NaNs=int(piece.isnan().sum()), infinities=int(piece.double().isinf().sum()))
+    return counts
 
 
 def misfits(original: Checkpoint, converted: Checkpoint) -> list[Difference]:

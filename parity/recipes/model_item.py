@@ -197,7 +197,7 @@ class ModelItem(Item):
             result = search()
         self._describe(result, outline)
         original, converted = self.case.reference.checkpoint, self.case.candidate.checkpoint
-        if converted != original and result.status in ("passed", "failed", "known_fault"):
+        if converted != original and result.status in ("passed", "inconclusive", "failed", "known_fault"):
             _add_changes(result, changes(original, converted, self.case.reference.lazy))
         return result
 
@@ -264,7 +264,7 @@ def _add_differences(result: Result, found: Sequence[Difference]) -> None:
         f"In the candidate's checkpoint, {'each of ' * (len(names) > 1)}{listing(names)} {how}."
         for how, names in groups.items()
     ]
-    if result.passed and any(difference.fault for difference in found):
+    if result.status in ("passed", "inconclusive") and any(difference.fault for difference in found):
         result.status, result.failure = "failed", Failure()
         result.reason = "No example showed it, but the candidate's weights are wrong."
     if result.failure is None:
