@@ -246,6 +246,29 @@ def test_a_model_that_asks_for_the_device_of_its_embedding(original):
     assert devices == ["cpu"]
 
 
+SMALL = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2, "num_hidden_layers": 2}
+
+
+def test_a_weight_that_is_used_without_a_call_of_its_module_is_read_and_judged(tmp_path):
+    config = transformers.DebertaV2Config(vocab_size=100, relative_attention=True, pos_att_type=["c2p"], **SMALL)
+    transformers.DebertaV2Model(config).save_pretrained(tmp_path)
+    reference, candidate = (pretrained(str(tmp_path), "AutoModel", lazy=True) for _ in range(2))
+    whole = pretrained(str(tmp_path), "AutoModel")
+    assert torch.equal(reference(**IDS)[0], whole(**IDS)[0])
+    result = parity.assert_parity(reference, candidate, kwargs=IDS)
+    assert "grad(encoder.rel_embeddings.weight)" in {tensor.tensor for tensor in result.tensors} - {*result.unseen}
+
+
+def test_a_lazy_model_keeps_the_weights_that_transformers_computes(tmp_path):
+    sizes = {f"{part}coder_{name}": 2 for part in ("en", "de") for name in ("layers", "attention_heads", "ffn_dim")}
+    config = transformers.MarianConfig(vocab_size=100, d_model=8, pad_token_id=0, decoder_start_token_id=0, **sizes)
+    transformers.MarianMTModel(config).save_pretrained(tmp_path)
+    lazy, whole = (pretrained(str(tmp_path), "MarianMTModel", lazy=lazy) for lazy in (True, False))
+    inputs = IDS | {"decoder_input_ids": 99 - IDS["input_ids"]}
+    assert torch.equal(lazy(**inputs).logits, whole(**inputs).logits)
+    parity.assert_parity(lazy, whole, kwargs=inputs, call=outputs, checks=["forward"])
+
+
 def test_an_error_between_two_stages_is_no_pass(original):
     def refuse(module, args):
         raise ValueError("no head today")

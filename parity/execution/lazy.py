@@ -18,12 +18,34 @@ from parity.torch_internals import without_dispatch_modes
 Rows = torch.Tensor | slice
 Reader = Callable[[Collection[str]], dict[str, torch.Tensor]]
 """Gives weights by name, as they are stored. They are mapped from their files, and so take no memory of their own."""
+_DESCRIBING = ("__get__", "size", "dim", "numel", "is_floating_point")
+
+
+class StandIn(nn.Parameter):
+    """Has the shape, dtype and device of an absent weight of the module `owner`. Any use of its values reads them."""
+
+    owner: str
+    like: torch.Tensor
+    fetch: Callable[[], torch.Tensor]
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def filled(value: Any) -> Any:
+            if type(value) in (list, tuple):
+                return type(value)(map(filled, value))
+            return value.fetch() if isinstance(value, StandIn) else value
+
+        describes = getattr(func, "__name__", "") in _DESCRIBING and isinstance(args[0], StandIn)
+        if describes and not torch.is_tensor(answer := func(args[0].like, *args[1:], **(kwargs or {}))):
+            return answer
+        return func(*filled(args), **{key: filled(value) for key, value in (kwargs or {}).items()})
 
 
 class LazyWeights:
     """Takes charge of the parameters of `model` that are on the meta device, and becomes its `lazy_weights`.
 
     Each block, and each other module that has weights, reads them when it is called and drops them when it returns.
+    A weight outside the blocks is also read when other code uses it without calling its module.
     `embedding` and `head` name the two matrices that have a row for each token.
     """
 
@@ -41,8 +63,12 @@ class LazyWeights:
         self._calls: list[tuple[str, contextlib.ExitStack]] = []
         self._skipped: Collection[str] = ()
         self._tokens: torch.Tensor | None = None
-        self._stand_in: nn.Parameter | None = None
-        for name in dict.fromkeys(["", *self.names]):
+        self.lent: set[str] = set()
+        """The modules whose weights other code has used."""
+        inside = tuple(f"{block}." for block in self.blocks)
+        # `generate` calls an encoder by itself, so any module outside the blocks may be the outermost call.
+        outside = [name for name, _ in model.named_modules() if not name.startswith(inside)]
+        for name in dict.fromkeys([*outside, *self.names]):
             model.get_submodule(name).register_forward_pre_hook(partial(self._before, name))
             model.get_submodule(name).register_forward_hook(partial(self._after, name), always_call=True)
         vars(model)["lazy_weights"] = self
@@ -76,6 +102,9 @@ class LazyWeights:
             for weight in weights if dtype and all(weight.dtype != dtype for weight in weights) else ():
                 undo.callback(setattr, weight, "data", weight.data)
                 weight.data = weight.data.to(dtype)
+            for weight in [weight for weight in weights if not weight.is_meta and weight.device != device]:
+                undo.callback(setattr, weight, "data", weight.data)
+                weight.data = weight.data.to(device)
             for module in self.model.modules():
                 for key, buffer in module.named_buffers(recurse=False):
                     _replace(undo, module, key, buffer.to(device))
@@ -87,7 +116,7 @@ class LazyWeights:
         self, modules: Collection[str] | None = None, rows: Mapping[str, Rows] | None = None, frozen: bool = False
     ) -> Iterator[None]:
         """Give these `modules`, or all, their weights. The embedding and the head may get only some of their `rows`."""
-        rows, made = rows or {}, dict[int, nn.Parameter]()
+        rows, made = rows or {}, dict[tuple[str, int], nn.Parameter]()
         names = [name for module in (self.names if modules is None else modules) for name in self.names.get(module, ())]
         with contextlib.ExitStack() as undo:
             with without_dispatch_modes():
@@ -96,10 +125,11 @@ class LazyWeights:
                 for name, values in stored.items():
                     owner, _, key = name.rpartition(".")
                     if self._is_absent(blank := self.model.get_parameter(name)):
-                        if owner in rows or id(blank) not in made:
+                        # A module that is tied to the embedding must not get only the embedding's rows.
+                        if (tie := owner if owner in rows else "", id(blank)) not in made:
                             values = (values[rows[owner]] if owner in rows else values).to(self.device, blank.dtype)
-                            made[id(blank)] = nn.Parameter(values, blank.requires_grad and not frozen)
-                        _replace(undo, self.model.get_submodule(owner), key, made[id(blank)])
+                            made[tie, id(blank)] = nn.Parameter(values, blank.requires_grad and not frozen)
+                        _replace(undo, self.model.get_submodule(owner), key, made[tie, id(blank)])
             if self.embedding is not None and isinstance(tokens := rows.get(self.embedding), torch.Tensor):
                 embedding, known = self.model.get_submodule(self.embedding), tokens.tolist()
                 padding = embedding.padding_idx
@@ -120,15 +150,23 @@ class LazyWeights:
             yield
 
     def _is_absent(self, weight: torch.Tensor) -> bool:
-        return weight.is_meta or weight is self._stand_in
+        return weight.is_meta or isinstance(weight, StandIn)
 
-    def _stand_in_for_the_embedding(self, undo: contextlib.ExitStack, embedding: Any) -> None:
-        """A model may move its tokens to the device of that weight before it looks them up."""
-        if embedding.weight.is_meta:
-            with without_dispatch_modes():
-                values = torch.full((), torch.nan, dtype=embedding.weight.dtype, device=self.device)
-                _replace(undo, self, "_stand_in", nn.Parameter(values.expand(embedding.weight.shape), False))
-            _replace(undo, embedding, "weight", self._stand_in)
+    def _place_stand_ins(self, undo: contextlib.ExitStack) -> None:
+        for name in (name for owner in self.names.keys() - self.blocks.keys() for name in self.names[owner]):
+            if (blank := self.model.get_parameter(name)).is_meta:
+                owner, _, key = name.rpartition(".")
+                with without_dispatch_modes():
+                    like = torch.zeros((), dtype=blank.dtype, device=self.device).expand(blank.shape)
+                    stand_in = StandIn(like, False)
+                vars(stand_in).update(owner=owner, like=like, fetch=partial(self._lend, name, blank.dtype))
+                _replace(undo, self.model.get_submodule(owner), key, stand_in)
+
+    def _lend(self, name: str, dtype: torch.dtype) -> torch.Tensor:
+        self.lent.add(name.rpartition(".")[0])
+        with without_dispatch_modes():
+            self._require_room(stored := self.read([name]))
+            return nn.Parameter(stored[name].to(self.device, dtype), False)
 
     def _require_room(self, stored: Mapping[str, torch.Tensor]) -> None:
         blanks = {id(weight := self.model.get_parameter(name)): (weight, t) for name, t in stored.items()}
@@ -143,8 +181,8 @@ class LazyWeights:
         if name in self._skipped:
             return None
         ids = args[0] if name == self.embedding and args else None
-        if not name and self.embedding is not None:
-            self._stand_in_for_the_embedding(held, self.model.get_submodule(self.embedding))
+        if len(self._calls) == 1:
+            self._place_stand_ins(held)
         if name in self.names and self._is_absent(self.model.get_parameter(self.names[name][0])):
             held.enter_context(self.holding([name], None if ids is None else {name: ids.unique().cpu()}, frozen=True))
         if ids is None or self._tokens is None:

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from parity.errors import RunError
-from parity.execution.lazy import LazyWeights, Rows
+from parity.execution.lazy import LazyWeights, Rows, StandIn
 from parity.execution.model import Model
 from parity.paths import Inputs, leaves, map_tensors
 
@@ -88,20 +88,27 @@ class StagedModel:
         """For each example, what the last block of the present stage returned."""
 
     def find_leading_modules(self, examples: Sequence[Inputs]) -> None:
-        """Note which modules run before the first block, and which tokens the embedding looks up."""
+        """Note which modules run or lend weights before the first block, and which tokens the embedding looks up."""
 
-        def note(name: str, _: nn.Module, args: tuple[Any, ...]) -> None:
+        def note(name: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             if name in self.weights.blocks:
+                self.weights.lent |= {leaf.owner for _, leaf in leaves((args, kwargs), "") if isinstance(leaf, StandIn)}
                 raise _StageEnded
             self._leading.add(name)
             self._tokens += [args[0].flatten().cpu()] if name == self.weights.embedding and args else []
 
+        self.weights.lent.clear()
         with contextlib.ExitStack() as hooks, torch.no_grad():
             for name, module in self.model.modules.items():
-                hooks.enter_context(module.register_forward_pre_hook(partial(note, name), prepend=True))
+                hooks.enter_context(
+                    module.register_forward_pre_hook(partial(note, name), prepend=True, with_kwargs=True)
+                )
             for inputs in examples:
                 with contextlib.suppress(_StageEnded):
                     self._run(inputs)
+        self._leading |= self.weights.lent
+        if self.weights.embedding in self.weights.lent:  # Other code may use any of its rows.
+            self._tokens = []
 
     @contextlib.contextmanager
     def part(self, stage: Stage, backward: bool = False, every_token: bool = False) -> Iterator[Model]:

@@ -27,14 +27,16 @@ def load_lazily(load: Callable[..., Any], options: dict[str, Any]) -> Any:
     folder, reader = tempfile.mkdtemp(prefix="parity-weights-"), ShardReader({})
     weakref.finalize(reader, shutil.rmtree, folder, ignore_errors=True)
     # accelerate warns that the weights are on disk.
-    with mock.patch.object(logging.getLogger("accelerate.big_modeling"), "disabled", True):
-        loaded = load(**options, device_map={"": "disk"}, offload_folder=folder)
-    model = loaded[0] if isinstance(loaded, tuple) else loaded
+    with mock.patch.object(logging.getLogger("accelerate.big_modeling"), "disabled", True), _made_weights() as made:
+        loaded = load(**options | {"output_loading_info": True}, device_map={"": "disk"}, offload_folder=folder)
+    model, report = loaded if isinstance(loaded, tuple) else (loaded, {})
+    loaded = loaded if options.get("output_loading_info") else model
     if not hasattr(model, "get_output_embeddings"):
         raise InvalidArgument(f"lazy=True is for a model, but this is a {type(model).__name__}. Leave it out.")
     hooks: Any = (getattr(module, "_hf_hook", None) for module in model.modules())
     reader.index = next(hook.weights_map.dataset.index for hook in hooks if getattr(hook, "offload", False))
-    absent = _let_go_of_absent_weights(model)
+    unstored = _let_go_of_absent_weights(model)
+    absent = [name for name in unstored if name in report["missing_keys"]]
     if absent and not isinstance(loaded, tuple):
         raise InvalidArgument(
             f"The checkpoint lacks {listing(absent)}, which lazy=True would read from it. Load it with the class that "
@@ -45,6 +47,10 @@ def load_lazily(load: Callable[..., Any], options: dict[str, Any]) -> Any:
     for module in model.modules():
         if getattr(module.forward, "__func__", None) is type(module).forward:
             vars(module).pop("forward", None)
+    # The others are not meant to be stored, since transformers computes them, as it does sinusoidal positions.
+    for owner, _, key in (name.rpartition(".") for name in unstored if name not in absent):
+        if (weight := made.get((module := model.get_submodule(owner), key))) is not None:
+            setattr(module, key, weight)
     misfits = list(_misfits(model, reader))
     if isinstance(loaded, tuple) and options.get("ignore_mismatched_sizes"):
         loaded[1]["mismatched_keys"] = [*loaded[1]["mismatched_keys"], *misfits]
@@ -68,8 +74,21 @@ def load_lazily(load: Callable[..., Any], options: dict[str, Any]) -> Any:
     return loaded
 
 
+@contextlib.contextmanager
+def _made_weights() -> Iterator[dict[tuple[nn.Module, str], nn.Parameter]]:
+    """Keep the weights that modules are given in memory, which accelerate drops with the rest."""
+    made = {}
+
+    def keep(module: nn.Module, key: str, weight: nn.Parameter) -> None:
+        if not weight.is_meta:
+            made[module, key] = weight
+
+    with nn.modules.module.register_module_parameter_registration_hook(keep):
+        yield made
+
+
 def _let_go_of_absent_weights(model: nn.Module) -> list[str]:
-    """Name the weights that transformers drew. accelerate has dropped them, and would fail to bring them back."""
+    """Name the weights that transformers made. accelerate has dropped them, and would fail to bring them back."""
     absent = []
     for prefix, module in model.named_modules():
         hook: Any = getattr(module, "_hf_hook", None)
