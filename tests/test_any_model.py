@@ -212,3 +212,21 @@ def test_another_start_token_fails_and_other_generation_settings_are_listed(comm
     run = command("check original --candidate copy --checks generate --replay batch=1,seq=3,padding=0")
     assert (run.status, "got 7, expected 0. Correct decoder_start_token_id" in run.out) == (status, bool(status))
     assert f"generation config, {setting} is 7 and not" in run.results[0]["notes"][0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "words"), [("BlipForConditionalGeneration", "returns no cache"), ("GitForCausalLM", "one row of logits")]
+)
+def test_a_check_that_does_not_apply_is_listed_unless_it_was_named(command, kind, words):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
+    text, vision = sizes | {"vocab_size": 200, "bos_token_id": 1}, sizes | {"image_size": 8, "patch_size": 4}
+    model = getattr(transformers, kind)
+    model(model.config_class(vision_config=vision, **text if "Git" in kind else {"text_config": text})).save_pretrained(
+        "it"
+    )
+    shutil.copytree("it", "copy")
+    run = command("check it --candidate copy --replay batch=1,seq=3,padding=0")
+    assert (run.status, run.results[0]["checks"]) == (0, ["forward"]), run.out + run.err
+    assert {*STEPS} <= run.results[0]["not_checked"].keys()
+    named = command("check it --checks forward,decode")
+    assert (named.status, words in named.err, words in run.out) == (2, True, True)

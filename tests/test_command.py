@@ -260,7 +260,7 @@ def test_another_environment_runs_its_own_code(parity, tmp_path, monkeypatch):
         (".", "has no config.json"),
         ("t5 --tiny --model-class T5Modell", "Did you mean 'T5Model'?"),
         ("bert --tiny --checks decode", "generates no tokens"),
-        ("bert --tiny --model-class AutoModelForCausalLM", "is not causal"),
+        ("bert --tiny --model-class AutoModelForCausalLM --checks decode", "is not causal"),
         ("openai-gpt --tiny --checks decode", "returns no cache"),
         ("llama --tiny --backend tpp", "Did you mean 'tp'?"),
         ("llama --tiny --dtype bfloat", "Did you mean 'bfloat16'?"),

@@ -1,24 +1,42 @@
 """Find out whether a transformers model can be decoded step by step."""
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
 
 from parity.errors import RunError
+from parity.execution import stepping
 from parity.execution.transformers_cache import step
+from parity.hf.calling import outputs
+from parity.hf.loading import headline, import_transformers
+from parity.paths import Inputs
+from parity.suite.case import STEPPING
 
 # Sums in another order may change the earlier logits, but by less than this share of the change in the later ones.
 _UNMOVED = 1e-4
 
 
-def hands_out_its_cache(model: Any) -> bool:
+@torch.no_grad()
+def unfit_checks(model: Any, inputs: Inputs, checks: Collection[str]) -> dict[str, str]:
+    """Why each of these `checks` does not apply to `model`, by trying it. A crash is for the check to report."""
+    kind, unfit = type(model).__name__, {}
+    output = outputs(model, **inputs.kwargs)
     try:
-        with torch.no_grad():
-            step(model, None, input_ids=torch.tensor([[1, 2]]))
-    except Exception as error:
-        # Any other error is for the check to report.
-        return not isinstance(error, RunError)
-    return True
+        stepping.per_token(output, tuple(stepping.sequence_of(inputs)[1].shape[:2]))
+    except RunError:
+        return dict.fromkeys(sorted(STEPPING & {*checks}), f"{kind} does not return one row of logits for each token")
+    if "decode" in checks:
+        try:
+            step(model, None, **inputs.kwargs)
+        except Exception as error:
+            unfit |= {"decode": f"{kind} returns no cache"} if isinstance(error, RunError) else {}
+    if "generate" in checks and type(model).generate is not import_transformers().GenerationMixin.generate:
+        try:
+            stepping.generate(model, None, stepping.prompts_of(inputs, batched=False)["alone"])
+        except Exception as error:
+            unfit["generate"] = f"{kind} has a generate of its own, which takes no plain prompt ({headline(error)})"
+    return unfit
 
 
 def looks_ahead(model: Any, vocab: int) -> bool:

@@ -19,7 +19,7 @@ from parity.hf.checkpoint import EAGER, Outline, Unjoinable
 from parity.hf.conversion import Changes, Difference, changes, misfits
 from parity.hf.loading import headline, quietly
 from parity.hf.sides import Candidate, Reference, StandaloneCandidate
-from parity.hf.stepping import hands_out_its_cache, looks_ahead
+from parity.hf.stepping import looks_ahead, unfit_checks
 from parity.paths import Inputs
 from parity.recipes.interpreter import OtherInterpreter
 from parity.recipes.memory import must_stream
@@ -89,8 +89,7 @@ class ModelItem(Item):
             case = replace(case, recipe=replace(case.recipe, stream=False))
             if self.case.recipe.stream:
                 raise InvalidArgument("An adapter is merged into the whole model, so it cannot be streamed.")
-        if refused := [check for check in asked or () if check in unfit]:
-            raise InvalidArgument(f"{refused[0]} cannot be checked, since {unfit[refused[0]]}. Leave that check out.")
+        self._refuse_if_asked(unfit)
         checks = [check for check in case.recipe.wanted_checks if check not in unfit]
         if asked is None and not checkpoint.is_causal and "batch" in self.backend.checks:
             checks.append("batch")
@@ -144,40 +143,44 @@ class ModelItem(Item):
                     f"{converted.name} has {converted.vocab} tokens, and {original.name} has {original.vocab}. The "
                     "candidate must be a conversion of the same model."
                 )
-        if original.is_causal and (not lazy or STEPPING & {*self.checks}):
+        if (original.is_causal and not lazy) or STEPPING & {*self.checks}:
             self._require_decodable()
 
     def _require_usable_inputs(self) -> None:
         samples = self.case.inputs
         given = [samples(0, part=part) for part in range(len(samples.batches) or 1)]
         if samples.files and self.case.recipe.checks is None and all(Row.of(Inputs((), g)).batch < 2 for g in given):
-            self._not_checked = (
-                {**self._not_checked, "batch": "the inputs have only one row"}
-                if "batch" in self.checks
-                else self._not_checked
-            )
-            self.case = replace(self.case, checks=[check for check in self.checks if check != "batch"])
+            self._leave_out({"batch": "the inputs have only one row"})
 
     def _require_decodable(self) -> None:
-        original = self.case.reference.checkpoint
+        original, samples = self.case.reference.checkpoint, self.case.inputs
         with seeded(0), quietly():
             model = self.case.reference(torch.float32)
             try:
-                acausal = looks_ahead(model, original.vocab)
+                acausal = original.is_causal and looks_ahead(model, original.vocab)
+                inputs = Inputs((), samples(0, seq=2)).map(lambda _, t: t.float() if t.is_floating_point() else t)
+                unfit = unfit_checks(model, inputs, self.checks) if STEPPING & {*self.checks} else {}
             except Exception as error:
-                raise InvalidArgument(f"{original.name} cannot run on token ids alone. {headline(error)}") from None
-            cacheless = "decode" in self.checks and not hands_out_its_cache(model)
-        if acausal and STEPPING & {*self.checks}:
-            fix = "--set is_decoder=true, or " * (getattr(model.config, "is_decoder", None) is False)
-            raise InvalidArgument(
-                f"{original.name} is not causal: a token changes the logits before it, so it cannot be decoded step "
-                f"by step. Use {fix}--checks forward,backward."
-            )
-        if cacheless and self.case.recipe.checks is not None:
-            raise InvalidArgument(f"{original.name} returns no cache, so it cannot decode. Leave that check out.")
-        if cacheless:
-            self._not_checked = {"decode": f"{type(model).__name__} returns no cache"}
-            self.case = replace(self.case, checks=[check for check in self.checks if check != "decode"])
+                given = "token ids alone" if original.is_causal and not samples.files else "its inputs"
+                raise InvalidArgument(
+                    "\n".join([f"{original.name} cannot run on {given}. {headline(error)}", *samples.notes])
+                ) from None
+        if acausal:
+            fix = " (--set is_decoder=true would make it so)" * (getattr(model.config, "is_decoder", None) is False)
+            why = f"{original.name} is not causal{fix}: a token changes the logits before it"
+            unfit = dict.fromkeys(sorted(STEPPING), why)
+        self._leave_out(unfit)
+
+    def _leave_out(self, unfit: Mapping[str, str]) -> None:
+        """A default check that does not apply is listed with the reason. One that was asked for is refused."""
+        unfit = {check: why for check, why in unfit.items() if check in self.checks}
+        self._refuse_if_asked(unfit)
+        self._not_checked = {**self._not_checked, **unfit}
+        self.case = replace(self.case, checks=[check for check in self.checks if check not in unfit])
+
+    def _refuse_if_asked(self, unfit: Mapping[str, str]) -> None:
+        if refused := [check for check in self.case.recipe.checks or () if check in unfit]:
+            raise InvalidArgument(f"{refused[0]} cannot be checked, since {unfit[refused[0]]}. Leave that check out.")
 
     def run(self, search: Callable[[], Result]) -> Result:
         """`search` runs the examples."""
