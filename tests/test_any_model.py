@@ -230,3 +230,14 @@ def test_a_check_that_does_not_apply_is_listed_unless_it_was_named(command, kind
     assert {*STEPS} <= run.results[0]["not_checked"].keys()
     named = command("check it --checks forward,decode")
     assert (named.status, words in named.err, words in run.out) == (2, True, True)
+
+
+def test_an_adapter_brings_its_own_numbers_of_labels_and_tokens(command, models):
+    peft = pytest.importorskip("peft")
+    base = transformers.AutoModelForSequenceClassification.from_pretrained(models("bert"), num_labels=5)
+    base.resize_token_embeddings(130, mean_resizing=False)
+    config = peft.LoraConfig(task_type="SEQ_CLS", init_lora_weights=False)
+    peft.get_peft_model(base, config).save_pretrained("adapter", save_embedding_layers=True)
+    for options in ("", "--set num_labels=5"):
+        run = command(f"check adapter --checks forward --replay batch=1,seq=3,padding=0 {options}")
+        assert (run.status, "word_embeddings" in run.out, "classifier" in run.out) == (0, False, False), run.err

@@ -3,9 +3,12 @@
 import contextlib
 import json
 from dataclasses import dataclass
+from functools import cached_property
 from importlib import import_module
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from parity.errors import InvalidArgument, Skip
 from parity.hf.loading import import_transformers
@@ -46,14 +49,30 @@ class Adapter:
         trained_in = _CLASSES.get(fields.get("task_type")) or (fields.get("auto_mapping") or {}).get("base_model_class")
         return cls(name, str(beside) if not Path(base).exists() and beside.exists() else base, trained_in)
 
-    def applied_to(self, model: Any, merged: bool) -> tuple[Any, set[str]]:
-        """The transformers model with the adapter's layers in it or `merged` away, and the modules that it replaces."""
+    def _peft(self) -> Any:
         try:
-            peft = import_module("peft")
+            return import_module("peft")
         except ImportError:
             raise Skip(
                 f"{self.name} is a PEFT adapter, and peft is not installed. Install it: pip install peft"
             ) from None
+
+    @cached_property
+    def _shapes(self) -> dict[str, torch.Size]:
+        """Those of its weights, by the names that they have in the model."""
+        weights = self._peft().load_peft_weights(self.name, device="cpu")
+        return {n.removeprefix("base_model.model.").replace(".base_layer.", "."): w.shape for n, w in weights.items()}
+
+    def sizes_for(self, model: Any) -> dict[str, int]:
+        """An adapter does not record that it was trained with more labels or tokens, but its own weights show it."""
+        due = {name: weight.shape for name, weight in model.state_dict().items() if weight.ndim}
+        rows = {due[name][0]: own[0] for name, own in self._shapes.items() if name in due and own[0] != due[name][0]}
+        sizes = {field: getattr(model.config, field, None) for field in ("num_labels", "vocab_size")}
+        return {field: rows[size] for field, size in sizes.items() if size in rows}
+
+    def applied_to(self, model: Any, merged: bool) -> tuple[Any, set[str]]:
+        """The transformers model with the adapter's layers in it or `merged` away, and the weights that it replaces."""
+        peft, names = self._peft(), list(model.state_dict())
         wrapped = peft.PeftModel.from_pretrained(model, self.name, torch_device="cpu")
         config = wrapped.active_peft_config
         if config.is_prompt_learning or not hasattr(wrapped, "merge_and_unload"):
@@ -61,4 +80,6 @@ class Adapter:
                 f"{self.name} is a {config.peft_type.value} adapter, which cannot be merged, so there are no two forms "
                 "of it to compare. Check its base model, or call parity.check."
             )
-        return wrapped.merge_and_unload() if merged else wrapped.get_base_model(), {*(config.modules_to_save or ())}
+        saved = {*(config.modules_to_save or ())}
+        replaced = {name for name in names if name in self._shapes or not saved.isdisjoint(name.split("."))}
+        return wrapped.merge_and_unload() if merged else wrapped.get_base_model(), replaced

@@ -132,7 +132,7 @@ class Checkpoint:
             with quietly():
                 options.pop("lazy", None)
                 return reloaded(self._build(self._fields, **EAGER), dtype=dtype, **options), {}
-        config = {"config": self.config()} if self.overrides else {}
+        config = {"config": self.config()} if self.overrides or self.adapter else {}
         # The argument was renamed, and --python may lead to an older release.
         spelling = "dtype" if hasattr(import_transformers().PretrainedConfig(), "dtype") else "torch_dtype"
         with self._explained("its weights"):
@@ -148,7 +148,7 @@ class Checkpoint:
             return model, _faults(report)
         with self._explained("its adapter"):
             model, replaced = self.adapter.applied_to(model, merged)
-        return model, {name: how for name, how in _faults(report).items() if replaced.isdisjoint(name.split("."))}
+        return model, {name: how for name, how in _faults(report).items() if name not in replaced}
 
     def sketch(self, runnable: bool = False) -> Any:
         """The model on the meta device. A `runnable` one has random weights instead, if it is small enough."""
@@ -271,6 +271,11 @@ class Checkpoint:
         stored = self._stored
         fields: Fields = stored.to_dict()
         self._require_known(fields, type(stored))
+        if self.adapter is not None:
+            with self._explained("its adapter"), torch.random.fork_rng(devices=[]):
+                with torch.device("meta"):
+                    base = self._build(fields, **EAGER)
+                fields = _updated(fields, self.adapter.sizes_for(base))
         for name, value in self.overrides.items():
             fields = shallower(fields, value) if kind_of(name) == "depth" and type(value) is int else fields
         fields = _updated(fields, self.overrides)
@@ -292,7 +297,7 @@ class Checkpoint:
         # A model type's config was built with the overrides, so it has them all, right or wrong.
         given = {name: value for name, value in fields.items() if not (self._is_type and name in self.overrides)}
         for name in self.overrides:
-            known: Any = dict.fromkeys(inspect.signature(kind).parameters) | given
+            known: Any = dict.fromkeys([*inspect.signature(kind).parameters, "num_labels"]) | given
             for part in name.split("."):
                 if not isinstance(known, Mapping) or part not in known:
                     names = sorted(map(str, known)) if isinstance(known, Mapping) else []
@@ -336,6 +341,8 @@ class Checkpoint:
             return f"{headline(error)}\nInstall what it lacks."
         if "does not recognize this architecture" in text:
             return f"transformers {import_transformers().__version__} does not know its model_type. Upgrade it."
+        if "size mismatch" in text and self.adapter is not None:
+            return f"{headline(error)}\nIt was trained on a model of other sizes than {self.base}. Correct its base."
         if self._is_type:
             return f"{headline(error)}\nCorrect its defaults with --set NAME=VALUE, or name a checkpoint."
         return f"{headline(error)}\nIf a file is damaged or missing, download or save the model again."
@@ -378,4 +385,8 @@ def _updated(fields: Fields, overrides: Mapping[str, Any]) -> Fields:
         for part in parts:
             holder = holder.setdefault(part, {})
         holder[last] = copy.deepcopy(value)
+        if last == "num_labels" and len(holder.get("id2label") or ()) != value:
+            # A config stores only the names of its labels, and counts those.
+            holder.pop("id2label", None)
+            holder.pop("label2id", None)
     return fields
