@@ -88,6 +88,14 @@ def test_streaming_names_the_module_that_a_whole_check_names(command, original, 
     assert f"{module}.weight has other values" in staged.out
 
 
+@pytest.mark.parametrize("stream", ["--stream", "--no-stream"])
+def test_a_candidate_of_another_depth_is_told_so(command, original, stream):
+    pretrained(original, num_hidden_layers=2).save_pretrained("short")
+    run = command(f"check {original} --candidate short --checks forward {stream} --replay batch=1,seq=3,padding=0")
+    assert (run.status, "model.layers has 2 layers, and the original's has 3" in run.out) == (1, True)
+    assert "model.layers.2" not in run.out + str(run.results[0]["failure"]["modules"])
+
+
 def test_a_conversion_that_permutes_the_hidden_channels_passes(command, original):
     names = json.loads(Path(original, "model.safetensors.index.json").read_text())["weight_map"]
     writers = ("o_proj.weight", "down_proj.weight")

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -28,13 +28,25 @@ class Changes:
     weights: Sequence[Difference]
     settings: Sequence[str] = ()
     """The settings for generation that differ, each with both values."""
+    depths: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    """For each list of layers that has another length, that length and the original's."""
 
 
 def changes(original: Checkpoint, converted: Checkpoint, lazy: bool) -> Changes:
     (before, drawn), (after, faults) = (
         side.load(None, merged=True, lazy=lazy, **EAGER) for side in (original, converted)
     )
-    return Changes(_differences(before, after, faults, drawn), _other_settings(before, after))
+    return Changes(
+        _differences(before, after, faults, drawn), _other_settings(before, after), _other_depths(before, after)
+    )
+
+
+def _other_depths(before: Any, after: Any) -> dict[str, tuple[int, int]]:
+    due, own = (
+        {name: len(module) for name, module in model.named_modules() if isinstance(module, torch.nn.ModuleList)}
+        for model in (before, after)
+    )
+    return {name: (depth, due[name]) for name, depth in own.items() if due.get(name, depth) != depth}
 
 
 def _other_settings(before: Any, after: Any) -> list[str]:

@@ -197,7 +197,7 @@ class ModelItem(Item):
             _add_changes(result, Changes(self._misfits))
             return result
         with quietly():
-            result = search()
+            result = reference_first(search())
         self._describe(result, outline)
         original, converted = self.case.reference.checkpoint, self.case.candidate.checkpoint
         if converted != original and result.status in ("passed", "inconclusive", "failed", "known_fault"):
@@ -254,8 +254,26 @@ def reference_first(result: Result) -> Result:
 
 def _add_changes(result: Result, found: Changes) -> None:
     _add_differences(result, found.weights)
+    for stack, (depth, due) in found.depths.items():
+        _add_depth(result, stack, depth, due)
     if found.settings:
         result.notes.insert(0, f"In the candidate's generation config, {'; '.join(found.settings)}.")
+
+
+def _add_depth(result: Result, stack: str, depth: int, due: int) -> None:
+    """A layer that adds nothing may be put in or left out on purpose, so only the effect is judged."""
+    text = (
+        f"The candidate has another depth: {stack} has {depth} layer{'s' * (depth != 1)}, and the original's has {due}."
+    )
+    if (failure := result.failure) is None:
+        result.notes.insert(0, text)
+        return
+    # Whatever was paired with a layer that the candidate lacks is not to blame.
+    lacking = re.compile("|".join(rf"\b{re.escape(stack)}\.{number}\b" for number in range(depth, due)) or "(?!)")
+    failure.findings = [Finding("weights", text), *(one for one in failure.findings if not lacking.search(one.text))]
+    failure.modules = [module for module in failure.modules if not lacking.search(module)]
+    if lacking.search(result.reason):
+        result.reason = "Mismatch where the candidate lacks layers."
 
 
 def _add_differences(result: Result, found: Sequence[Difference]) -> None:
