@@ -141,7 +141,8 @@ def test_the_user_s_own_texts_are_used_however_they_were_saved(command, models):
     Path("plain.txt").write_text("one\nthree\n")
     Path("windows.TXT").write_bytes(b"\xef\xbb\xbfone\r\n\r\nthree ")
     Path("rows.jsonl").write_text('"one"\n{"text": "three"}')
-    for file in ("plain.txt", "windows.TXT", "rows.jsonl"):
+    shutil.copy("rows.jsonl", "rows.json")
+    for file in ("plain.txt", "windows.TXT", "rows.jsonl", "rows.json"):
         run = command(f"check {models('bert')} --candidate copy --inputs {file} --checks forward --no-layers")
         ids = load_file(Path(run.results[0]["failure"]["replay"], "tensors.safetensors"))["inputs/input.input_ids"]
         assert ["".join(chr(code) for code in row if code) for row in ids.tolist()] == ["one", "three"]

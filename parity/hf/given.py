@@ -1,5 +1,6 @@
 """The texts, images, sounds and tensors that `--inputs` names."""
 
+import contextlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -95,13 +96,21 @@ def _texts(file: Path) -> list[Any]:
     source, suffix = file.read_text(encoding="utf-8-sig"), file.suffix.lower()
     texts: Any = [line.strip() for line in source.split("\n") if line.strip()]
     if suffix != ".txt":
-        values = json.loads(source) if suffix == ".json" else list(map(json.loads, texts))
+        values = _json_or_lines(source, texts) if suffix == ".json" else list(map(json.loads, texts))
         texts = [
             v.get("text") if isinstance(v, dict) else v for v in (values if isinstance(values, list) else [values])
         ]
     if not all(isinstance(text, str) and text.strip() and "\0" not in text for text in texts):
         raise ValueError('each entry must be a text, or in JSON an object with one under "text"')
     return list(texts)
+
+
+def _json_or_lines(source: str, lines: list[str]) -> Any:
+    """`datasets` writes JSON Lines whatever the file's name is."""
+    with contextlib.suppress(ValueError):
+        if len(lines) > 1:
+            return list(map(json.loads, lines))
+    return json.loads(source)
 
 
 def _image(file: Path) -> list[Any]:
