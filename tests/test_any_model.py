@@ -226,8 +226,8 @@ def test_a_check_that_does_not_apply_is_listed_unless_it_was_named(command, kind
         "it"
     )
     shutil.copytree("it", "copy")
-    run = command("check it --candidate copy --replay batch=1,seq=3,padding=0")
-    assert (run.status, run.results[0]["checks"]) == (0, ["forward"]), run.out + run.err
+    run = command("check it --candidate copy --replay batch=2,seq=5,padding=1")
+    assert (run.status, run.results[0]["checks"]) == (0, ["forward", "batch"]), run.out + run.err
     assert {*STEPS} <= run.results[0]["not_checked"].keys()
     named = command("check it --checks forward,decode")
     assert (named.status, words in named.err, words in run.out) == (2, True, True)

@@ -265,6 +265,12 @@ def test_a_weight_that_is_used_without_a_call_of_its_module_is_read_and_judged(t
     assert torch.equal(reference(**IDS)[0], whole(**IDS)[0])
     result = parity.assert_parity(reference, candidate, kwargs=IDS)
     assert "grad(encoder.rel_embeddings.weight)" in {tensor.tensor for tensor in result.tensors} - {*result.unseen}
+    whole.encoder.rel_embeddings.weight.data *= 9
+    whole.save_pretrained(tmp_path / "wrong")
+    assert (
+        parity.check(reference, pretrained(str(tmp_path / "wrong"), "AutoModel", lazy=True), kwargs=IDS).status
+        == "failed"
+    )
 
 
 def test_a_lazy_model_keeps_the_weights_that_transformers_computes(tmp_path):

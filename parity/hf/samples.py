@@ -26,6 +26,8 @@ class Samples:
     with_positions: bool = False
     """Count a causal LM's positions from each row's first real token, as generation does."""
     resizes: bool = True
+    are_prompts: bool = True
+    """Whether a model that generates can continue these texts. Only then are they padded on the left."""
 
     def __getstate__(self) -> dict[str, Any]:
         """Workers get their inputs ready made, and have no use for a processor."""
@@ -60,6 +62,7 @@ class Samples:
             form = Form.of(checkpoint.sketch(), Text.of(checkpoint.config(), self._tokenizer, checkpoint.is_causal))
         if form.reads_text and form.text.ids is None and not (checkpoint.tiny or self.files):
             self.notes.append("Token ids were drawn, since the model has no tokenizer that fits it.")
+        form = replace(form, generates=form.generates and self.are_prompts)
         return replace(form, medium_name=None, reads_text=True, token_types=0) if checkpoint.is_causal else form
 
     @cached_property

@@ -1,6 +1,5 @@
 """Find out whether a transformers model can be decoded step by step."""
 
-from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -18,20 +17,19 @@ _UNMOVED = 1e-4
 
 
 @torch.no_grad()
-def unfit_checks(model: Any, inputs: Inputs, checks: Collection[str]) -> dict[str, str]:
-    """Why each of these `checks` does not apply to `model`, by trying it. A crash is for the check to report."""
+def unfit_checks(model: Any, inputs: Inputs) -> dict[str, str]:
+    """Which of `decode` and `generate` do not apply to `model`, and why. A crash in a step is for them to report."""
     kind, unfit = type(model).__name__, {}
     output = outputs(model, **inputs.kwargs)
     try:
         stepping.per_token(output, tuple(stepping.sequence_of(inputs)[1].shape[:2]))
     except RunError:
-        return dict.fromkeys(sorted(STEPPING & {*checks}), f"{kind} does not return one row of logits for each token")
-    if "decode" in checks:
-        try:
-            step(model, None, **inputs.kwargs)
-        except Exception as error:
-            unfit |= {"decode": f"{kind} returns no cache"} if isinstance(error, RunError) else {}
-    if "generate" in checks and type(model).generate is not import_transformers().GenerationMixin.generate:
+        return dict.fromkeys(sorted(STEPPING), f"{kind} does not return one row of logits for each token")
+    try:
+        step(model, None, **inputs.kwargs)
+    except Exception as error:
+        unfit |= {"decode": f"{kind} returns no cache"} if isinstance(error, RunError) else {}
+    if type(model).generate is not import_transformers().GenerationMixin.generate:
         try:
             stepping.generate(model, None, stepping.prompts_of(inputs, batched=False)["alone"])
         except Exception as error:

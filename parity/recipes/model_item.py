@@ -66,7 +66,7 @@ class ModelItem(Item):
         self._require_suited(outline)
         self._choose_checks(original)
         self._stream_if_needed(original)
-        self._require_sound()
+        self._require_sound(original)
         self._outline = outline
         return outline
 
@@ -121,7 +121,7 @@ class ModelItem(Item):
             checks=[check for check in self.checks if check not in self._not_checked],
         )
 
-    def _require_sound(self) -> None:
+    def _require_sound(self, outline: Outline) -> None:
         original, converted = self.case.reference.checkpoint, self.case.candidate.checkpoint
         lazy = self.case.reference.lazy
         self._require_usable_inputs()
@@ -143,7 +143,7 @@ class ModelItem(Item):
                     f"{converted.name} has {converted.vocab} tokens, and {original.name} has {original.vocab}. The "
                     "candidate must be a conversion of the same model."
                 )
-        if (original.is_causal and not lazy) or STEPPING & {*self.checks}:
+        if outline.generates and (not lazy or ON_REQUEST & {*self.checks}):
             self._require_decodable()
 
     def _require_usable_inputs(self) -> None:
@@ -159,12 +159,14 @@ class ModelItem(Item):
             try:
                 acausal = original.is_causal and looks_ahead(model, original.vocab)
                 inputs = Inputs((), samples(0, seq=2)).map(lambda _, t: t.float() if t.is_floating_point() else t)
-                unfit = unfit_checks(model, inputs, self.checks) if STEPPING & {*self.checks} else {}
+                unfit = unfit_checks(model, inputs) if ON_REQUEST & {*self.checks} else {}
             except Exception as error:
                 given = "token ids alone" if original.is_causal and not samples.files else "its inputs"
                 raise InvalidArgument(
                     "\n".join([f"{original.name} cannot run on {given}. {headline(error)}", *samples.notes])
                 ) from None
+        if unfit.keys() == STEPPING and not original.is_causal:
+            self.case = replace(self.case, inputs=replace(samples, are_prompts=False))
         if acausal:
             fix = " (--set is_decoder=true would make it so)" * (getattr(model.config, "is_decoder", None) is False)
             why = f"{original.name} is not causal{fix}: a token changes the logits before it"
