@@ -265,6 +265,7 @@ def test_a_weight_that_is_used_without_a_call_of_its_module_is_read_and_judged(t
     assert torch.equal(reference(**IDS)[0], whole(**IDS)[0])
     result = parity.assert_parity(reference, candidate, kwargs=IDS)
     assert "grad(encoder.rel_embeddings.weight)" in {tensor.tensor for tensor in result.tensors} - {*result.unseen}
+    assert parity.assert_parity(reference, whole, kwargs=IDS).checks == ["forward", "backward"]
     whole.encoder.rel_embeddings.weight.data *= 9
     whole.save_pretrained(tmp_path / "wrong")
     assert (
@@ -280,7 +281,7 @@ def test_a_lazy_model_keeps_the_weights_that_transformers_computes(tmp_path):
     lazy, whole = (pretrained(str(tmp_path), "MarianMTModel", lazy=lazy) for lazy in (True, False))
     inputs = IDS | {"decoder_input_ids": 99 - IDS["input_ids"]}
     assert torch.equal(lazy(**inputs).logits, whole(**inputs).logits)
-    parity.assert_parity(lazy, whole, kwargs=inputs, call=outputs, checks=["forward"])
+    parity.assert_parity(lazy, whole, kwargs=inputs, call=outputs)
 
 
 def test_an_error_between_two_stages_is_no_pass(original):

@@ -82,7 +82,7 @@ class StagedModel:
             name: module for name, module in model.modules.items() if not f"{name}.".startswith(f"{stack}.")
         }
         self.shares_state = False
-        """Some block has passed a tensor to later ones other than by returning it."""
+        """Some block gets a tensor that has a gradient, other than the hidden state of the one before."""
         self._started_from: dict[int, BlockResult] = {}
         self.ended_with: dict[int, BlockResult] = {}
         """For each example, what the last block of the present stage returned."""
@@ -109,6 +109,19 @@ class StagedModel:
         self._leading |= self.weights.lent
         if self.weights.embedding in self.weights.lent:  # Other code may use any of its rows.
             self._tokens = []
+
+    def find_shared_gradients(self, inputs: Inputs) -> None:
+        """Note whether the second block gets more that has a gradient than a hidden state, as from an encoder."""
+
+        def note(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            tensors = {id(leaf) for _, leaf in leaves((args, kwargs), "") if getattr(leaf, "requires_grad", False)}
+            self.shares_state |= len(tensors) > 1
+            raise _StageEnded
+
+        if len(blocks := list(self.weights.blocks)) > 1:
+            hook = self.weights.blocks[blocks[1]].register_forward_pre_hook(note, prepend=True, with_kwargs=True)
+            with hook, self.part(Stage(until=blocks[0])), torch.enable_grad(), contextlib.suppress(_StageEnded):
+                self._run(inputs)
 
     @contextlib.contextmanager
     def part(self, stage: Stage, backward: bool = False, every_token: bool = False) -> Iterator[Model]:

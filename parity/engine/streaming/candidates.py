@@ -140,6 +140,8 @@ class WholeCandidate(Candidate):
         if not cuts:
             self.notes.append("No block of the candidate pairs with one of the reference, so it was judged whole.")
             return [Stage()]
+        if "backward" in self.jobs[0].checks:
+            self.reference.find_shared_gradients(self.jobs[0].inputs)
         if self.reference.shares_state and "backward" in self.jobs[0].checks:
             self.notes.append("The blocks share state, whose gradient no stage sees, so the stages went only forward.")
             self.needs_whole_run = self.forward_only = True
