@@ -242,3 +242,10 @@ def test_an_adapter_brings_its_own_numbers_of_labels_and_tokens(command, models)
     for options in ("", "--set num_labels=5"):
         run = command(f"check adapter --checks forward --replay batch=1,seq=3,padding=0 {options}")
         assert (run.status, "word_embeddings" in run.out, "classifier" in run.out) == (0, False, False), run.err
+
+
+def test_inputs_that_a_generating_model_cannot_take_are_refused_before_any_example(command, models):
+    side = transformers.AutoConfig.from_pretrained(models("llava")).vision_config.image_size
+    np.savez("no_image_tokens.npz", input_ids=[[3, 4]], pixel_values=np.ones((1, 3, side, side)))
+    run = command(f"check {models('llava')} --inputs no_image_tokens.npz")
+    assert (run.status, run.results, "cannot run on its inputs" in run.err) == (2, [], True), run.err

@@ -19,7 +19,7 @@ _UNMOVED = 1e-4
 @torch.no_grad()
 def unfit_checks(model: Any, inputs: Inputs) -> dict[str, str]:
     """Which of `decode` and `generate` do not apply to `model`, and why. A crash in a step is for them to report."""
-    kind, unfit = type(model).__name__, {}
+    kind, unfit = type(model).__name__, dict[str, str]()
     output = outputs(model, **inputs.kwargs)
     try:
         stepping.per_token(output, tuple(stepping.sequence_of(inputs)[1].shape[:2]))

@@ -158,13 +158,15 @@ class ModelItem(Item):
             model = self.case.reference(torch.float32)
             try:
                 acausal = original.is_causal and looks_ahead(model, original.vocab)
-                inputs = Inputs((), samples(0, seq=2)).map(lambda _, t: t.float() if t.is_floating_point() else t)
+                inputs = Inputs((), samples(0, seq=min(8, self.case.recipe.seq)))
+                inputs = inputs.map(lambda _, t: t.float() if t.is_floating_point() else t)
                 unfit = unfit_checks(model, inputs) if ON_REQUEST & {*self.checks} else {}
             except Exception as error:
-                given = "token ids alone" if original.is_causal and not samples.files else "its inputs"
-                raise InvalidArgument(
-                    "\n".join([f"{original.name} cannot run on {given}. {headline(error)}", *samples.notes])
-                ) from None
+                if original.is_causal and not samples.files:
+                    raise InvalidArgument(f"{original.name} cannot run on token ids alone. {headline(error)}") from None
+                fix = "Check that its processor's files are complete and fit it, or give other inputs with --inputs."
+                lines = [f"{original.name} cannot run on its inputs. {headline(error)}", fix, *samples.notes]
+                raise InvalidArgument("\n".join(lines)) from None
         if unfit.keys() == STEPPING and not original.is_causal:
             self.case = replace(self.case, inputs=replace(samples, are_prompts=False))
         if acausal:
