@@ -60,3 +60,12 @@ def test_an_error_that_is_the_same_alone_is_left_to_forward(checked):
 def test_single_rows_show_nothing(checked):
     result = checked(rows=1)
     assert (result.status, "two or more rows" in result.reason) == ("inconclusive", True)
+
+
+def test_the_channels_of_an_image_are_not_taken_for_tokens():
+    def model(x, image, attention_mask):
+        return x + image.mean((2, 3)) @ torch.ones(3, 1)
+
+    inputs = {"x": torch.randn(2, 3), "image": torch.randn(2, 3, 4, 4)}
+    inputs["attention_mask"] = torch.tensor([[1, 1, 1], [1, 1, 0]])
+    assert parity.check(model, model, kwargs=inputs, checks=["forward", "batch"]).checks == ["forward", "batch"]

@@ -36,7 +36,8 @@ class Row:
             if not tensor.ndim or len(tensor) % self.batch:
                 return tensor
             part = tensor.chunk(self.batch)[self.number]
-            mask = next((mask for mask in self.masks if mask.shape == tensor.shape[:2]), None)
+            # An image may have as many channels as the text has tokens.
+            mask = next((mask for mask in self.masks if mask.shape == tensor.shape[:2] and tensor.ndim < 4), None)
             return (part if mask is None else part[:, mask[self.number].to(part.device)]).clone()
 
         return inputs.map(own)
