@@ -184,6 +184,14 @@ def test_a_dump_that_cannot_be_used_is_explained(tmp_path, words):
     assert file.name in str(caught.value)
 
 
+def test_inputs_that_the_reference_refuses_are_listed(model, checked):
+    tensors = engine(model, fault=torch.neg)
+    assert "The dump gives the reference" not in checked(tensors).describe()
+    result = checked(tensors | {"input": torch.randn(2, 31)})
+    assert result.status == "error"
+    assert "The dump gives the reference input of shape (2, 31) in float32." in str(result)
+
+
 def test_a_dump_takes_no_other_inputs(model, checked):
     with pytest.raises(parity.InvalidArgument, match="Give no args"):
         checked(engine(model), args=(ONE,))

@@ -41,6 +41,16 @@ def test_a_pass_names_the_tensor_of_its_floor_and_not_its_budget():
     assert "budget" not in str(result)
 
 
+def test_an_error_of_the_reference_shows_its_own_line_and_one_traceback():
+    def mistaken(x):
+        return x.view(3, 5)
+
+    result = parity.check(mistaken, torch.neg, torch.randn(4))
+    assert "return x.view(3, 5)" in str(result)
+    assert result.describe().count("Traceback") == 1
+    assert "File" not in str(parity.check(mistaken, torch.neg, kwargs={"y": torch.randn(4)}))
+
+
 def test_the_reference_comes_first_and_a_lambda_goes_by_its_line():
     def square(x):
         return x * x

@@ -278,14 +278,15 @@ class Oracle:
             return observation
         except TooLarge:
             raise
-        except Unfollowable as error:
-            return self._run_unshadowed(error.reason)
         except RunError as error:
-            if constants := constant_inputs(self._reference, self.job, error):
+            failure = error
+        # Inside the handler, the tracebacks of further runs would come chained to that of the first.
+        if not isinstance(failure, Unfollowable):
+            if constants := constant_inputs(self._reference, self.job, failure):
                 self.job = dataclasses.replace(self.job, constants=constants)
                 return self._first_run(samples)
-            require_not_our_fault(self._reference, self.job, error)
-            return self._run_unshadowed(error.reason)
+            require_not_our_fault(self._reference, self.job, failure)
+        return self._run_unshadowed(failure.reason)
 
     def _run(self, count: int, noise: Noise, reduce: Reduce, coarse: bool = False) -> Observation:
         samples = [RoundingSample(self.job.seed * MOST_SAMPLES + self.samples + n, noise, coarse) for n in range(count)]

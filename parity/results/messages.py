@@ -4,6 +4,7 @@ import re
 import textwrap
 from collections.abc import Sequence
 
+from parity.errors import is_plumbing
 from parity.results.model import Failure, Result
 from parity.results.text import example_text, floor_tensor, listing, percent, title
 
@@ -85,7 +86,7 @@ def _causes(result: Result, failure: Failure) -> list[str]:
     if not has_exception:
         # Between the stacks of processes that died or hang stand sentences on what became of them.
         lines += [f"  - {line}" for line in failure.traceback.splitlines() if re.fullmatch(r"\S.*[^:]", line)][:2]
-    if frames := list(_FRAME.finditer(failure.traceback)):
+    if frames := [frame for frame in _FRAME.finditer(failure.traceback) if not is_plumbing(frame[1])]:
         own = [frame for frame in frames if "site-packages" not in frame[1]]
         lines += (own or frames)[-1][0].splitlines()
     if result.status == "error" and not has_exception:

@@ -77,6 +77,7 @@ class Recorded(Backend):
 
     def __init__(self, dump: Dump) -> None:
         self.inputs, self._outputs, self._layers, self._path = dump._inputs, dump._outputs, dump._layers, dump.path
+        self._reference_ran = False
 
     def details(self) -> dict[str, Any]:
         return {"device": "an unknown device", "file": self._path.name}
@@ -86,12 +87,23 @@ class Recorded(Backend):
         return Signature({name: tuple(tensor.shape) for name, tensor in self.inputs.kwargs.items()}, outputs)
 
     def load_candidate(self, job: Job) -> None:
-        """It has run already."""
+        """It has run already. The reference runs before this is called."""
+        self._reference_ran = True
 
     def run(self, candidate: None, job: Job) -> list[Observation]:
         # A tensor that was widened to be saved still has the rounding of the dtype that it was computed in.
         layers = {name: t.to(job.dtype) if _is_wider(t, job.dtype) else t for name, t in self._layers.items()}
         return [Observation.of(self._outputs, layers=layers if job.trace else None, own_names=True)]
+
+    def findings(self) -> list[Finding]:
+        if self._reference_ran:
+            return []
+        given = [f"{name} of shape {tuple(t.shape)} in {name_of(t.dtype)}" for name, t in self.inputs.tensors().items()]
+        text = (
+            f"The dump gives the reference {listing(given, 8)}. Save each input as the reference takes it, under "
+            "input[<position>] or input.<keyword>, or adapt them with call=."
+        )
+        return [Finding("inputs", text)]
 
     def diagnose(self, trial: "Trial") -> Iterator[Finding]:
         dtype = trial.runner.dtype
