@@ -232,6 +232,17 @@ def test_a_gradient_that_is_not_valid_at_a_kink_fails(reference, candidate):
     assert parity.check(reference, candidate, AT_KINKS).status == "failed"
 
 
+@pytest.mark.parametrize("top", [6.0, 5.75])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_hard_swish_that_is_written_out_may_round_onto_its_kink_but_not_move_it(top, dtype):
+    def written_out(x):
+        gate = F.relu6(x + 3)
+        return x * gate.where(gate < top, gate.detach()) / 6
+
+    x = torch.tensor([-4.0, -1.0, 0.5, 2.875, 3 - 2 * torch.finfo(dtype).eps, 5.0], dtype=dtype)
+    assert parity.check(F.hardswish, written_out, x).status == ("passed" if top == 6 else "failed")
+
+
 def test_a_nan_that_only_the_twin_has_is_no_fault():
     def direct(x, factor=1):
         return factor * torch.cdist(x, x, compute_mode="donot_use_mm_for_euclid_dist")
@@ -271,6 +282,11 @@ def test_tf32_is_not_named_where_it_cannot_be_the_cause():
         True,
         False,
     )
+
+
+@pytest.mark.parametrize(("size", "advice"), [(1e-2, "tolerance=parity.Tolerance("), (1e-4, "noise=parity.Noise(")])
+def test_the_advice_for_a_less_exact_formula_fits_the_size_of_its_error(size, advice):
+    assert advice in str(parity.check(torch.expm1, lambda x: x.exp() - 1, randn(64) * size, checks=["forward"]))
 
 
 def test_infinity_in_a_bundle_is_damage(run):

@@ -1,5 +1,6 @@
 """Questions about a failure that take another run to answer."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -21,6 +22,8 @@ from parity.suite.case import PASSES
 _NUDGE = 0.01
 _FEWEST = 16
 _FEW_UNITS = 4
+# To declare a dtype whose rounding is this much coarser than the error would hide too much.
+_FAR_FINER = 1 / 30
 
 
 def wrong_values(trial: Trial) -> list[Pair]:
@@ -76,6 +79,14 @@ def lower_precision(trial: Trial) -> Finding | None:
             coarse, dtype
         ):
             could_be_tf32 = dtype == torch.float16 and not seen and _may_use_tf32(trial)
+            largest = max(pair.error.rms / (pair.expected.size.rms or math.inf) for pair in pairs)
+            if not (seen or could_be_tf32) and largest < _FAR_FINER * rounding_unit(dtype):
+                return Finding(
+                    "lower_precision",
+                    "The error behaves like rounding, as from a less exact formula, and is far smaller than that of "
+                    f"{name_of(dtype)}. If it is intended, bound it with "
+                    "tolerance=parity.Tolerance(atol=..., rtol=...).",
+                )
             name = name_of(dtype) + " or TF32" * could_be_tf32
             cause = "autocast or TF32" if could_be_tf32 else "autocast" if seen else "a cast, or a less exact formula"
             declared = (

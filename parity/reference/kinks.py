@@ -16,10 +16,11 @@ from parity.torch_internals import without_dispatch_modes
 
 SLOPES, TIES, FLIPS = ("left", "right", "between"), ("first", "last", "even"), ("flipped",)
 EVERY_KINK = "every kink"
+_HARD_GATES = ("hardsigmoid", "hardswish")
 # For each function, the names and defaults of its arguments after the first that are kinks, or the kinks themselves.
 _KINKS: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(["relu", "abs", "absolute", "leaky_relu", "prelu", "rrelu", "elu", "selu", "celu"], (0.0,)),
-    **dict.fromkeys(["hardsigmoid", "hardswish"], (-3.0, 3.0)),
+    **dict.fromkeys(_HARD_GATES, (-3.0, 3.0)),
     **dict.fromkeys(["clamp", "clip"], (("min", None), ("max", None))),
     **dict.fromkeys(["maximum", "minimum", "fmax", "fmin", "max", "min"], (("other", None),)),
     "relu6": (0.0, 6.0),
@@ -90,7 +91,9 @@ class Conventions(TorchFunctionMode):
     def _kink(self, name: str, call: Callable[[torch.Tensor], Any], x: torch.Tensor, points: list[Any]) -> Any:
         """The value at `x`, with the gradient that `call` has a little to one side of its kinks, or on both."""
         with without_dispatch_modes():
-            hits = [(n, at) for n, point in enumerate(points) if point is not None and (at := x == point).any()]
+            # Written out, a hard gate adds 3 before it clamps, and that sum cannot tell 3 from its neighbours.
+            seen = x.where(x + 3 != 6, 3.0) if name in _HARD_GATES else x
+            hits = [(n, at) for n, point in enumerate(points) if point is not None and (at := seen == point).any()]
         chosen = [(at, side) for n, at in hits if (side := self._convention(f"{name} at its point {n}", SLOPES))]
         if not chosen:
             return call(x)
