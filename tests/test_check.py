@@ -445,6 +445,15 @@ def test_a_reference_that_cannot_be_followed_op_by_op_says_so():
     ).passed
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_frozen_torchscript_module_is_a_candidate(x):
+    model = nn.Sequential(nn.Linear(x.shape[-1], 4), nn.Tanh()).eval()
+    frozen = torch.jit.freeze(torch.jit.script(copy.deepcopy(model)))
+    assert check(model, frozen, (x,), checks=["forward"]).passed
+    model[0].weight.data *= 1.01
+    assert check(model, frozen, (x,), checks=["forward"]).status == "failed"
+
+
 def test_float64_is_testable(model, x):
     assert check(model, lambda x: model(x * 3 / 3), (x,), dtype=torch.float64).passed
     assert "right to float32 accuracy" in str(

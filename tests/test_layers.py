@@ -81,6 +81,13 @@ def test_a_residual_stream_with_a_low_floor_hides_no_module(factor):
     assert wrong(parity.check(model, port, **OPTIONS, checks=["forward"])) == ["4"]
 
 
+def test_a_module_that_is_never_called_is_not_blamed_for_its_parent():
+    model = nn.TransformerEncoderLayer(32, 4, 64, batch_first=True)
+    port = copy.deepcopy(model)
+    port.self_attn.num_heads = 2
+    assert wrong(parity.check(model, port, X, vary=[])) == ["self_attn"]
+
+
 def test_a_wrong_module_whose_effect_is_slight_is_not_taken_for_rounding():
     class Residual(nn.Sequential):
         def forward(self, x):

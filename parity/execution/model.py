@@ -131,7 +131,8 @@ class Model:
             with contextlib.suppress(NotImplementedError):  # An exported program has its mode built in.
                 # A model that is in training mode already may have parts that were frozen on purpose. One
                 # that is in eval mode already may have been given kernels that `eval` would swap.
-                if not root.training if train else any(getattr(m, "training", True) for m in root.modules()):
+                modes = [module.training for module in root.modules() if hasattr(module, "training")]
+                if modes and (not modes[0] if train else any(modes)):
                     root.train(bool(train))
 
     @contextlib.contextmanager
@@ -139,7 +140,8 @@ class Model:
         """Work on copies of all but the `spared` tensors, then put back values, gradients, modes and caches."""
         tensors = {id(t): (t, t.detach(), t.grad if _holds_grad(t) else None) for t in self.state().values()}
         modules = [module for root in self.roots for module in root.modules()]
-        attributes = [(module, module.training, dict(vars(module))) for module in modules]
+        # A scripted module keeps its mode outside its attributes, and a frozen one has none.
+        attributes = [(module, getattr(module, "training", None), dict(vars(module))) for module in modules]
         containers = [
             (value, copy.copy(value))
             for _, _, held in attributes
@@ -172,7 +174,8 @@ class Model:
             for module, training, held in attributes:
                 vars(module).clear()
                 vars(module).update(held)
-                module.training = training
+                if training is not None:
+                    module.training = training
             for container, contents in containers:
                 container.clear()
                 container.extend(contents) if isinstance(container, list) else container.update(contents)

@@ -11,6 +11,7 @@ from parity.results.text import example_text, floor_tensor, listing, percent, ti
 MOST_LINES = 12
 _MOST_MISMATCHES, _LOG_LINES, _REASON_LINES = 12, 15, 4
 _FRAME = re.compile(r'^ *File "(.+)", line \d+.*(?:\n {4}\S.*)?', re.MULTILINE)
+_LIBRARY = re.compile(r"(site|dist)-packages|/lib/python\d")
 
 
 def in_brief(result: Result) -> str:
@@ -87,7 +88,7 @@ def _causes(result: Result, failure: Failure) -> list[str]:
         # Between the stacks of processes that died or hang stand sentences on what became of them.
         lines += [f"  - {line}" for line in failure.traceback.splitlines() if re.fullmatch(r"\S.*[^:]", line)][:2]
     if frames := [frame for frame in _FRAME.finditer(failure.traceback) if not is_plumbing(frame[1])]:
-        own = [frame for frame in frames if "site-packages" not in frame[1]]
+        own = [frame for frame in frames if not _LIBRARY.search(frame[1])]
         lines += (own or frames)[-1][0].splitlines()
     if result.status == "error" and not has_exception:
         last = {name: log.strip().rpartition("\n")[2] for name, log in result.logs.items() if log.strip()}

@@ -239,6 +239,9 @@ def _placed(
             verdict.boundaries[pair.path] = boundary
         elif key in holders:
             module = holders[key]
+            # The weights of a module that is never called, such as an attention's out_proj, are used by one above it.
+            while module and module not in called:
+                module = module.rpartition(".")[0]
             own = behind.get(module, []) if is_grad(key) else []
             owner, span = (module, own) if module in judged or module not in within else (within[module], [module])
         pair.check = "layers"
