@@ -454,6 +454,16 @@ def test_a_frozen_torchscript_module_is_a_candidate(x):
     assert check(model, frozen, (x,), checks=["forward"]).status == "failed"
 
 
+def test_weights_that_were_not_copied_are_named():
+    model, port = (nn.Sequential(nn.Linear(6, 6), nn.LayerNorm(6), nn.Linear(6, 3, bias=False)) for _ in range(2))
+    x = torch.randn(4, 6)
+    assert "were given different values of 0.weight, 0.bias, 2.weight." in str(check(model, port, x))
+    port.load_state_dict(model.state_dict())
+    port.bfloat16()[1].eps = 0.5
+    result = check(model, port, x, dtype=torch.bfloat16)
+    assert (result.status, "were given" in result.describe()) == ("failed", False)
+
+
 def test_float64_is_testable(model, x):
     assert check(model, lambda x: model(x * 3 / 3), (x,), dtype=torch.float64).passed
     assert "right to float32 accuracy" in str(

@@ -11,6 +11,7 @@ from parity.diagnosis.modules import module_findings, wrong_modules
 from parity.diagnosis.patterns import Mismatch
 from parity.diagnosis.reruns import lower_precision, unrepeatable_candidate, wrong_values
 from parity.diagnosis.training import training_findings
+from parity.diagnosis.weights import other_weights
 from parity.dtypes import name_of
 from parity.errors import RunError, Skip
 from parity.examples.variations import FEATURES, conditions
@@ -44,7 +45,7 @@ def explain(failure: Failure, trial: Trial, roomy: Callable[[], Trial] | None) -
     """
     failure.held = pictures.closest_calls(trial)
     if trial.job.is_training:
-        failure.findings += training_findings(trial)
+        failure.findings += [*training_findings(trial), *other_weights(trial.job.case, ())]
         failure.profiles += pictures.by_step_and_stage(trial.verdict.comparisons)
         pictures.add_tensors(failure, trial)
         return
@@ -60,6 +61,8 @@ def explain(failure: Failure, trial: Trial, roomy: Callable[[], Trial] | None) -
                     larger = roomy() if roomy and _input_size(trial) < _ROOMY_INPUTS else None
                 for finding in _from_reruns(trial, larger, failure):
                     failure.findings.append(finding)
+    if _names(trial, "values", "nonfinite", "token"):
+        failure.findings += other_weights(trial.job.case, failure.modules)
     with contextlib.suppress(RunError, Skip):
         failure.findings += trial.runner.backend.diagnose(trial)
     pictures.add_tensors(failure, larger if larger and pictures.drawable(larger) else trial)
