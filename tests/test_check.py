@@ -464,6 +464,24 @@ def test_weights_that_were_not_copied_are_named():
     assert (result.status, "were given" in result.describe()) == ("failed", False)
 
 
+def test_sides_of_different_dtypes_are_told_to_give_one():
+    model, x = nn.Linear(6, 3), torch.randn(4, 6)
+    port = copy.deepcopy(model).half()
+    assert "float32 in the reference's weights, float16 in the candidate's weights" in str(check(model, port, x))
+    assert check(model, port, x, dtype=torch.float16).passed
+
+
+def test_a_module_that_was_converted_in_place_is_seen_to_be_both_sides():
+    model, x = nn.Linear(6, 3), torch.randn(4, 6).half()
+    assert "one and the same module" in str(check(model, model.half(), x))
+    assert "one and the same module" not in str(check(model, copy.deepcopy(model), x))
+
+
+def test_a_candidate_with_no_gradients_for_its_weights_is_told_to_check_forward():
+    model = nn.Linear(6, 3)
+    assert "checks=['forward']" in str(check(model, copy.deepcopy(model).requires_grad_(False), torch.randn(4, 6)))
+
+
 def test_float64_is_testable(model, x):
     assert check(model, lambda x: model(x * 3 / 3), (x,), dtype=torch.float64).passed
     assert "right to float32 accuracy" in str(

@@ -192,3 +192,10 @@ def test_torchao_with_a_wrong_scale_fails_and_a_pass_says_what_it_costs():
 def test_a_declaration_that_means_nothing_is_refused(options):
     with pytest.raises(parity.InvalidArgument):
         parity.Noise(**options)
+
+
+def test_quantized_weights_that_are_not_declared_are_pointed_out(model):
+    quantization, twin = pytest.importorskip("torchao.quantization"), copy.deepcopy(model)
+    quantization.quantize_(twin, quantization.Int8WeightOnlyConfig())
+    assert "The candidate has quantized weights. Declare their format" in str(check(model, twin))
+    assert check(model, twin, weights="int8").passed

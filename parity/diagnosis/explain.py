@@ -11,7 +11,6 @@ from parity.diagnosis.modules import module_findings, wrong_modules
 from parity.diagnosis.patterns import Mismatch
 from parity.diagnosis.reruns import lower_precision, unrepeatable_candidate, wrong_values
 from parity.diagnosis.training import training_findings
-from parity.diagnosis.weights import other_weights
 from parity.dtypes import name_of
 from parity.errors import RunError, Skip
 from parity.examples.variations import FEATURES, conditions
@@ -45,7 +44,7 @@ def explain(failure: Failure, trial: Trial, roomy: Callable[[], Trial] | None) -
     """
     failure.held = pictures.closest_calls(trial)
     if trial.job.is_training:
-        failure.findings += [*training_findings(trial), *other_weights(trial.job.case, ())]
+        failure.findings += training_findings(trial)
         failure.profiles += pictures.by_step_and_stage(trial.verdict.comparisons)
         pictures.add_tensors(failure, trial)
         return
@@ -61,8 +60,6 @@ def explain(failure: Failure, trial: Trial, roomy: Callable[[], Trial] | None) -
                     larger = roomy() if roomy and _input_size(trial) < _ROOMY_INPUTS else None
                 for finding in _from_reruns(trial, larger, failure):
                     failure.findings.append(finding)
-    if _names(trial, "values", "nonfinite", "token"):
-        failure.findings += other_weights(trial.job.case, failure.modules)
     with contextlib.suppress(RunError, Skip):
         failure.findings += trial.runner.backend.diagnose(trial)
     pictures.add_tensors(failure, larger if larger and pictures.drawable(larger) else trial)
@@ -114,7 +111,9 @@ def _plain_facts(trial: Trial) -> Iterator[Finding]:
     absent, groups = _names(trial, "no_gradient"), [{*map(grad_of, names)} for names in overtied]
     computed = {path for group in groups if not group <= set(absent) for path in group}
     if names := [name for name in absent if name not in computed]:
-        hint = " For an inference-only candidate, say checks=['forward']." * bool(trial.runner.noise.weights)
+        trains_nothing = not any(grad is not None for o in trial.observations for grad in o.weight_grads.values())
+        hint = " For an inference-only candidate, say checks=['forward']."
+        hint *= bool(trial.runner.noise.weights) or trains_nothing
         yield Finding(
             "gradient_missing", f"A gradient is missing: the candidate never computes {listing(names)}.{hint}"
         )

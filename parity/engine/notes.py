@@ -1,6 +1,11 @@
 """What the examples of an item tell about how they were judged, in sentences for its result."""
 
+from collections.abc import Mapping
+
+from torch import nn
+
 from parity.execution.execution import wants_gradient
+from parity.execution.loading import Prebuilt
 from parity.execution.observation import Opaque
 from parity.paths import grad_of, matches
 from parity.results.model import Result
@@ -61,6 +66,11 @@ class Notes:
             notes.append(
                 f"torch cannot differentiate the reference by {listing(job.constants)}, so no gradient is due there."
             )
+        if _is_against_itself(trial):
+            notes.append(
+                "Both sides are one and the same module, so this shows only that it repeats itself. If a conversion "
+                "changed it in place, convert a copy.deepcopy of it."
+            )
         self._notes |= dict.fromkeys(notes)
         weights = [*job.weights, *(name for o in trial.observations for name in o.parameters or ())]
         self._names |= {
@@ -85,3 +95,11 @@ class Notes:
         result.notes += notes[:_MOST_NOTES] + [f"And {len(notes) - _MOST_NOTES} more notes."] * (
             len(notes) > _MOST_NOTES
         )
+
+
+def _is_against_itself(trial: Trial) -> bool:
+    """One module may well be both sides, if they call it, train it or place it in different ways."""
+    case, module = trial.job.case, trial.reference.target
+    is_same = isinstance(module, nn.Module) and isinstance(case.candidate, Prebuilt) and case.candidate() is module
+    is_alike = case.training is None and case.step is None and not isinstance(case.call, Mapping)
+    return is_same and is_alike and trial.runner.backend.name == "local" and trial.job.reference_device is None

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from parity.diagnosis.given import given_findings
 from parity.dtypes import name_of
 from parity.engine import replay
 from parity.engine.devices import Devices
@@ -167,6 +168,8 @@ class Search:
             larger = functools.partial(self._trials.judged, roomy, variation)
             trains = isinstance(smallest.outcome, Trial) and smallest.outcome.job.is_training
             report(result, smallest, self._settings, None if trains or roomy == smallest.example else larger)
+            assert result.failure is not None
+            result.failure.findings += given_findings(self._case, self._item.dtype, result.failure)
         apply_known_fault(result, self._case.known_fault)
 
 
