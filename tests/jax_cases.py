@@ -142,3 +142,10 @@ def test_ranks_are_not_forked_from_a_process_that_has_started_jax(recwarn, tmp_p
     result = parity.check(torch.sin, lambda x: jnp.sin(x.numpy()), torch.randn(5), backend=backend, checks=["forward"])
     assert result.passed, result
     assert not [warning for warning in recwarn if "fork" in str(warning.message)]
+
+
+def test_a_forgotten_backend_or_mapping_is_pointed_out():
+    model, port = nn.Linear(8, 4), nnx.Linear(8, 4, rngs=nnx.Rngs(0))
+    assert "give backend=parity_jax.Jax()" in str(parity.check(model, port, torch.randn(4, 8)))
+    assert "kept its own weights" in str(checked(model, port))
+    assert checked(model, port, weights={}).passed

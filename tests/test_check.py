@@ -482,6 +482,10 @@ def test_a_candidate_with_no_gradients_for_its_weights_is_told_to_check_forward(
     assert "checks=['forward']" in str(check(model, copy.deepcopy(model).requires_grad_(False), torch.randn(4, 6)))
 
 
+def test_a_lone_spec_needs_no_tuple():
+    assert check(torch.tanh, torch.sigmoid, parity.normal("rows 4"), dims={"rows": (1, 4)}).status == "failed"
+
+
 def test_float64_is_testable(model, x):
     assert check(model, lambda x: model(x * 3 / 3), (x,), dtype=torch.float64).passed
     assert "right to float32 accuracy" in str(

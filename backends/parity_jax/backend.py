@@ -10,12 +10,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 import parity
-from parity.adapter import Backend, InvalidArgument, Job, Observation
+from parity.adapter import Backend, Finding, InvalidArgument, Job, Observation, Trial
 
 if TYPE_CHECKING:
     from parity_jax.programs import Program
 
 _PRECISIONS = ("highest", "high", "default")
+# Weights that were drawn apart give an error of at least this share.
+_UNRELATED = 0.5
 
 
 class Jax(Backend):
@@ -36,6 +38,7 @@ class Jax(Backend):
         self._precision, self._jit = precision, jit
         self._platform: str | None = None
         self._most_devices = 1
+        self._has_own_weights = False
 
     @property
     def label(self) -> str:
@@ -65,7 +68,9 @@ class Jax(Backend):
         from parity_jax.running import configured
 
         with configured(job, self._precision):
-            return program_of(job)
+            program = program_of(job)
+        self._has_own_weights = job.is_given and program.keeps_own_weights and bool(program.params)
+        return program
 
     def run(self, candidate: Program, job: Job) -> list[Observation]:
         from parity_jax.running import configured, observe
@@ -74,6 +79,11 @@ class Jax(Backend):
             observation, devices = observe(candidate, job, self._jit)
         self._most_devices = max(self._most_devices, devices)
         return [observation]
+
+    def diagnose(self, trial: Trial) -> list[Finding]:
+        text = "The NNX module kept its own weights. To give it the reference's, say weights={}."
+        is_far_off = any((comparison.error or 0) > _UNRELATED for comparison in trial.mismatches)
+        return [Finding("weights", text)] if self._has_own_weights and is_far_off else []
 
     def finish(self) -> None:
         self._most_devices = 1

@@ -22,6 +22,8 @@ Visit = Callable[[str, Any], Any]
 class Program:
     """A plain function. If it has a parameter named `params`, that gets the reference's weights by name."""
 
+    keeps_own_weights = False
+
     def __init__(self, target: Any, job: Job) -> None:
         self.target, self._call = target, job.case.caller("candidate")
         self.weights: Weights | None = None
@@ -60,7 +62,9 @@ class ModuleProgram(Program):
         self.weights = weights = Weights(job, variables)
         own_params = [name for name, variable in variables.items() if isinstance(variable, nnx.Param)]
         # As with torch modules, one that was given or made from the reference keeps its weights.
-        if job.case.weights is not None or not (job.is_given or asks_for(job.case.candidate, "reference")):
+        is_ready = job.is_given or asks_for(job.case.candidate, "reference")
+        self.keeps_own_weights = is_ready and job.case.weights is None
+        if not self.keeps_own_weights:
             _require_fit(weights, variables, own_params)
             for name in weights.values.keys() & variables.keys():
                 variables[name].set_value(as_array(weights.values[name], like=variables[name].get_value()))

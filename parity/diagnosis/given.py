@@ -9,18 +9,21 @@ from parity.execution.loading import Prebuilt
 from parity.execution.model import Model, is_plain
 from parity.results.model import Failure, Finding
 from parity.results.text import listing
+from parity.running.backend import Backend
 from parity.suite.case import Case
 
 _QUANTIZING = ("torchao.", "torch.ao.nn.quantized")
 
 
-def given_findings(case: Case, dtype: torch.dtype | None, failure: Failure) -> Iterator[Finding]:
+def given_findings(case: Case, backend: Backend, dtype: torch.dtype | None, failure: Failure) -> Iterator[Finding]:
     """`dtype` is the one that both sides were to be cast to, if any."""
     if not (isinstance(case.reference, Prebuilt) and isinstance(case.candidate, Prebuilt)):
         return
     reference, candidate = case.reference.model, case.candidate.model
     if dtype is None and any(words in failure.traceback for words in ("dtype", "scalar type", "Input type")):
         yield from _mixed_dtypes(case, reference, candidate)
+    if backend.runs_modules and "/jax/_src/" in failure.traceback:
+        yield Finding("backend", "JAX was handed torch's tensors. For a JAX candidate, give backend=parity_jax.Jax().")
     problems = {comparison.problem for comparison in failure.comparisons}
     if not problems or case.noise.weights or reference.is_streamed:
         return

@@ -38,6 +38,7 @@ from parity.running.registry import backend_class, backend_for
 from parity.suite.budgets import Noise
 from parity.suite.case import VARIED, Call, Case, Tolerances, WeightMapping
 from parity.suite.dims import Dim
+from parity.suite.inputs import Spec
 from parity.suite.training import Training
 
 _KEPT_REPLAYS = 20
@@ -46,7 +47,7 @@ _KEPT_REPLAYS = 20
 def check(
     reference: Callable[..., Any],
     candidate: Callable[..., Any] | Dump | str | os.PathLike[str],
-    args: Sequence[Any] | torch.Tensor = (),
+    args: Sequence[Any] | torch.Tensor | Spec = (),
     kwargs: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
     dtype: torch.dtype | str | None = None,
     backend: Backend | None = None,
@@ -110,7 +111,9 @@ def check(
     for role, side in {"reference": reference, **({} if is_foreign else {"candidate": candidate})}.items():
         if not callable(side) or isinstance(side, type):
             raise InvalidArgument(
-                f"{role}={side!r:.80} must be a module or a function. To compare tensors, use parity.assert_close."
+                f"{role}={side!r:.80} must be a module or a function. The candidate, which comes second, may also be "
+                "the path of an ONNX file or a dump, or what its backend= runs. To compare tensors, use "
+                "parity.assert_close."
             )
     inputs, *later = _batches(args, kwargs) if training else [_inputs(args, kwargs)]
     if not (isinstance(seed, int) and 0 <= seed < 2**32 and isinstance(timeout, int | float) and 0 < timeout < 1e6):
@@ -225,13 +228,13 @@ def _name_of(side: object) -> str:
 
 def _inputs(args: Any, kwargs: Any) -> Inputs:
     __tracebackhide__ = True
-    if not isinstance(args, tuple | list | torch.Tensor):
+    if not isinstance(args, tuple | list | torch.Tensor | Spec):
         raise InvalidArgument(
             f"args is a {type(args).__name__}, but must be a tuple of arguments. Write args=(x,), or use kwargs=."
         )
     if not (kwargs is None or isinstance(kwargs, Mapping)):
         raise InvalidArgument(f"kwargs is a {type(kwargs).__name__}, but must be a dict of keyword arguments.")
-    return Inputs((args,) if isinstance(args, torch.Tensor) else tuple(args), dict(kwargs or {}))
+    return Inputs((args,) if isinstance(args, torch.Tensor | Spec) else tuple(args), dict(kwargs or {}))
 
 
 def _batches(args: Any, kwargs: Any) -> list[Inputs]:

@@ -169,7 +169,7 @@ class Search:
             trains = isinstance(smallest.outcome, Trial) and smallest.outcome.job.is_training
             report(result, smallest, self._settings, None if trains or roomy == smallest.example else larger)
             assert result.failure is not None
-            result.failure.findings += given_findings(self._case, self._item.dtype, result.failure)
+            result.failure.findings += given_findings(self._case, self._backend, self._item.dtype, result.failure)
         apply_known_fault(result, self._case.known_fault)
 
 
