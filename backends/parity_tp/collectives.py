@@ -69,6 +69,7 @@ class Recorder:
     def __init__(self, folder: Path, rank: int) -> None:
         self._file = os.open(folder / LOG.format(rank), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         self._library, self._staging = torch.library.Library("c10d", "IMPL"), Staging()
+        self.has_communicated = False
         for name in (*_OPERATORS, *POINT_TO_POINT):
             # Every call passes the BackendSelect key on its way to the kernel, and these operators leave it unused.
             self._library.impl(name, functools.partial(self._call, name), "BackendSelect", with_keyset=True)
@@ -76,9 +77,11 @@ class Recorder:
     def clear(self) -> None:
         os.ftruncate(self._file, 0)
         self._staging.clear()
+        self.has_communicated = False
 
     def _call(self, name: str, keys: Any, *args: Any, **kwargs: Any) -> Any:
         group = dist.ProcessGroup.unbox(next(arg for arg in args if isinstance(arg, torch.ScriptObject)))
+        self.has_communicated = True
         if name in _OPERATORS:
             self._record(*_OPERATORS[name], group, args)
         if self._staging.is_needed(name, group, args):

@@ -126,7 +126,20 @@ def backward(all_ready: bool) -> Observation:
     with _me.running:
         if all_ready:
             execution.backward()
-        return execution.step()
+        observation = execution.step()
+    if _has_worked_alone(execution):
+        observation.notes.append(
+            "Nothing seems to be sharded: no weight is a DTensor or has a layout, and the ranks never communicated. "
+            "If the model should be, see that the plan names its modules."
+        )
+    return observation
+
+
+def _has_worked_alone(execution: Execution) -> bool:
+    """Only a plain run says so, since a variation may leave out the pass that communicates."""
+    job, weights = execution.job, execution.subject.parameters.values()
+    is_sharded = bool(job.case.layout) or any(hasattr(weight, "placements") for weight in weights)
+    return _me.plan.world_size > 1 and not (job.variation or is_sharded or _me.recorder.has_communicated)
 
 
 def leave() -> bool:
