@@ -486,6 +486,12 @@ def test_a_lone_spec_needs_no_tuple():
     assert check(torch.tanh, torch.sigmoid, parity.normal("rows 4"), dims={"rows": (1, 4)}).status == "failed"
 
 
+@pytest.mark.filterwarnings("error")
+def test_following_a_fused_lstm_raises_no_warning():
+    model = nn.LSTM(4, 4)
+    assert check(model, copy.deepcopy(model), torch.randn(3, 2, 4)).passed
+
+
 def test_float64_is_testable(model, x):
     assert check(model, lambda x: model(x * 3 / 3), (x,), dtype=torch.float64).passed
     assert "right to float32 accuracy" in str(

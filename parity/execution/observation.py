@@ -119,7 +119,8 @@ class Observation:
         """
 
         def table(grads: Mapping[str, Any] | None) -> dict[str, Any]:
-            return {name: _comparable(grad) for name, grad in (grads or {}).items()}
+            found = {name: _comparable(grad) for name, grad in (grads or {}).items()}
+            return {name: value.detach() if torch.is_tensor(value) else value for name, value in found.items()}
 
         trace = {
             Boundary(name, call, path).key: leaf
@@ -127,7 +128,7 @@ class Observation:
             for call, value in enumerate(given if isinstance(given, list) else [given])
             for path, leaf in leaves(value, "output")
         }
-        outputs = table(output) if own_names else output_leaves(output)
+        outputs = table(output if own_names else dict(leaves(output, "output")))
         grads = table(input_grads), table(weight_grads)
         return cls(outputs, *grads, rank=rank, trace=table(trace), has_own_names=own_names)
 

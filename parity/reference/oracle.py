@@ -354,5 +354,5 @@ def _kernels_without(narrow: set[str]) -> Iterator[None]:
         for name in ("mkldnn", "cudnn"):
             library = getattr(torch.backends, name)
             if any(name in op for op in narrow):
-                stack.enter_context(library.flags(enabled=False))
+                stack.enter_context(library.flags(enabled=False, allow_tf32=None))
         yield
