@@ -18,6 +18,7 @@ from torch import nn
 
 import parity
 from bloom import tiny_bloom
+from parity.adapter import FileFunction
 from parity_swarm import Swarm, load_blocks, peers
 from parity_swarm.network import warm_networks
 
@@ -287,3 +288,15 @@ def test_a_peer_that_hangs_as_it_starts_gets_one_more_try(monkeypatch, tmp_path,
         with pytest.raises(parity.ParityError, match="timed out") if hangs == 2 else contextlib.nullcontext():
             swarm.start("The DHT", "peer.py:start", str(tries), hangs)
         assert (len(list(tries.iterdir())), len(swarm.members), swarm.alive) == (2, 1, hangs == 1)
+
+
+def test_a_peer_that_is_killed_holding_a_lock_of_hivemind_does_not_hang_later_peers(tmp_path):
+    (script := tmp_path / "locks.py").write_text(
+        "from hivemind.utils.mpfuture import MPFuture\n\n"
+        "def take():\n"
+        "    return MPFuture._update_lock.acquire(timeout=5)\n"
+    )
+    for _ in range(2):
+        with contextlib.closing(peers.Peers(("hivemind",))) as swarm:
+            peer = swarm.start("The DHT", "node.py:join", [])
+            assert peer.workers.call(FileFunction(f"{script}:take"), timeout=30, doing="locking") == [True]

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from hivemind.p2p import P2P
+from hivemind.utils.mpfuture import MPFuture
 
 # hivemind's defaults open ports on the router, ask strangers to dial back, and look for relays.
 OPTIONS: dict[str, Any] = {
@@ -28,6 +29,8 @@ def settle(folder: str, threads: int) -> None:
     tempfile.tempdir = folder
     torch.multiprocessing.set_sharing_strategy("file_descriptor")
     torch.set_num_threads(threads)
+    # Workers are forked after hivemind has made its locks. One that is killed holding them would hang all later ones.
+    MPFuture.reset_backend()
 
 
 def answer() -> None:
