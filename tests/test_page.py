@@ -110,7 +110,7 @@ def test_a_failure_leads_with_diagnosis_shape_and_command_and_then_draws(show, g
     result = opened(page, "tiled_kernel")
     assert result.locator("h3, figcaption strong").all_text_contents() == [
         "Diagnosis", "Smallest example found", "Repeat it", "Error against the budget", "Where the error lies",
-        "Error by layer, forward", "Error by layer, backward", "Error by rank",
+        "Error by layer, forward", "Error by layer, backward", "Error by rank", "Notes",
     ]  # fmt: skip
     assert result.locator(".by-forward .first").get_attribute("title").startswith("layers.2.up: output")
     expect(result.locator(".by-rank .over th")).to_have_text(["rank 1"])
