@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from parity.compare.sharding import same_values
 from parity.dtypes import name_of, rounding_unit
 from parity.execution.loading import Prebuilt
 from parity.execution.model import Model, is_plain
@@ -74,5 +75,4 @@ def _differ(one: torch.Tensor, other: torch.Tensor) -> bool:
     if not all(is_plain(t) and t.is_floating_point() and t.shape == one.shape for t in (one, other)):
         return False
     narrow = max(one.dtype, other.dtype, key=rounding_unit)
-    one, other = (tensor.detach().to("cpu", narrow) for tensor in (one, other))
-    return bool(((one != other) & ~(one.isnan() & other.isnan())).any())
+    return not same_values(one.detach().to("cpu", narrow), other.detach().to("cpu", narrow))
