@@ -364,7 +364,8 @@ def test_a_dangling_collective_is_noted_and_does_not_reach_the_next_run(run):
     (note,) = result.notes
     assert "at collective 2 of their group: rank 0: all_reduce of (4,) float32" in note
     assert "rank 1: never called it" in note
-    assert not [note for note in run(linear, same, backend=TWO).notes if "collective" in note]
+    (note,) = run(linear, same, backend=TWO).notes
+    assert note.startswith("Nothing seems to be sharded")
 
 
 @pytest.mark.parametrize(("name", "is_noted"), [("0", False), ("mistyped", True)])
