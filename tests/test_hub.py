@@ -15,11 +15,17 @@ transformers = pytest.importorskip("transformers")
 CLIENT = """
 import json, sys
 from parity.hf import pretrained
+from parity.hf.checkpoint import Checkpoint
 for line in sys.stdin:
     arguments, options = json.loads(line)
     try:
-        loaded = pretrained(*arguments, **options)
-        answer = "loaded", getattr(loaded, "config", loaded).vocab_size
+        if "part" in options:
+            checkpoint = Checkpoint(*arguments)
+            checkpoint.config()  # The command reads this first, which leaves it in the cache.
+            answer = "loaded", getattr(getattr(checkpoint, options["part"])(), options["setting"], None)
+        else:
+            loaded = pretrained(*arguments, **options)
+            answer = "loaded", getattr(loaded, "config", loaded).vocab_size
     except Exception as error:
         answer = type(error).__name__, str(error)
     print(json.dumps(answer), flush=True)
@@ -34,7 +40,7 @@ class Hub(BaseHTTPRequestHandler):
         _, repo, verb, revision, file = [*parts[2 * is_api :], "", "", ""][:5]
         commits = {hashlib.sha1(name.encode()).hexdigest(): name for name in server.revisions}
         revision = commits.get(revision, revision or "main")
-        folder, commit = server.revisions[revision], hashlib.sha1(revision.encode()).hexdigest()
+        folder, commit = server.repos.get(repo, server.revisions[revision]), hashlib.sha1(revision.encode()).hexdigest()
         status, headers, body = 200, {"X-Repo-Commit": commit}, b"{}"
         if repo == "gated" or (repo == "gated-weights" and file != "config.json" and verb != "revision"):
             status, headers = 403, {"X-Error-Code": "GatedRepo"}
@@ -75,6 +81,7 @@ def hub(tmp_path_factory):
         config = transformers.GPT2Config(vocab_size=vocab, n_embd=8, n_layer=1, n_head=1, n_positions=8)
         server.revisions[revision] = tmp_path_factory.mktemp(revision)
         transformers.GPT2LMHeadModel(config).save_pretrained(server.revisions[revision], max_shard_size=shard)
+    server.repos = {}
     threading.Thread(target=server.serve_forever, daemon=True).start()
     environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | {
         "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
@@ -122,3 +129,29 @@ def test_what_the_cache_lacks_is_fetched(hub):
     shard = next(hub.home.glob("hub/models--org--partial/snapshots/*/model-00002-*"))
     shard.unlink()
     assert (hub.load("org/partial", revision="sharded"), shard.exists()) == (("loaded", 60), True)
+
+
+def test_a_tokenizer_has_its_own_settings_on_the_first_run_and_later_runs_do_not_ask_the_hub(hub, tmp_path):
+    hub.repos["cased"] = tmp_path
+    transformers.BertConfig().save_pretrained(tmp_path)
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "Word"]
+    tokenizer = transformers.BertTokenizer({word: index for index, word in enumerate(words)}, model_max_length=7)
+    tokenizer.save_pretrained(tmp_path)
+    asked = {"part": "tokenizer", "setting": "model_max_length"}
+    assert hub.load("org/cased", **asked) == ("loaded", 7)
+    assert (hub.load("org/cased", **asked), hub.requests) == (("loaded", 7), [])
+
+
+def test_a_processor_has_its_own_settings_on_the_first_run_and_later_runs_do_not_ask_the_hub(hub, tmp_path):
+    hub.repos["images"] = tmp_path
+    transformers.ViTConfig().save_pretrained(tmp_path)
+    # As in many checkpoints, the settings are spread over two files.
+    kind = {"image_processor_type": "ViTImageProcessor"}
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(kind))
+    (tmp_path / "processor_config.json").write_text(json.dumps({"image_processor": kind | {"rescale_factor": 0.5}}))
+    asked = {"part": "processor", "setting": "rescale_factor"}
+    for _ in range(2):
+        assert hub.load("org/images", part="tokenizer", setting="model_max_length") == ("loaded", None)
+        requests = list(hub.requests)
+        assert hub.load("org/images", **asked) == ("loaded", 0.5)
+    assert requests + hub.requests == []

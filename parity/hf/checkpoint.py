@@ -20,7 +20,7 @@ from parity.errors import InvalidArgument, Skip, suggest
 from parity.execution.lazy import blocks_of
 from parity.hf.adapters import Adapter
 from parity.hf.classes import CAUSAL, class_for
-from parity.hf.loading import headline, import_transformers, pretrained, quietly
+from parity.hf.loading import headline, import_transformers, known_to_exist, pretrained, quietly
 from parity.hf.shards import Stored, stored_in, wrong_shape
 from parity.hf.sizes import Fields, depth_of, kind_of, shallower
 from parity.hf.tiny import shrunk
@@ -234,6 +234,7 @@ class Checkpoint:
 
     @staticmethod
     def _has_file(name: str, file: str, offline: bool) -> bool:
+        offline = offline or known_to_exist(name, file, {}) is False
         with contextlib.suppress(OSError, ValueError):
             return bool(import_transformers().utils.cached_file(name, file, local_files_only=offline))
         return False

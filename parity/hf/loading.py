@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import os
+import posixpath
+import re
 import warnings
 from collections.abc import Iterator, Mapping
 from importlib import import_module
@@ -16,6 +18,11 @@ from parity.hf.shards import stored_in
 PRELOAD = ("transformers.modeling_utils",)
 """Workers start sooner from a process that has imported this."""
 _LONGEST_CAUSE = 300
+# By a pattern for the name of the class. A plain processor may have a tokenizer inside it.
+_MAIN_FILES = {
+    "Tokenizer|(?<!Image)Processor": ("tokenizer.json", "tokenizer_config.json"),
+    "Processor|FeatureExtractor": ("preprocessor_config.json", "processor_config.json"),
+}
 
 
 def import_transformers() -> Any:
@@ -78,16 +85,29 @@ def pretrained(name: str, auto_class: str = "AutoModelForCausalLM", *, lazy: boo
 
 
 def _may_be_cached(name: str, auto_class: str, options: Mapping[str, Any]) -> bool:
-    """Whether to try the cache alone first. Only transformers knows which files a model needs, and it says so."""
+    """Whether to try the cache alone first.
+
+    A model whose files are missing raises an error. A tokenizer or a processor is built empty or with default settings
+    instead, so the cache must hold each of its main files, or the hub's answer that there is no such file.
+    """
     if os.path.exists(name) or options.keys() & {"local_files_only", "force_download"}:
         return False
-    if "Tokenizer" not in auto_class:
-        return True
-    # A tokenizer whose files are missing is built empty, with no error.
-    where = {key: options[key] for key in ("revision", "cache_dir", "subfolder") if key in options}
-    with contextlib.suppress(OSError):
-        return bool(import_transformers().utils.cached_file(name, "tokenizer.json", local_files_only=True, **where))
-    return False
+    files = [file for kind, own in _MAIN_FILES.items() if re.search(kind, auto_class) for file in own]
+    exists = {file: known_to_exist(name, file, options) for file in files}
+    if ("Tokenizer" in auto_class or exists.get("tokenizer_config.json")) and not exists["tokenizer.json"]:
+        return False  # The vocabulary is then in files whose names only the tokenizer's class knows.
+    return None not in exists.values()
+
+
+def known_to_exist(name: str, file: str, options: Mapping[str, Any]) -> bool | None:
+    """What the cache has recorded about a file of a model on the hub. None if the hub was never asked for it."""
+    from huggingface_hub import try_to_load_from_cache
+
+    where = {key: options[key] for key in ("revision", "cache_dir") if key in options}
+    with contextlib.suppress(ValueError):  # That is no name on the hub.
+        found = try_to_load_from_cache(name, posixpath.join(options.get("subfolder") or "", file), **where)
+        return None if found is None else isinstance(found, str)
+    return None
 
 
 def _explained(name: str, error: Exception, options: Mapping[str, Any]) -> ParityError | None:
