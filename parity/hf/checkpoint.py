@@ -20,7 +20,15 @@ from parity.errors import InvalidArgument, Skip, suggest
 from parity.execution.lazy import blocks_of
 from parity.hf.adapters import Adapter
 from parity.hf.classes import CAUSAL, class_for
-from parity.hf.loading import headline, import_transformers, known_to_exist, pretrained, quietly
+from parity.hf.loading import (
+    PROCESSOR_FILES,
+    TOKENIZER_FILES,
+    headline,
+    import_transformers,
+    known_to_exist,
+    pretrained,
+    quietly,
+)
 from parity.hf.shards import Stored, stored_in, wrong_shape
 from parity.hf.sizes import Fields, depth_of, kind_of, shallower
 from parity.hf.tiny import shrunk
@@ -28,15 +36,7 @@ from parity.results.text import listing
 
 EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
 MISSING = "is missing"
-_TOKENIZER_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "tokenizer.model",
-    "vocab.json",
-    "vocab.txt",
-    "spiece.model",
-)
-_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+_VOCABULARY_FILES = ("tokenizer.model", "vocab.json", "vocab.txt", "spiece.model")
 _MOST_SKETCHED = 100_000_000
 
 
@@ -215,10 +215,10 @@ class Checkpoint:
         return int(getattr(self.config().get_text_config(decoder=True), "vocab_size", 0) or 0)
 
     def tokenizer(self) -> Any:
-        return self._preprocessor("tokenizer", ("AutoTokenizer",), _TOKENIZER_FILES)
+        return self._preprocessor("tokenizer", ("AutoTokenizer",), TOKENIZER_FILES + _VOCABULARY_FILES)
 
     def processor(self) -> Any:
-        return self._preprocessor("processor", ("AutoProcessor", "AutoFeatureExtractor"), _PROCESSOR_FILES)
+        return self._preprocessor("processor", ("AutoProcessor", "AutoFeatureExtractor"), PROCESSOR_FILES)
 
     def _preprocessor(self, what: str, classes: Sequence[str], files: Sequence[str]) -> Any:
         """None if it has none of these `files`, where transformers may make an empty one or ask for a converter."""

@@ -18,11 +18,10 @@ from parity.hf.shards import stored_in
 PRELOAD = ("transformers.modeling_utils",)
 """Workers start sooner from a process that has imported this."""
 _LONGEST_CAUSE = 300
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 # By a pattern for the name of the class. A plain processor may have a tokenizer inside it.
-_MAIN_FILES = {
-    "Tokenizer|(?<!Image)Processor": ("tokenizer.json", "tokenizer_config.json"),
-    "Processor|FeatureExtractor": ("preprocessor_config.json", "processor_config.json"),
-}
+_MAIN_FILES = {"Tokenizer|(?<!Image)Processor": TOKENIZER_FILES, "Processor|FeatureExtractor": PROCESSOR_FILES}
 
 
 def import_transformers() -> Any:
