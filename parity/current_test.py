@@ -6,6 +6,19 @@ from pathlib import Path
 from typing import Any
 
 
+@dataclass(eq=False)
+class Call:
+    """One call of `check`. `returned` is the copy of its `result` that the test got, and `looks` how that was used."""
+
+    result: Any
+    returned: Any
+    looks: Any
+    bundle: tuple[str, dict[str, bytes]] | None
+    """The name and the files of its replay bundle."""
+    fixture: object = None
+    """The fixture that made it, for as long as that lasts, if later tests share it."""
+
+
 @dataclass
 class RunningTest:
     """An ordinary test function, with pytest's options for the calls of `check` that it makes."""
@@ -20,8 +33,7 @@ class RunningTest:
     keeps_bundles: bool
     is_verbose: bool
     on_step: Callable[[str, str, float | None], None]
-    calls: list[tuple[Any, tuple[str, dict[str, bytes]] | None]] = field(default_factory=list)
-    """The result of each call, with the name and the files of its replay bundle."""
+    calls: list[Call] = field(default_factory=list)
     names: list[str] = field(default_factory=list)
 
     def id_of_a_call(self, name: str | None) -> str:
@@ -35,6 +47,8 @@ class RunningTest:
 @dataclass
 class Pytest:
     test: RunningTest | None = None
+    suites: list[tuple[object, str, int]] | None = None
+    """While a test file is imported, each suite that is declared, with the file and the line that led to it."""
 
 
 PYTEST = Pytest()

@@ -9,9 +9,10 @@ from pathlib import Path
 from parity.errors import InvalidArgument, TooLarge, suggest
 
 VARIABLE = "PARITY_LIMITS"
-_DEFAULTS = {"elements": 2**32, "depth": 100, "ranks": 64}
+_DEFAULTS = {"elements": 2**32, "depth": 100, "ranks": 64, "items": 10_000}
 _MEMORIES = ("memory", "gpu_memory")
 _UNITS = {"": 1, "mb": 10**6, "gb": 10**9, "tb": 10**12, "mib": 2**20, "gib": 2**30, "tib": 2**40}
+_SMALLER = "Use smaller dims or fewer layers"
 _CONTAINER_MEMORY = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -60,12 +61,12 @@ def require_within(name: str, amount: int, what: str, fix: str) -> None:
         raise TooLarge(f"{what}, and the limit is {most:,}. {fix}, or {how_to_raise(name, amount)}.")
 
 
-def require_memory(needed: int, what: str, gpu: int | None = None) -> None:
+def require_memory(needed: int, what: str, gpu: int | None = None, fix: str = _SMALLER) -> None:
     """`needed` is a lower bound in bytes, so that only what plainly cannot fit is refused. `gpu` is a card's size."""
     name, kind = ("memory", "memory") if gpu is None else ("gpu_memory", "GPU memory")
     if needed > (most := limit(name, gpu)):
         raise TooLarge(
             f"{what}, so the example needs at least {needed / 2**30:,.1f} GiB of {kind}, and the limit is "
-            f"{most / 2**30:,.1f} GiB. Use smaller dims or fewer layers, or "
+            f"{most / 2**30:,.1f} GiB. {fix}, or "
             f"{how_to_raise(name, f'{-(-needed // 2**30)}GiB')}."
         )

@@ -57,9 +57,15 @@ distilgpt2 = parity.Suite(
     cases=[
         parity.Case(
             "sdpa",
-            reference=lambda dtype: pretrained(NAME, dtype=dtype, attn_implementation="eager", use_cache=False),
-            candidate=lambda dtype: pretrained(NAME, dtype=dtype, attn_implementation="sdpa", use_cache=False),
-            inputs=lambda: pretrained(NAME, "AutoTokenizer")("A cat sat on a mat", return_tensors="pt"),
+            reference=lambda dtype: pretrained(
+                NAME, skip_if_unreachable=True, dtype=dtype, attn_implementation="eager", use_cache=False
+            ),
+            candidate=lambda dtype: pretrained(
+                NAME, skip_if_unreachable=True, dtype=dtype, attn_implementation="sdpa", use_cache=False
+            ),
+            inputs=lambda: pretrained(NAME, "AutoTokenizer", skip_if_unreachable=True)(
+                "A cat sat on a mat", return_tensors="pt"
+            ),
             checks=CHECKS,
         )
     ],

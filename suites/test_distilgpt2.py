@@ -17,15 +17,15 @@ TEXTS = [
 
 
 def eager(dtype: torch.dtype) -> Any:
-    return pretrained(NAME, dtype=dtype, attn_implementation="eager", use_cache=False)
+    return pretrained(NAME, skip_if_unreachable=True, dtype=dtype, attn_implementation="eager", use_cache=False)
 
 
 def sdpa(dtype: torch.dtype) -> Any:
-    return pretrained(NAME, dtype=dtype, attn_implementation="sdpa", use_cache=False)
+    return pretrained(NAME, skip_if_unreachable=True, dtype=dtype, attn_implementation="sdpa", use_cache=False)
 
 
 def text(batch: int, seq: int) -> Any:
-    tokenizer = pretrained(NAME, "AutoTokenizer", pad_token="<|endoftext|>")
+    tokenizer = pretrained(NAME, "AutoTokenizer", skip_if_unreachable=True, pad_token="<|endoftext|>")
     return tokenizer(TEXTS[:batch], max_length=seq, truncation=True, padding=True, return_tensors="pt")
 
 

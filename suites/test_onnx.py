@@ -28,11 +28,11 @@ TEXTS = ["Two programs that round in other places can both be right.", "Which of
 
 
 def minilm() -> Any:
-    return pretrained(MINILM, "AutoModel", attn_implementation="eager")
+    return pretrained(MINILM, "AutoModel", skip_if_unreachable=True, attn_implementation="eager")
 
 
 def texts() -> dict[str, Any]:
-    return dict(pretrained(MINILM, "AutoTokenizer")(TEXTS, padding=True, return_tensors="pt"))
+    return dict(pretrained(MINILM, "AutoTokenizer", skip_if_unreachable=True)(TEXTS, padding=True, return_tensors="pt"))
 
 
 def published(file: str) -> Callable[[], str]:

@@ -72,9 +72,11 @@ distilgpt2 = parity.Suite(
     cases=[
         parity.Case(
             "cat_on_a_mat",
-            reference=lambda dtype: pretrained(NAME, dtype=dtype, use_cache=False),
+            reference=lambda dtype: pretrained(NAME, skip_if_unreachable=True, dtype=dtype, use_cache=False),
             candidate=lambda reference: reference,
-            inputs=lambda: pretrained(NAME, "AutoTokenizer")("A cat sat on a mat", return_tensors="pt"),
+            inputs=lambda: pretrained(NAME, "AutoTokenizer", skip_if_unreachable=True)(
+                "A cat sat on a mat", return_tensors="pt"
+            ),
             checks=["forward", "decode", "generate"],
         )
     ],

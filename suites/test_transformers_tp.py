@@ -60,7 +60,7 @@ llama = parity.Suite(
 
 
 def text(batch: int, seq: int) -> Any:
-    tokenizer = pretrained(SMOL, "AutoTokenizer")
+    tokenizer = pretrained(SMOL, "AutoTokenizer", skip_if_unreachable=True)
     return tokenizer(TEXTS[:batch], max_length=seq, truncation=True, padding=True, return_tensors="pt")
 
 
@@ -68,8 +68,12 @@ smollm2 = parity.Suite(
     cases=[
         parity.Case(
             "pretrained",
-            reference=lambda dtype: pretrained(SMOL, dtype=dtype, use_cache=False, attn_implementation="eager"),
-            candidate=lambda dtype, world_size: pretrained(SMOL, **sharding(dtype, world_size)),
+            reference=lambda dtype: pretrained(
+                SMOL, skip_if_unreachable=True, dtype=dtype, use_cache=False, attn_implementation="eager"
+            ),
+            candidate=lambda dtype, world_size: pretrained(
+                SMOL, skip_if_unreachable=True, **sharding(dtype, world_size)
+            ),
             inputs=text,
         )
     ],

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 import parity
-from parity.adapter import Backend, Finding, InvalidArgument, Job, Observation, Trial
+from parity.adapter import Backend, Finding, InvalidArgument, Job, Observation, Trial, deadline
 
 if TYPE_CHECKING:
     from parity_jax.programs import Program
@@ -75,7 +75,7 @@ class Jax(Backend):
     def run(self, candidate: Program, job: Job) -> list[Observation]:
         from parity_jax.running import configured, observe
 
-        with configured(job, self._precision):
+        with configured(job, self._precision), deadline(job.timeout, "The candidate"):
             observation, devices = observe(candidate, job, self._jit)
         self._most_devices = max(self._most_devices, devices)
         return [observation]

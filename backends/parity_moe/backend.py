@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 
 import parity
-from parity.adapter import Backend, Comparison, Finding, InvalidArgument, Job, Observation, Trial
+from parity.adapter import Backend, Comparison, Finding, Gap, InvalidArgument, Job, Observation, Trial
 from parity_moe.recording import RoutedExecution
 from parity_moe.statistics import Statistics
 from parity_tp import TensorParallel
@@ -77,6 +77,9 @@ class MoE(Backend):
                 "MoE(routers=[...]), or call parity_moe.record_routes(indices) in it."
             )
         return comparisons
+
+    def gaps(self) -> Iterable[Gap]:
+        return self._place.gaps()
 
     def findings(self) -> list[Finding]:
         return self._place.findings()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib.util
 import os
-import tempfile
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,14 +15,17 @@ import parity
 from parity.adapter import (
     Backend,
     Finding,
+    Gap,
     InvalidArgument,
     Job,
     Observation,
     RunError,
+    ScratchFolder,
     Signature,
     Trial,
     asks_for,
     build_candidate,
+    require_options_for_file,
 )
 
 if TYPE_CHECKING:
@@ -79,7 +81,7 @@ class OnnxRuntime(Backend):
         self._are_files: dict[Hashable, bool] = {}
         self._latest: _Loaded | None = None
         self._modules: Mapping[str, torch.nn.Module] = {}
-        self._folder: tempfile.TemporaryDirectory[str] | None = None
+        self._folders: list[ScratchFolder] = []
 
     @property
     def label(self) -> str:
@@ -146,6 +148,8 @@ class OnnxRuntime(Backend):
         from parity_onnx.graph import Graph
 
         given = build_candidate(job)
+        if not callable(given) or hasattr(given, "model_proto"):
+            require_options_for_file(job, "a graph")
         if isinstance(given, str | os.PathLike):
             return Graph.read(Path(given).expanduser())
         if isinstance(given := getattr(given, "model_proto", given), onnx.ModelProto):
@@ -155,17 +159,17 @@ class OnnxRuntime(Backend):
                 f"The candidate is a {type(given).__name__}. It must be the path of an .onnx file, a ModelProto, or a "
                 "module to export."
             )
-        self._folder = self._folder or tempfile.TemporaryDirectory(prefix="parity-onnx-")
-        export(job, file := Path(tempfile.mkdtemp(dir=self._folder.name), "export.onnx"), self._export)
+        self._folders.append(ScratchFolder("onnx"))
+        export(job, file := self._folders[-1].path / "export.onnx", self._export)
         return Graph.read(file)
 
     def run(self, candidate: _Loaded, job: Job) -> list[Observation]:
         from parity_onnx.feeds import feeds_for
 
         graph = candidate.graph
-        feeds, notes = feeds_for(graph, job, self._modules)
+        feeds, notes, unused = feeds_for(graph, job, self._modules)
         # Optimizing would fuse away the values that are to be looked at.
-        values = candidate.sessions.run(feeds, "none" if job.trace else self._level, exposed=job.trace)
+        values = candidate.sessions.run(feeds, "none" if job.trace else self._level, job.trace, job.timeout)
         floating = {name: value for name, value in values.items() if str(getattr(value, "dtype", "")) in _FLOATS}
         layers: dict[str, Any] = (
             {name: floating[name] for name in graph.computed if name in floating} if job.trace else {}
@@ -174,6 +178,8 @@ class OnnxRuntime(Backend):
             layers[scope] = {name: floating[name] for name in names if name in floating}
         observation = Observation.of({name: values[name] for name in graph.outputs}, layers=layers, own_names=True)
         observation.dequantized, observation.notes = candidate.dequantized, notes
+        observation.has_ordered_outputs = True
+        observation.gaps = [Gap.unavailable(f"the effect of {path}", "the graph has no such input") for path in unused]
         if words := str(candidate.quantization):
             observation.notes.append(f"The graph has {words}.")
         if len(placement := candidate.sessions.placement) > 1:
@@ -234,9 +240,8 @@ class OnnxRuntime(Backend):
 
     def finish(self) -> None:
         self._kept, self._are_files, self._latest, self._modules = {}, {}, None, {}
-        if self._folder is not None:
-            self._folder.cleanup()
-            self._folder = None
+        while self._folders:
+            self._folders.pop().cleanup()
 
 
 def _has_drawn_inputs(job: Job) -> bool:

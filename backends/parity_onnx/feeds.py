@@ -13,8 +13,10 @@ from parity.adapter import Job, RunError
 from parity_onnx.graph import Graph, shape_of, usual_name
 
 
-def feeds_for(graph: Graph, job: Job, modules: Mapping[str, torch.nn.Module]) -> tuple[dict[str, Any], list[str]]:
-    """By name, and then in order. Also returns notes on what was left over on either side."""
+def feeds_for(
+    graph: Graph, job: Job, modules: Mapping[str, torch.nn.Module]
+) -> tuple[dict[str, Any], list[str], list[str]]:
+    """By name, and then in order. Also returns notes on the defaults, and the inputs that the graph does not take."""
     tensors = job.inputs.tensors()
     known = {path: _names_of(path, job, modules) for path in tensors}
     chosen = {name: path for name in graph.inputs for path in tensors if usual_name(name) in known[path]}
@@ -37,10 +39,9 @@ def feeds_for(graph: Graph, job: Job, modules: Mapping[str, torch.nn.Module]) ->
     feeds = {name: _converted(graph, name, tensors[path]) for name, path in chosen.items()}
     filled = {name: _converted(graph, name, d) for name, d in defaults.items() if name not in chosen and d is not None}
     unused = [path for path in tensors if path not in chosen.values()]
-    notes = [f"The graph has no input for {', '.join(unused)}."] * bool(unused)
     kinds = dict.fromkeys(name.split(".")[0] for name in filled)
-    notes += [f"The graph's {', '.join(kinds)} got the default, as for a first pass over whole rows."] * bool(kinds)
-    return feeds | filled, notes
+    notes = [f"The graph's {', '.join(kinds)} got the default, as for a first pass over whole rows."] * bool(kinds)
+    return feeds | filled, notes, unused
 
 
 def _names_of(path: str, job: Job, modules: Mapping[str, torch.nn.Module]) -> list[str]:

@@ -14,7 +14,7 @@ import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import external_data_helper, numpy_helper
 
-from parity.adapter import RunError, Signature
+from parity.adapter import RunError, Signature, require_memory
 
 _SHAPE_OPS = ("Shape", "Size")
 _USUAL_NAMES = {
@@ -42,6 +42,7 @@ class Graph:
     @classmethod
     def read(cls, file: Path) -> "Graph":
         try:
+            _require_room(file, size := file.stat().st_size)
             model = onnx.load(file, format="protobuf", load_external_data=False)
         except OSError as error:
             raise RunError(f"{file} cannot be read: {error.strerror}.") from None
@@ -57,6 +58,8 @@ class Graph:
                     f"{file} keeps its weights in {data}, which is {'cut short' if data.is_file() else 'missing'}. "
                     "Copy that file along with the model."
                 )
+            size += info.length or data.stat().st_size
+        _require_room(file, size)
         return cls(model, file.name, file.parent)
 
     def signature(self) -> Signature:
@@ -106,6 +109,11 @@ class Graph:
                 seen.add(id(node))
                 waiting += [name for name in node.input if name in computed and name not in known]
         return [node for node in self.nodes if id(node) in seen]
+
+
+def _require_room(file: Path, size: int) -> None:
+    """The weights are held here, and again by onnxruntime."""
+    require_memory(2 * size, f"{file} holds {size / 2**30:,.2f} GiB", fix="Check a part of the model")
 
 
 def _in_order(nodes: list[onnx.NodeProto]) -> list[onnx.NodeProto]:

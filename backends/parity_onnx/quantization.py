@@ -52,8 +52,10 @@ class Quantization:
             node.op_type == "QuantizeLinear" and node.input[0] in graph.inputs for node in graph.nodes
         )
         self.is_dynamic = rounds_inputs or any(op.startswith("DynamicQuantize") for op in ops)
-        values = [*graph.inputs.values(), *graph.outputs.values()]
-        types = {tensor.data_type for tensor in graph.stored.values()} | {v.type.tensor_type.elem_type for v in values}
+        types = {tensor.data_type for tensor in graph.stored.values()}
+        types |= {value.type.tensor_type.elem_type for value in graph.inputs.values()}
+        # A cast that nothing computes with only narrows an output, which is for the verdict to judge.
+        types |= {_attribute(n, "to") for n in graph.nodes if n.op_type == "Cast" and graph.consumers[n.output[0]]}
         self.is_half = onnx.TensorProto.FLOAT16 in types
 
     @property

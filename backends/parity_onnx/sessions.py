@@ -15,6 +15,7 @@ import torch
 
 from parity.adapter import RunError
 from parity_onnx.graph import Graph
+from parity_onnx.limits import require_room_for_values, supervised
 
 CPU = "CPUExecutionProvider"
 _FATAL_ONLY = 4
@@ -47,16 +48,18 @@ class Sessions:
         """How many nodes each provider ran, if another than the CPU's was asked for."""
         onnxruntime.disable_telemetry_events()
 
-    def run(self, feeds: Mapping[str, Any], level: str, exposed: bool) -> dict[str, Any]:
+    def run(self, feeds: Mapping[str, Any], level: str, exposed: bool, timeout: float) -> dict[str, Any]:
         """The outputs by name. If the intermediate values are `exposed`, those are among them."""
+        require_room_for_values(self._graph, feeds, exposed)
         if self._first != CPU and not self.placement:
-            self._find_placement(feeds, level)
+            self._find_placement(feeds, level, timeout)
         if (level, exposed) not in self._sessions:
-            self._sessions[level, exposed] = self._start(level, exposed)
+            self._sessions[level, exposed] = self._start(level, exposed, timeout)
         session = self._sessions[level, exposed]
-        return dict(zip([output.name for output in session.get_outputs()], self._run(session, feeds), strict=True))
+        names = [output.name for output in session.get_outputs()]
+        return dict(zip(names, self._run(session, feeds, timeout), strict=True))
 
-    def _start(self, level: str, exposed: bool, profile: Path | None = None) -> Any:
+    def _start(self, level: str, exposed: bool, timeout: float, profile: Path | None = None) -> Any:
         graph, options = self._graph, onnxruntime.SessionOptions()
         options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, _LEVELS[level])
         options.log_severity_level, options.intra_op_num_threads = _FATAL_ONLY, torch.get_num_threads()
@@ -68,25 +71,38 @@ class Sessions:
         for key, value in config.items():
             options.add_session_config_entry(key, value)
         model = graph.with_every_value_as_output() if exposed else graph.model
-        try:
-            return onnxruntime.InferenceSession(model.SerializeToString(), options, self._providers, enable_fallback=0)
-        except Exception as error:
-            raise RunError(f"onnxruntime cannot load {graph.name}: {error}", shrinkable=exposed) from None
 
-    def _run(self, session: Any, feeds: Mapping[str, Any]) -> list[Any]:
-        try:
-            return list(session.run(None, dict(feeds)))
-        except Exception as error:
-            text = " ".join(str(error).split())
-            sized = any(word in text.lower() for word in ("shape", "broadcast", "dimension"))
-            hint = " If it runs on inputs of other sizes, a size was baked into the graph when it was exported." * sized
-            raise RunError(f"onnxruntime cannot run {self._graph.name}: {text}{hint}", shrinkable=True) from None
+        def start() -> Any:
+            try:
+                return onnxruntime.InferenceSession(
+                    model.SerializeToString(), options, self._providers, enable_fallback=0
+                )
+            except Exception as error:
+                raise RunError(f"onnxruntime cannot load {graph.name}: {error}", shrinkable=exposed) from None
 
-    def _find_placement(self, feeds: Mapping[str, Any], level: str) -> None:
+        return supervised(start, lambda: options.set_load_cancellation_flag(True), timeout, f"Loading {graph.name}")
+
+    def _run(self, session: Any, feeds: Mapping[str, Any], timeout: float) -> list[Any]:
+        options, name = onnxruntime.RunOptions(), self._graph.name
+
+        def run() -> list[Any]:
+            try:
+                return list(session.run(None, dict(feeds), options))
+            except Exception as error:
+                text = " ".join(str(error).split())
+                if any(word in text.lower() for word in ("shape", "broadcast", "dimension")):
+                    text += (
+                        " If it runs on inputs of other sizes, a size was baked into the graph when it was exported."
+                    )
+                raise RunError(f"onnxruntime cannot run {name}: {text}", shrinkable=True) from None
+
+        return supervised(run, lambda: setattr(options, "terminate", True), timeout, f"Running {name}")
+
+    def _find_placement(self, feeds: Mapping[str, Any], level: str, timeout: float) -> None:
         """onnxruntime gives the CPU whatever a provider cannot take, and tells of that only in its profile."""
         with tempfile.TemporaryDirectory() as folder:
-            session = self._start(level, False, Path(folder, "profile"))
-            self._run(session, feeds)
+            session = self._start(level, False, timeout, Path(folder, "profile"))
+            self._run(session, feeds, timeout)
             events = json.loads(Path(session.end_profiling()).read_text())
         placement = Counter(event["args"]["provider"] for event in events if "provider" in event.get("args", {}))
         if not placement[self._first]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from parity.adapter import (
     Comparison,
     Execution,
     Finding,
+    Gap,
     Host,
     InvalidArgument,
     Job,
@@ -28,7 +29,7 @@ from parity.adapter import (
 )
 from parity_tp import rank
 from parity_tp.pool import Pool, release, warm_pool
-from parity_tp.rank import Plan
+from parity_tp.rank import Plan, Sharding
 
 _HOOK_NAMES = ("rank", "world_size", "device", "transport", "mesh")
 
@@ -93,6 +94,7 @@ class TensorParallel(Backend):
         self._pool: Pool | None = None
         self._out_of_step: str | None = None
         self._hosts: tuple[Host, ...] = ()
+        self._sharding: Sharding | None = None
 
     @property
     def label(self) -> str:
@@ -142,7 +144,7 @@ class TensorParallel(Backend):
             rank.forward, timeout=job.timeout, doing="training" if job.is_training else "the forward pass"
         )
         # A rank that cannot go backward would leave the others waiting in a collective.
-        observations = workers.call(
+        results = workers.call(
             rank.backward,
             all(ready),
             timeout=job.timeout,
@@ -150,7 +152,8 @@ class TensorParallel(Backend):
         )
         candidate.out_of_step = candidate.disagreement()
         self._out_of_step = self._out_of_step or candidate.out_of_step
-        return observations
+        self._sharding = max(self._sharding or Sharding.NONE, *(sharding for _, sharding in results))
+        return [observation for observation, _ in results]
 
     def compare(self, trial: Trial) -> list[Comparison]:
         trial.notes += self._pool.notes if self._pool else []
@@ -163,6 +166,14 @@ class TensorParallel(Backend):
             trial.notes.append(f"{headline} {'; '.join(calls)}. That can hang a longer run, or mix up its collectives.")
         return trial.run_checks()
 
+    def gaps(self) -> Iterator[Gap]:
+        why = "no weight is split over the ranks or has a layout, and the ranks never communicated"
+        if self.world_size > 1 and self._sharding == Sharding.PLANNED:
+            remedy = "See that the plan names the model's modules. If every rank is meant to compute all, say so with "
+            yield Gap.undecided("sharded execution", why, remedy + "layout={'output': parity.Replicated()}.")
+        elif self.world_size > 1 and self._sharding == Sharding.NONE:
+            yield Gap.unavailable("sharded execution", why)
+
     def findings(self) -> list[Finding]:
         disagreement = self._pool.disagreement() if self._pool else None
         return [Finding("collective", disagreement)] if disagreement else []
@@ -171,7 +182,7 @@ class TensorParallel(Backend):
         return self._pool.workers.logs() if self._pool else {}
 
     def finish(self) -> None:
-        self._out_of_step, self._hosts = None, ()
+        self._out_of_step, self._hosts, self._sharding = None, (), None
         self._release()
 
     def _release(self) -> None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import enum
+import functools
 import importlib
 import inspect
 import math
@@ -15,7 +17,7 @@ from typing import Any
 import psutil
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from parity.adapter import Execution, Job, Mesh, Observation, RunError, asks_for, call_by_name, load_candidate
 from parity_tp.collectives import Recorder
@@ -33,6 +35,15 @@ class Plan:
     @property
     def world_size(self) -> int:
         return math.prod(size for _, size in self.axes)
+
+
+class Sharding(enum.IntEnum):
+    """How much a run has shown of it. The highest over all runs stands for an item."""
+
+    NONE = 0
+    PLANNED = 1
+    """The candidate got or made a device mesh, and yet each rank computed everything alone."""
+    SEEN = 2
 
 
 class _Rank:
@@ -55,6 +66,7 @@ class _Rank:
             self._set_up(plan.setup)
         self._connect()
         self.group = dist.group.WORLD
+        self.has_made_mesh = False
 
     def _set_up(self, setup: Callable[..., object]) -> None:
         result = call_by_name(setup, self.offers)
@@ -85,6 +97,18 @@ def _as_fixture(steps: Iterator[object]) -> Iterator[None]:
 _me: _Rank
 
 
+@functools.cache
+def _watch_for_meshes() -> None:
+    make = DeviceMesh.__init__
+
+    @functools.wraps(make)
+    def watched(*args: Any, **kwargs: Any) -> None:
+        _me.has_made_mesh = True
+        make(*args, **kwargs)
+
+    DeviceMesh.__init__ = watched  # type: ignore[method-assign]
+
+
 def preload(modules: tuple[str, ...]) -> list[str]:
     """A note on each module that cannot be imported. That is no error, since a factory may be about to skip for it."""
     notes = []
@@ -101,6 +125,7 @@ def join(plan: Plan, threads: int) -> str:
     global _me
     torch.set_num_threads(max(1, threads // int(os.environ["LOCAL_WORLD_SIZE"])))
     _me = _Rank(plan)
+    _watch_for_meshes()
     carriers = dict(part.split(":") for part in dist.get_backend_config().split(","))
     return carriers.get(plan.device, plan.transport)
 
@@ -108,9 +133,12 @@ def join(plan: Plan, threads: int) -> str:
 def load(job: Job, execution: Callable[..., Execution]) -> int:
     """Build the candidate, and return how many threads this process has then."""
     _me.recorder.clear()
+    _me.has_made_mesh = False
     mesh = Mesh(dict(_me.plan.axes), _me.number)
     subject = load_candidate(job, device=_me.device, mesh=mesh, offers={"mesh": _me.offers["mesh"], "rank": _me.number})
     _me.execution = execution(subject, job, device=_me.device, mesh=mesh)
+    # Handing out the weights shows nothing about how they are used.
+    _me.recorder.has_communicated = False
     return psutil.Process().num_threads()
 
 
@@ -120,26 +148,23 @@ def forward() -> bool:
     return _me.execution.can_backward()
 
 
-def backward(all_ready: bool) -> Observation:
+def backward(all_ready: bool) -> tuple[Observation, Sharding]:
     execution = _me.execution
     del _me.execution
     with _me.running:
         if all_ready:
             execution.backward()
         observation = execution.step()
-    if _has_worked_alone(execution):
-        observation.notes.append(
-            "Nothing seems to be sharded: no weight is a DTensor or has a layout, and the ranks never communicated. "
-            "If the model should be, see that the plan names its modules."
-        )
-    return observation
+    return observation, _sharding_of(execution)
 
 
-def _has_worked_alone(execution: Execution) -> bool:
-    """Only a plain run says so, since a variation may leave out the pass that communicates."""
-    job, weights = execution.job, execution.subject.parameters.values()
-    is_sharded = bool(job.case.layout) or any(hasattr(weight, "placements") for weight in weights)
-    return _me.plan.world_size > 1 and not (job.variation or is_sharded or _me.recorder.has_communicated)
+def _sharding_of(execution: Execution) -> Sharding:
+    case, weights = execution.job.case, execution.subject.parameters.values()
+    placements = [placement for weight in weights for placement in getattr(weight, "placements", ())]
+    if case.layout or _me.recorder.has_communicated or not all(placement.is_replicate() for placement in placements):
+        return Sharding.SEEN
+    is_planned = placements or _me.has_made_mesh or asks_for(case.candidate, "mesh")
+    return Sharding.PLANNED if is_planned else Sharding.NONE
 
 
 def leave() -> bool:

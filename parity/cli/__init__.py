@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Sequence
 from importlib import import_module, metadata
 
-from parity.errors import ParityError, RunError
+from parity.errors import ParityError, RunError, without_secrets
 
 PASSED, FAILED, NO_VERDICT = 0, 1, 2
 
@@ -41,12 +41,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         status: int = arguments.run(arguments)
     except ParityError as error:
-        print(f"parity: {error.reason if isinstance(error, RunError) else error}", file=sys.stderr)
+        print(without_secrets(f"parity: {error.reason if isinstance(error, RunError) else error}"), file=sys.stderr)
     except KeyboardInterrupt:
         print("parity: interrupted", file=sys.stderr)
     except Exception:
         # Python would exit with 1, which a script takes for a verdict on the model.
-        traceback.print_exc()
+        print(without_secrets(traceback.format_exc()), end="", file=sys.stderr)
         print("parity: this is a bug in parity, and says nothing about the model.", file=sys.stderr)
     else:
         return status

@@ -30,11 +30,12 @@ _BOTH = {
     "model_class": ("NAME", "the class of transformers that loads it (default: the checkpoint's own)"),
     "inputs": ("FILE", "your own texts, an image, a sound, or tensors; may be repeated"),
     "checks": ("LIST", "some of forward,backward,decode,generate,batch (default: all that apply)"),
+    "ignore": ("PATTERN", "a tensor or a setting to leave out, such as output.extra or tokenizer; may be repeated"),
     "reference_device": ("DEVICE", "where the reference and its float64 twin run (default: cpu)"),
     "max_floor": ("SHARE", "make a pass inconclusive if its detection floor is higher than this, as in 5%%"),
     "seq": ("N", f"the longest sequence (default: {Recipe.seq})"),
 }
-_REPEATABLE = ("backend", "world_size", "dtype", "checks", "set", "inputs")
+_REPEATABLE = ("backend", "world_size", "dtype", "checks", "set", "inputs", "ignore")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

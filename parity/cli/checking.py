@@ -5,7 +5,6 @@ import dataclasses
 import shlex
 import shutil
 import sys
-import tempfile
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,14 +12,15 @@ from pathlib import Path
 from parity.cli import FAILED, NO_VERDICT, PASSED
 from parity.engine.item import Item, Settings
 from parity.engine.replay import load_replay
-from parity.errors import InvalidArgument, ReplayError, Skip
+from parity.engine.scope import item_scope
+from parity.errors import InvalidArgument, ReplayError
 from parity.progress import on_stderr
 from parity.recipes.files import FileItem, is_file, write_inputs
 from parity.recipes.model_item import ModelItem
 from parity.recipes.models import model_suite
 from parity.recipes.options import Recipe
 from parity.reports.autosave import Autosave
-from parity.reports.files import environment, write_report
+from parity.reports.files import environment, require_writable, write_report
 from parity.reports.terminal import summary
 from parity.results.model import Result
 
@@ -43,7 +43,12 @@ def check(recipe: Recipe, arguments: argparse.Namespace) -> int:
     items = [item for group in suite.items(_SUITE, _SUITE, Counter()) for item in group]
     if isinstance(arguments.replay, Path):
         items = _of_bundle(items, arguments.replay)
-    _require_writable(folder)
+    try:
+        require_writable(folder)
+    except OSError as error:
+        raise InvalidArgument(
+            f"The report cannot be written to {folder}: {error.strerror or error}. Choose another folder with --report."
+        ) from None
     results: list[Result] = []
     running: list[Result] = []
     autosave = Autosave(folder, environment(arguments.seed))
@@ -89,12 +94,8 @@ def _prepare_alone(item: Item) -> None:
     """With one model, a refusal ends the command before anything runs. With several, it is that model's result."""
     _say(item, "loading")
     assert isinstance(item, ModelItem | FileItem)
-    try:
+    with item_scope():
         item.prepare()
-    except Skip as skip:
-        if "cannot be downloaded" in str(skip):
-            raise Skip(f"{skip}. Check its name and the network, or give a folder that holds it.") from None
-        raise
 
 
 def _of_bundle(items: list[Item], bundle: Path) -> list[Item]:
@@ -102,16 +103,6 @@ def _of_bundle(items: list[Item], bundle: Path) -> list[Item]:
     if not (chosen := [item for item in items if item.id == stored]):
         raise ReplayError(f"{bundle} holds an example of {stored}. Run the command that its failure printed.")
     return chosen
-
-
-def _require_writable(folder: Path) -> None:
-    """Finding out afterwards would lose the run."""
-    try:
-        tempfile.TemporaryFile(dir=next(part for part in (folder, *folder.parents) if part.exists())).close()
-    except OSError as error:
-        raise InvalidArgument(
-            f"The report cannot be written to {folder}: {error.strerror}. Choose another folder with --report."
-        ) from None
 
 
 def _message(result: Result, verbose: bool) -> str:

@@ -12,7 +12,6 @@ from parity.reports import files, markdown
 from parity.reports.changes import KINDS, changes
 from parity.reports.page import render
 from parity.reports.report import Report, counted, merge, tally
-from parity.results.model import FAILING
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -71,7 +70,7 @@ def run(arguments: argparse.Namespace) -> int:
                 print(f"  {change.result.id}{f' in {change.result.job}' * bool(change.result.job)}: {change.text}")
     print(f"Report: {page}", file=sys.stderr if arguments.markdown else sys.stdout)
 
-    fails = any(result.status in FAILING for result in report.results) if found is None else "failure" in found
+    fails = any(result.fails for result in report.results) if found is None else "failure" in found
     return int(arguments.strict and (fails or bool(report.gaps) or not report.shows_something))
 
 

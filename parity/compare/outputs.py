@@ -1,109 +1,143 @@
-"""Pairs the outputs of a runtime that names them in its own way with the reference's: by name, and then by value."""
+"""Gives a runtime's outputs the reference's names, and accounts for those that are left over on either side."""
 
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from parity.compare.output_names import bare, by_position, likeness, ruled_out, words
-from parity.compare.pairing import NEAR, distance, whole_values
+from parity.compare.output_names import containers, likeness, words
+from parity.compare.output_pairing import OF_LAST_TOKEN, OutputPairing, fits, like
+from parity.compare.pairing import NEAR, distance
+from parity.compare.rules import Rules
+from parity.compare.saved_gradients import with_saved_gradients
 from parity.errors import RunError
-from parity.execution.observation import Observation, Replica
+from parity.execution.observation import Observation, Opaque
 from parity.paths import AFTER_CALL
 from parity.reference.record import Expectations
-from parity.results.text import listing
+from parity.results.coverage import Gap
 
-OF_LAST_TOKEN = "_of_the_last_token"
-"""Ends the name of an output that stands in for the whole, if only it fits the candidate's."""
+POOLED = "_pooled"
+"""Ends the names of several outputs of which the candidate is to give only one."""
 
 
-def with_reference_names(observation: Observation, expected: Expectations) -> Observation:
-    """An output is left out only if none that remains on the other side fits its shape. Some must pair."""
-    ours = {path: real for path, real in expected.output_tensors().items() if not path.endswith(AFTER_CALL)}
-    theirs = {name: value for name, value in observation.outputs.items() if torch.is_tensor(value)}
-    fitted = {
-        (path, name): shaped
-        for path, real in ours.items()
-        for name, value in theirs.items()
-        if (shaped := _in_shape_of(real, value)) is not None
+def with_reference_names(observation: Observation, expected: Expectations, rules: Rules) -> Observation:
+    sequences = {name: value for name, value in observation.outputs.items() if isinstance(value, list)}
+    given = {
+        own: value
+        for name, held in observation.outputs.items()
+        for own, value in (_elements(name, held) if name in sequences else {name: held}).items()
+        if value is not None
     }
-    paired: dict[str, str] = {}
-
-    def take(options: list[tuple[str, str]]) -> None:
-        for path, name in options:
-            if path not in paired and name not in paired.values():
-                paired[path] = name
-
-    named = [(path, name) for path in ours for name in theirs if bare(name) == bare(path)]
-    take([key for key in named if key in fitted])
-    take([key for path, name in named if (key := (path + OF_LAST_TOKEN, name)) in fitted])
-    take(named)
-    take([key for key in by_position(list(ours), theirs) if key in fitted])
-    unmeant = {name: ruled_out(name, [path for path in ours if (path, name) in fitted], theirs) for name in theirs}
-    distances = {key: distance(value, ours[key[0]], expected.outputs[key[0]].valid) for key, value in fitted.items()}
-    nearest = sorted(fitted, key=distances.__getitem__)
-    take([(path, name) for path, name in nearest if distances[path, name] <= NEAR and path not in unmeant[name]])
-    far = ours.keys() - paired.keys()
-    # An output that is far off must not drop out of sight.
-    take(sorted(nearest, key=lambda key: (key[0] in unmeant[key[1]], -likeness(*key))))
-    if not paired:
-        take(list(zip(ours, theirs, strict=False))[:1])
-    if not paired:
+    waived = [name for name in given if rules.ignores(_as_path(name)) and _as_path(name) not in expected.outputs]
+    ours = {path: expected.outputs[path] for path in expected.output_tensors() if not path.endswith(AFTER_CALL)}
+    theirs = {name: value for name, value in given.items() if torch.is_tensor(value) and name not in waived}
+    pairing = OutputPairing(ours, theirs, observation.has_ordered_outputs)
+    if not (partners := pairing.partners):
         raise RunError("The reference or the candidate returned no tensor, so there is nothing to compare.")
-    firsts = next(iter(ours)), next(iter(theirs))
-    doubts = {
-        path: f"The candidate's {name} is like none of the reference's outputs, and was compared with {path} only "
-        f"because its size fits. If it is meant to be that, it is wrong, and under the name {path} it will fail. If it "
-        "is pooled, scaled or laid out in another way, leave it out, or have the reference return the same with "
-        "parity.check(call=...)."
-        for path, name in paired.items()
-        if path in far and (path, name) in fitted and _may_differ(path, name, ours[path], theirs[name], firsts)
-    }
-    doubts |= {
-        path: f"The candidate's {name} holds only the last token of {path}. Have it give all tokens, or have the "
-        "reference return only the last with parity.check(call=...). The command does that by itself for logits that "
-        "have no axis for the tokens, or one whose size is fixed at 1."
-        for path, name in paired.items()
-        if (path, name) not in fitted and _is_last_token(ours[path], theirs[name])
-    }
-    extra = [name for name in theirs if name not in paired.values()]
-    notes = [f"Not compared, since the reference returns nothing like them: the candidate's {listing(extra)}."]
-    lacking = [path for path in expected.outputs if path not in paired]
-    outputs = {path: fitted.get((path, name), theirs[name]) for path, name in paired.items()}
-    return replace(
+    outputs: dict[str, Any] = {path: like(ours[path].real, theirs[name], rules) for path, name in partners.items()}
+    outputs |= dict.fromkeys(_wrongly_in_sequences(sequences, partners, ours), Opaque("sequence"))
+    outputs |= {path: None for path, due in expected.outputs.items() if due is None}
+    uncompared = dict(_left_out(expected, partners))
+    taken = {*partners.values()}
+    renamed = replace(
         observation,
-        outputs=outputs | {path: due for path in lacking if (due := expected.outputs[path]) is None},
+        outputs=outputs,
         has_own_names=False,
-        doubts=doubts,
-        uncompared=observation.uncompared
-        | {path: "the candidate has no such output" for path in lacking if expected.outputs[path] is not None},
-        notes=observation.notes + notes * bool(extra),
+        doubts=dict(_doubts(pairing, ours, theirs)),
+        uncompared=observation.uncompared | uncompared,
+        gaps=[*observation.gaps, *_gaps(pairing, ours, [name for name in given if name not in taken])],
     )
+    return renamed if observation.output_grads is None else with_saved_gradients(renamed, partners, expected, rules)
 
 
-def _may_differ(path: str, name: str, real: torch.Tensor, value: torch.Tensor, firsts: tuple[str, str]) -> bool:
-    """Whether two outputs that are far apart may mean different things. `firsts` are the first on either side."""
-    if value.ndim == real.ndim and value.shape != real.shape:
-        return True
-    if (path, name) == firsts or not (words(path) and words(name)):
+def _as_path(name: str) -> str:
+    return name if containers(name)[0] == "output" else f"output.{name}"
+
+
+def _elements(name: str, sequence: list[Any]) -> dict[str, Any]:
+    return {f"{name}[{index}]": value for index, value in enumerate(sequence)}
+
+
+def _wrongly_in_sequences(
+    sequences: Mapping[str, list[Any]], partners: Mapping[str, str], ours: Mapping[str, object]
+) -> Iterator[str]:
+    """A sequence must stand for the whole of one list or tuple of the reference."""
+    paths = {name: path for path, name in partners.items()}
+    for name, sequence in sequences.items():
+        found = [paths[element] for element in _elements(name, sequence) if element in paths]
+        holder = found[0].rpartition("[")[0] if found else ""
+        if not holder or {*found} != {path for path in ours if path.rpartition("[")[0] == holder}:
+            yield from found
+
+
+def _left_out(expected: Expectations, partners: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    """The reference's results that a runtime need not give, with the reason. Any other that it lacks will fail.
+
+    An output that has a name is optional. One that has only a place is not, since the later ones would move up.
+    """
+    present = {container for path in partners for container in containers(path)}
+    present |= {path.removesuffix(OF_LAST_TOKEN) for path in partners}
+    for path, due in expected.outputs.items():
+        absent = next((container for container in containers(path) if container not in present), None)
+        if due is None or path in partners:
+            continue
+        if absent is None or path.endswith((OF_LAST_TOKEN, POOLED)):
+            yield path, ""
+        elif path.endswith(AFTER_CALL):
+            yield path, "the backend does not show what a call leaves behind"
+        elif not absent.endswith("]") or getattr(due, "number", not hasattr(due, "valid")):
+            yield path, "the candidate has no such output"
+
+
+def _gaps(pairing: OutputPairing, ours: Mapping[str, Any], extra: list[str]) -> Iterator[Gap]:
+    for name in extra:
+        yield Gap.undecided(
+            _as_path(name),
+            "the reference returns nothing like it",
+            "If it is one of the reference's outputs, it has the wrong shape or dtype. If not, have the reference "
+            "return it too with call=, or leave it out with ignore= (--ignore for the command).",
+        )
+    shapes = Counter(ours[path].real.shape for path in pairing.by_value)
+    for path in [path for path in pairing.by_value if shapes[ours[path].real.shape] > 1]:
+        yield Gap.unavailable(f"the place of {path}", "the candidate's names do not say which output is which")
+
+
+def _doubts(
+    pairing: OutputPairing, ours: Mapping[str, Any], theirs: Mapping[str, torch.Tensor]
+) -> Iterator[tuple[str, str]]:
+    """The outputs whose partners may mean something else, each with why a mismatch there gives no verdict."""
+    far = {*pairing.by_shape}
+    for path, name in pairing.partners.items():
+        real, value = ours[path].real, theirs[name]
+        if path in far and path != next(iter(ours)) and _may_differ(path, name, real, value):
+            yield (
+                path,
+                f"The candidate's {name} is like none of the reference's outputs, and was compared with {path} only "
+                f"because its size fits. If it is meant to be that, it is wrong, and under the name {path} it will "
+                "fail. If it is pooled, scaled or laid out in another way, leave it out, or have the reference return "
+                "the same with parity.check(call=...).",
+            )
+        elif not fits(value.shape, real.shape) and _is_last_token(real, value):
+            yield (
+                path,
+                f"The candidate's {name} holds only the last token of {path}. Have it give all tokens, or have the "
+                "reference return only the last with parity.check(call=...). The command does that by itself for "
+                "logits that have no axis for the tokens, or one whose size is fixed at 1.",
+            )
+
+
+def _may_differ(path: str, name: str, real: torch.Tensor, value: torch.Tensor) -> bool:
+    """Whether two outputs that are far apart may mean different things."""
+    if not (words(path) and words(name)):
         return False
     # An engine may leave it to its caller to normalize an embedding.
-    unit = F.normalize(value.double().reshape(real.shape), dim=-1)
+    unit = F.normalize(value.double().reshape(real.shape), dim=-1) if real.ndim > 1 else value
     return not likeness(path, name) or (real.ndim > 1 and distance(unit, real, None) <= NEAR)
 
 
 def _is_last_token(real: torch.Tensor, value: torch.Tensor) -> bool:
-    last = _in_shape_of(real[:, -1], value) if real.ndim == 3 and real.numel() else None
-    return last is not None and distance(last, real[:, -1], None) <= NEAR
-
-
-def _in_shape_of(real: torch.Tensor, value: torch.Tensor) -> torch.Tensor | None:
-    """A runtime may flatten leading axes, and has dtypes of its own. Its backend declares any that is narrower."""
-    if real.is_floating_point() != value.is_floating_point():
-        return None
-    if not real.is_floating_point():
-        return value.reshape(real.shape).to(real.dtype) if value.numel() == real.numel() else None
-    if value.numel() == real.numel() == 1:
-        return value.reshape(real.shape).to(real.dtype)
-    found = whole_values([Replica(value)], real.shape)
-    return found[0].value.to(real.dtype) if found else None
+    last = real[:, -1] if real.ndim == 3 and real.numel() else None
+    return last is not None and fits(value.shape, last.shape) and distance(value, last, None) <= NEAR

@@ -13,6 +13,7 @@ from parity.execution.observation import Opaque, Replica
 from parity.paths import is_grad
 from parity.reference.expected import Expected, ExpectedExactly
 from parity.reference.norms import Size, as_real, size_of
+from parity.results.coverage import Gap
 from parity.results.model import Comparison
 from parity.results.text import percent
 from parity.suite.budgets import Tolerance
@@ -183,5 +184,5 @@ def judge_by_tolerance(
         )
 
 
-Found = Iterator[Pair | Comparison | str]
-"""What a check gives: pairs whose budgets may still widen, comparisons that are final, and notes for the result."""
+Found = Iterator[Pair | Comparison | Gap | str]
+"""What a check gives: pairs whose budgets may still widen, final comparisons, what it could not compare, and notes."""

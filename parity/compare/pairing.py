@@ -148,6 +148,18 @@ def distance(value: torch.Tensor, real: torch.Tensor, valid: torch.Tensor | None
     return float(((_sample(value) - _sample(real)) * weight).norm() / (_sample(real) * weight).norm().clamp(min=1e-300))
 
 
+def distances(
+    values: Sequence[torch.Tensor], reals: Sequence[torch.Tensor], valid: Sequence[torch.Tensor | None]
+) -> torch.Tensor:
+    """The `distance` of every value from every real, which all have one size. There is a row for each real."""
+    others, rows = torch.stack([_sample(value) for value in values]), []
+    for real, mask in zip(reals, valid, strict=True):
+        weight = 1 if mask is None else _sample(mask)
+        own = _sample(real) * weight
+        rows.append((others * weight - own).norm(dim=1) / own.norm().clamp(min=1e-300))
+    return torch.stack(rows)
+
+
 def _nearest_calls(
     mine: Mapping[Call, list[Boundary]],
     theirs: Mapping[Call, list[Boundary]],
@@ -171,13 +183,11 @@ def _nearest_calls(
     for size, reals in outputs(mine, ours).items():
         if not candidates[size]:
             continue
-        others, rows = torch.stack([_sample(value) for value in candidates[size].values()]), []
-        for real in reals.values():
-            weight = 1 if (valid := token_mask(real.shape, masks)) is None else _sample(valid)
-            own = _sample(real) * weight
-            rows.append((others * weight - own).norm(dim=1) / own.norm())
-        distances = torch.stack(rows).nan_to_num(math.inf)
-        mutual = (distances <= distances.amin(0, True)) & (distances <= distances.amin(1, True)) & (distances <= NEAR)
+        valid = [token_mask(real.shape, masks) for real in reals.values()]
+        table = distances(list(candidates[size].values()), list(reals.values()), valid)
+        # Zeros are like any other zeros, and so pair with nothing.
+        table[[not real.any() for real in reals.values()]] = math.inf
+        mutual = (table <= table.amin(0, True)) & (table <= table.amin(1, True)) & (table <= NEAR)
         for call, row in zip(reals, mutual.tolist(), strict=True):
             if found := list(itertools.compress(candidates[size], row)):
                 yield call, found

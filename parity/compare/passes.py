@@ -11,6 +11,7 @@ from parity.examples.weights import renamed, to_reference
 from parity.execution.observation import Observation, Replica, names_in, replicas_of
 from parity.paths import AFTER_CALL, grad_of, is_grad
 from parity.reference.record import Expectations
+from parity.results.coverage import Gap
 from parity.results.model import Comparison
 from parity.results.text import listing
 from parity.suite.case import StateDict, WeightMapping
@@ -22,12 +23,20 @@ def outputs(expected: Expectations, observed: Sequence[Observation], rules: Rule
             [] if rules.ignores(path) or path in observed[0].uncompared else replicas_of(observed, "outputs", path)
         ):
             if replica.absent and path.endswith(AFTER_CALL) and not path.startswith("input"):
-                yield f"{path} was not compared: the reference changes it, and the candidate's could not be seen."
+                yield unseen_state(path, observed[0].ran_in_torch)
             elif path in expected.outputs:
                 yield rules.output_pair(check, path, replica, expected.outputs[path])
             elif not replica.absent:
                 detail = "in the candidate's result, but not in the reference's"
                 yield Comparison(check=check, tensor=path, ranks=[*replica.ranks], problem="structure", detail=detail)
+
+
+def unseen_state(path: str, ran_in_torch: bool) -> Gap:
+    """The reference changes a weight or a buffer, and no tensor of the candidate is known to stand for it."""
+    if not ran_in_torch:
+        return Gap.unavailable(path, "the backend does not show what a call leaves behind")
+    why = "the reference changes it, and the candidate has nothing of that name"
+    return Gap.undecided(path, why, "Map its name with weights=, or leave it out with ignore=.")
 
 
 def boundaries(expected: Expectations, pairing: Mapping[str, list[Replica]]) -> Iterator[Pair]:
@@ -68,7 +77,7 @@ def gradients(expected: Expectations, observed: Sequence[Observation], rules: Ru
             elif replica.value is not None:
                 yield Pair("backward", path, replica, due, rules.tolerance(path))
             elif rules.noise.weights and parameter is not None and parameter.ndim > 1:
-                yield f"The gradients of matrices that are stored as {rules.noise.weights} were not compared."
+                yield Gap.unavailable(path, f"a matrix that is stored as {rules.noise.weights} has no gradient")
             elif rules.missing_grads == "zero" or (parameter is None and not due.size.peak):
                 zeros = Replica(torch.zeros_like(due.real), replica.ranks)
                 yield Pair("backward", path, zeros, due, rules.tolerance(path))

@@ -11,6 +11,7 @@ from parity.execution.observation import Observation, Replica, names_in, replica
 from parity.paths import grad_of
 from parity.reference.expected import Expected, ExpectedExactly
 from parity.reference.record import Expectations
+from parity.results.coverage import Gap
 from parity.results.model import Comparison
 from parity.results.text import ranks_text
 from parity.suite.budgets import Tolerance
@@ -62,7 +63,7 @@ def repeatable_only(
         if result.passed or all(same_values(one.value, other.value) for one, other in runs):
             yield result
         else:
-            yield f"The replicas of {result.tensor} were not compared: it differs from run to run."
+            yield Gap.unavailable(f"the replicas of {result.tensor}", "it differs from run to run")
 
 
 def weights_read_back(

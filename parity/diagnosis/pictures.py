@@ -10,7 +10,7 @@ from parity.compare.pair import Pair
 from parity.diagnosis.modules import goes_backward
 from parity.diagnosis.modules import usage as layer_usage
 from parity.dtypes import name_of
-from parity.execution.training.steps import BUFFER, GRADIENT, LOSS, STATE, UPDATE, WEIGHT, Quantity
+from parity.execution.training.steps import AVERAGE, BUFFER, GRADIENT, LOSS, STATE, UPDATE, WEIGHT, Quantity
 from parity.reference.expected import Expected, ExpectedExactly
 from parity.reference.norms import as_real, size_of
 from parity.results.model import OFF_SCALE, Comparison, Failure, HeatMap, Profile, shortened
@@ -25,6 +25,7 @@ _STAGES = {
     LOSS: "loss",
     GRADIENT: "gradients",
     UPDATE: "updates",
+    AVERAGE: "averages",
     STATE: "optimizer",
     BUFFER: "buffers",
     WEIGHT: "weights",

@@ -11,12 +11,12 @@ from parity.compare.training.settings import differences
 from parity.diagnosis.reruns import wrong_values
 from parity.errors import RunError, Skip
 from parity.execution.training.steps import (
+    AVERAGE,
     BEFORE,
     BUFFER,
     COPY,
     GRADIENT,
     LOSS,
-    RATE,
     STATE,
     UNCLIPPED,
     UPDATE,
@@ -26,15 +26,18 @@ from parity.execution.training.steps import (
 from parity.reference.norms import size_of
 from parity.results.model import Comparison, Finding
 from parity.results.text import listing, percent, ranks_text
-from parity.running.training import steps_of, was_clipped
+from parity.running.hidden_gradients import was_clipped
+from parity.running.training import steps_of
 from parity.running.trial import Trial
+
+_OWN_STAGES = ("no_step", "not_restored", "setting", "schedule")
 
 
 def training_findings(trial: Trial) -> Iterator[Finding]:
     wrong: dict[int, dict[str, list[Comparison]]] = {}
     for comparison in trial.mismatches:
         quantity = Quantity.of(comparison.tensor)
-        stage = comparison.problem if comparison.problem in ("no_step", "not_restored") else quantity.stage
+        stage = comparison.problem if comparison.problem in _OWN_STAGES else quantity.stage
         wrong.setdefault(quantity.step, {}).setdefault(str(stage), []).append(comparison)
     number = min(wrong)
     yield from _FirstWrongStep(trial, number, wrong[number]).findings()
@@ -55,7 +58,7 @@ class _FirstWrongStep:
             yield Finding(
                 "not_restored",
                 f"After loading, these are not what was saved: {listing(names)}. See that the checkpoint covers the "
-                "model and all that the optimizer function returns.",
+                "model, all that the optimizer function returns, and the random generators that the steps draw from.",
             )
             return
         untied = {n for stage in {GRADIENT, WEIGHT} & {*wrong} for n in self._names(stage) if self._theirs.is_untied(n)}
@@ -82,9 +85,16 @@ class _FirstWrongStep:
             stages.append(
                 ("update", f"the optimizer's {listing(keys)} of {self._which(STATE)} differs.{self._settings(STATE)}")
             )
-        elif RATE in wrong:
-            what = "the learning rate leaves the reference's, so look at where the scheduler is stepped."
-            stages.append(("update", f"{what}{self._settings(RATE)}"))
+        elif "setting" in wrong:
+            what = "a hyperparameter leaves the reference's, though by too little for these few updates to show."
+            stages.append(("update", f"{what}{self._settings('setting')} Look at the scheduler too, if there is one."))
+        elif "schedule" in wrong:
+            rate = f"the learning rate of {self._which('schedule')}"
+            yield Finding("training_schedule", f"The schedules part later. As to {rate}: {wrong['schedule'][0].detail}")
+        if AVERAGE in wrong:
+            factor = self._common_factor(pairs) if (pairs := self._pairs(AVERAGE)) else None
+            how = f"is {factor}" if factor else "differs from the reference's"
+            stages.append(("average", f"the change in the average of {self._which(AVERAGE)} {how}."))
         if COPY in wrong:
             is_stale = any(comparison.problem == "stale" for comparison in wrong[COPY])
             how = "not copied back" if is_stale else "truncated, and not rounded, on their way"
@@ -99,7 +109,7 @@ class _FirstWrongStep:
             if not index:
                 start = f"Training first goes wrong in step {self._number}{resumed}, at the {stage}"
             yield Finding(f"training_{stage}", f"{start}: {text}")
-        if self._is_resumed and {UPDATE, STATE, RATE} & wrong.keys():
+        if self._is_resumed and {UPDATE, STATE, "setting"} & wrong.keys():
             yield Finding(
                 "not_restored", "See that the state of the optimizer and of its scheduler is saved and loaded."
             )
@@ -161,7 +171,7 @@ class _FirstWrongStep:
 
     def _is_clipping(self, pairs: Sequence[Pair]) -> bool:
         """Whether only clipping can account for the gradients, or they were still right before it."""
-        if not (was_clipped(self._ours) or any(map(was_clipped, self._theirs.parts))):
+        if not any(was_clipped(step) and step.shrinks_evenly for step in (self._ours, *self._theirs.parts)):
             return False
         # Clipping to a norm undoes a factor that all gradients had before it.
         if was_clipped(self._ours) and self._common_factor(pairs):

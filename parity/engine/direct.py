@@ -2,10 +2,8 @@
 
 import contextlib
 import functools
-import getpass
 import os
 import shutil
-import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +14,7 @@ from torch.nn.parameter import is_lazy
 
 from parity import dtypes
 from parity.current_test import PYTEST, RunningTest
+from parity.current_test import Call as RecordedCall
 from parity.engine.item import Item, Settings
 from parity.engine.replay import load_replay
 from parity.engine.running import run_item
@@ -30,11 +29,13 @@ from parity.progress import on_stderr
 from parity.reference.cache import OracleCache
 from parity.reports.files import write_bundle
 from parity.results.model import ParityFailure, Result
+from parity.results.watched import Looks, watched
 from parity.running.backend import Backend
 from parity.running.dump import Dump, Recorded
 from parity.running.dump_files import is_meant_as_dump
 from parity.running.local import Local
 from parity.running.registry import backend_class, backend_for
+from parity.scratch import replay_folder
 from parity.suite.budgets import Noise
 from parity.suite.case import VARIED, Call, Case, Tolerances, WeightMapping
 from parity.suite.dims import Dim
@@ -182,7 +183,7 @@ def _run(item: Item, suite: Suite | None, settings: Settings, test: RunningTest 
         bundles.append((target.name, files))
         write_bundle(target, files)
 
-    folder = Path(tempfile.gettempdir()) / f"parity-replays-{getpass.getuser()}"
+    folder = replay_folder()
     progress = on_stderr()
     on_step = test.on_step if test else progress.step
     settings = replace(settings, replay_folder=folder, save_bundle=save_bundle, on_step=on_step)
@@ -194,13 +195,16 @@ def _run(item: Item, suite: Suite | None, settings: Settings, test: RunningTest 
         settings = replace(settings, shared=OracleCache(keeping=True))
         result = run_item(item, settings, Space({}, {}), lambda attempt: attempt(Example({}, settings.seed)))
     progress.clear()
-    if test is not None:
-        test.calls.append((result, bundles[-1] if bundles and test.keeps_bundles else None))
     if result.failure is not None:
         with contextlib.suppress(OSError):
             for stale in sorted(folder.iterdir(), key=lambda path: -path.stat().st_mtime)[_KEPT_REPLAYS:]:
                 shutil.rmtree(stale)
-    return result
+    if test is None:
+        return result
+    looks = Looks()
+    returned = watched(result, looks) if result.fails else result
+    test.calls.append(RecordedCall(result, returned, looks, bundles[-1] if bundles and test.keeps_bundles else None))
+    return returned
 
 
 def _replay_for(item: Item, suite: Suite, test: RunningTest | None) -> dict[str, int] | Path | None:

@@ -17,6 +17,7 @@ from parity.errors import as_run_error
 from parity.examples.example import Example, Space
 from parity.examples.inputs import draw_inputs, rounded, rounded_inputs
 from parity.examples.other_values import other_values
+from parity.examples.strides import is_packed, strided_like
 from parity.examples.variations import (
     AFTER_LONGER,
     CALL_BETWEEN,
@@ -149,7 +150,9 @@ class Item:
         inputs, specs = self._inputs(example, variation)
         unbounded = tuple(path for path, spec in specs.items() if spec.is_unbounded)
         variation = without(variation, [] if unbounded else HARD_VALUES)
-        variation = tuple(feature for feature in variation if specs or not feature.endswith(" inputs"))
+        # A scalar has no strides to vary, and a pass must list only what was really tried.
+        is_strided = any(not is_packed(tensor) for path, tensor in inputs.tensors().items() if path in specs)
+        variation = tuple(feature for feature in variation if is_strided or not feature.endswith(" inputs"))
         earlier = None
         if not {*PASSES} & {*checks}:
             variation = without(variation, REPEATED_CALLS | {OTHER_VALUES})
@@ -219,7 +222,7 @@ class Item:
         except BaseException as error:
             raise as_run_error(error, "Drawing the inputs") from None
         if self.dtype is None and specs:
-            inputs = inputs.map(lambda path, t: rounded(t, self.native_dtype) if path in specs else t)
+            inputs = inputs.map(lambda path, t: strided_like(rounded(t, self.native_dtype), t) if path in specs else t)
         return rounded_inputs(inputs, self.dtype), specs
 
 

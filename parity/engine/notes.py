@@ -6,7 +6,6 @@ from torch import nn
 
 from parity.execution.execution import wants_gradient
 from parity.execution.loading import Prebuilt
-from parity.execution.observation import Opaque
 from parity.paths import grad_of, matches
 from parity.results.model import Result
 from parity.results.text import listing
@@ -27,35 +26,22 @@ class Notes:
     def add(self, trial: Trial) -> None:
         """Keep what any example, passing or not, tells about how it was judged."""
         job, oracle, expected = trial.job, trial.runner.oracle, trial.runner.expected
-        notes = [*trial.notes, *oracle.notes]
-        uncompared: dict[str, list[str]] = {}
+        notes = [*_eval_mode(trial), *trial.notes, *oracle.notes]
         for observation in trial.observations[:1]:
             notes += observation.notes
-            for path, why in observation.uncompared.items():
-                uncompared.setdefault(why, []).append(path)
-        notes += [f"Not compared, since {why}: {listing(paths)}." for why, paths in uncompared.items()]
-        if trial.layers is not None and trial.layers.unmatched:
-            notes.append(f"These intermediate values match no module's output: {listing(trial.layers.unmatched)}.")
         if trial.runner.noise:
             notes.append(f"Declared noise widened the budget: {trial.runner.noise}.")
         if oracle.random:
             notes.append("The reference draws random numbers. Both sides started from the same seed.")
-        notes += [
-            f"{path} was not compared: it is a {e.kind}, which holds no tensor."
-            for path, e in expected.by_path.items()
-            if isinstance(e, Opaque)
-        ]
-        if ignored := [path for path in expected.by_path if self._case.ignores(path)]:
-            notes.append(f"Ignored, as the case asks: {listing(ignored)}.")
         floating = {
             path: tensor
             for path, tensor in job.inputs.tensors().items()
-            if tensor.is_floating_point() and path not in job.constants
+            if tensor.is_floating_point() and path not in job.constants and not job.case.ignores(grad_of(path))
         }
         if "backward" in job.checks and (
             unasked := [grad_of(p) for p, t in floating.items() if not wants_gradient(job, p, t)]
         ):
-            notes.append(f"Not compared, as a mask's or an ignored input's: {listing(unasked)}.")
+            notes.append(f"No gradient is due for a mask: {listing(unasked)}.")
         if padded := [path for path, e in expected.by_path.items() if getattr(e, "valid", None) is not None]:
             notes.append(f"Padded positions were not compared in {listing(padded)}.")
         if "backward" in job.checks and (
@@ -75,6 +61,8 @@ class Notes:
         weights = [*job.weights, *(name for o in trial.observations for name in o.parameters or ())]
         self._names |= {
             *expected.by_path,
+            *(gap.subject for gap in trial.runner.gaps),
+            *(gap.subject for observation in trial.observations for gap in observation.gaps),
             *(name for n in (*expected.lasting, *weights, *job.output_grads) for name in (n, grad_of(n))),
         }
         self._followed += expected.choices.followed
@@ -95,6 +83,27 @@ class Notes:
         result.notes += notes[:_MOST_NOTES] + [f"And {len(notes) - _MOST_NOTES} more notes."] * (
             len(notes) > _MOST_NOTES
         )
+
+
+def _eval_mode(trial: Trial) -> list[str]:
+    """A note if training mode would have computed something else, on either side as far as that is at hand."""
+    candidate, modules = trial.job.case.candidate, trial.reference.modules
+    both = [*modules.items(), *(candidate.model.modules.items() if isinstance(candidate, Prebuilt) else ())]
+    names = list(dict.fromkeys(name or "the top-level module" for name, module in both if _depends_on_mode(module)))
+    if trial.job.mode is not False or not names:
+        return []
+    return [
+        f"Checked in eval mode, which leaves out the dropout or the batch statistics of {listing(names, 3)}. "
+        "train=True checks training mode."
+    ]
+
+
+def _depends_on_mode(module: nn.Module) -> bool:
+    is_dropout = "drop" in type(module).__name__.lower()
+    rates = [v for name, v in vars(module).items() if type(v) is float and ("drop" in name or is_dropout)]
+    if rates or getattr(module, "track_running_stats", False):
+        return any(rates) or not rates
+    return "training" in getattr(getattr(vars(type(module)).get("forward"), "__code__", None), "co_names", ())
 
 
 def _is_against_itself(trial: Trial) -> bool:

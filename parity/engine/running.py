@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from parity.engine.item import Item, Settings
+from parity.engine.scope import item_scope
 from parity.engine.search import Attempt, Search
 from parity.engine.streaming.stream import Stream
 from parity.examples.example import Space
@@ -10,6 +11,7 @@ from parity.results.model import Result
 from parity.running.runner import LazyReference
 
 
+@item_scope()
 def run_item(item: Item, settings: Settings, space: Space, explore: Callable[[Attempt], object]) -> Result:
     """`explore` calls its argument with each example."""
     try:

@@ -12,8 +12,10 @@ from parity.dtypes import name_of
 from parity.engine import replay
 from parity.engine.devices import Devices
 from parity.engine.failure import Counterexample, report, why_no_verdict
+from parity.engine.gaps import Gaps
 from parity.engine.item import Item, Settings
 from parity.engine.notes import Notes
+from parity.engine.scope import current_scope
 from parity.engine.summary import Summary
 from parity.engine.trials import Trials
 from parity.errors import ExpectedFailure, RunError, Skip
@@ -23,10 +25,12 @@ from parity.examples.search import Next
 from parity.examples.variations import OF_GIVEN_INPUTS, Variation, of_drawn_example, of_replayed_example
 from parity.execution.loading import Prebuilt
 from parity.paths import Inputs
+from parity.results.coverage import account_for
 from parity.results.model import Failure, Result
 from parity.results.text import example_text
 from parity.running.backend import Backend
 from parity.running.trial import Trial
+from parity.suite.case import PASSES
 from parity.workers.deadline import under_timeout
 
 _MOST_SHAPES = 100
@@ -43,7 +47,7 @@ class Search:
         self._backend, self._case = item.backend, item.case
         self._result = item.blank_result()
         self._summary = Summary(self._case, item.checks, settings.max_floor, item.always_tries_layers)
-        self._notes = Notes(self._case)
+        self._notes, self._gaps = Notes(self._case), Gaps()
         self._smallest: Counterexample | None = None
         self._skips: list[Skip] = []
         self._trials = Trials(item, settings, space)
@@ -59,7 +63,6 @@ class Search:
                 self._require_runnable()
                 explore(self._attempt)
                 self._conclude()
-            result.not_checked |= self._backend.not_checked()
         except Skip as skip:
             result.status, result.reason = "known_fault" if isinstance(skip, ExpectedFailure) else "skipped", str(skip)
         finally:
@@ -73,7 +76,7 @@ class Search:
 
     def _require_runnable(self) -> None:
         backend, dtype = self._backend, self._item.dtype
-        missing = [check for check in self._case.checks or () if check not in self._item.checks]
+        missing = [check for check in self._case.checks or PASSES if check not in self._item.checks]
         self._result.not_checked = dict.fromkeys(missing, f"the backend {backend.name} cannot do it")
         if why := backend.unavailable():
             raise Skip(why)
@@ -122,6 +125,7 @@ class Search:
         runs = 0
         for trial in self._trials.of(example, self._variations, stored):
             self._notes.add(trial)
+            self._gaps.add(trial)
             self._devices.note(trial)
             if trial.mismatches:
                 return trial
@@ -153,6 +157,7 @@ class Search:
             raise self._skips[0]
         self._notes.write(result)
         result.notes += self._trials.notes.values()
+        gaps = [*self._gaps, *self._trials.gaps.values(), *self._backend.gaps(), *current_scope().gaps]
         if self._skips and smallest is None:
             result.notes.append(f"{len(self._skips)} example(s) were skipped: {self._skips[0]}")
         if smallest is None and not result.examples:
@@ -170,6 +175,7 @@ class Search:
             report(result, smallest, self._settings, None if trains or roomy == smallest.example else larger)
             assert result.failure is not None
             result.failure.findings += given_findings(self._case, self._backend, self._item.dtype, result.failure)
+        account_for(result, gaps)
         apply_known_fault(result, self._case.known_fault)
 
 

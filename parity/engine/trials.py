@@ -22,6 +22,7 @@ from parity.examples.variations import (
 )
 from parity.execution.job import Job
 from parity.limits import require_within
+from parity.results.coverage import Gap
 from parity.running.layers import would_help
 from parity.running.trial import Trial
 from parity.suite.case import PASSES, TRAINING
@@ -39,9 +40,11 @@ class Trials:
         self._item, self._settings, self._space = item, settings, space
         self._refused: set[str] = set()
         self._large = self._has_layers = False
-        self._tried_layers = 0
+        self._tried_layers, self._forecasts = 0, True
         self.notes: dict[str, str] = {}
         """What could not be tried, and why."""
+        self.gaps: dict[str, Gap] = {}
+        """The features that the candidate has refused."""
 
     def free(self) -> None:
         """Python's collector counts objects, and is blind to the size of the tensors that a trial has left."""
@@ -64,8 +67,11 @@ class Trials:
                 )
         for check in [check for check in self._item.checks if check in TRAINING]:
             self._make_room()
-            job = self._item.training_job(example, self._settings.timeout, check)
-            yield self._judged(job if stored is None else stored.applied_to(job))
+            job = replace(self._item.training_job(example, self._settings.timeout, check), forecasts=self._forecasts)
+            trial = self._judged(job if stored is None else stored.applied_to(job))
+            self._forecasts &= bool(trial.mismatches)
+            yield trial
+            del trial
 
     def judged(self, example: Example, variation: Variation) -> Trial:
         return self._judged(self._job(example, variation))
@@ -139,11 +145,24 @@ class Trials:
 
     def _note_refusal(self, feature: str, error: RunError) -> None:
         by_candidate = not error.reason.startswith("The reference")
-        # A candidate may refuse an input and has then told no lie. The same call made twice is no other input.
-        # Nor is a call without gradients, unless the candidate says that it needs them.
-        same_input = feature == TWO_PASSES or (feature == NO_GRADIENTS and "grad" not in error.reason.lower())
-        if not error.shrinkable or (by_candidate and same_input):
-            raise RunError(f"{error.reason.rstrip('.')}, {conditions((feature,))}.", error.detail, error.shrinkable)
-        self.notes.setdefault(feature, f"Nothing was compared {FEATURES[feature][1]}. {error.reason}")
+        if not error.shrinkable or (by_candidate and not _is_refusal(feature, error)):
+            reason = f"{error.reason.rstrip('.')}, {conditions((feature,))}."
+            if error.shrinkable and feature not in (TWO_PASSES, NO_GRADIENTS):
+                reason += " If it is not meant for that, have it raise a ValueError there, or narrow vary=."
+            raise RunError(reason, error.detail, error.shrinkable)
+        if by_candidate:
+            why = f"it refuses them ({error.reason.rstrip('.')})"
+            self.gaps.setdefault(feature, Gap.unavailable(f"calls {FEATURES[feature][1]}", why))
+        else:
+            self.notes.setdefault(feature, f"Nothing was compared {FEATURES[feature][1]}. {error.reason}")
         if by_candidate or feature == NO_GRADIENTS:
             self._refused.add(feature)
+
+
+def _is_refusal(feature: str, error: RunError) -> bool:
+    """A candidate that turns an input down on purpose has told no lie. One that crashes on it is broken."""
+    if feature == TWO_PASSES:  # The same call made twice is no other input.
+        return False
+    if feature == NO_GRADIENTS:
+        return "grad" in error.reason.lower()
+    return error.refuses == "input" or (error.refuses == "layout" and FEATURES[feature][0] == "strides")

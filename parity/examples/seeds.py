@@ -1,6 +1,7 @@
 """Random streams that depend on an example's seed alone and leave the user's streams as they were."""
 
 import contextlib
+import pickle
 import random
 import zlib
 from collections.abc import Iterator
@@ -34,3 +35,15 @@ def seeded(seed: int) -> Iterator[None]:
         random.seed(seed)
         np.random.seed(seed % 2**32)
         yield
+
+
+def random_states() -> dict[str, int]:
+    """A checksum of each global stream."""
+    states = {
+        "torch": torch.get_rng_state().numpy().tobytes(),
+        "numpy": pickle.dumps(np.random.get_state()),
+        "random": pickle.dumps(random.getstate()),
+    }
+    if torch.cuda.is_initialized():
+        states["torch.cuda"] = torch.cuda.get_rng_state().numpy().tobytes()
+    return {name: zlib.crc32(state) for name, state in states.items()}

@@ -15,11 +15,11 @@ from parity.examples.strides import is_packed, laid_out, strided_like
 from parity.examples.variations import CALL_BETWEEN, SECOND_CALL, TWO_PASSES, strides_of
 from parity.examples.weights import renamed
 from parity.execution import stepping
-from parity.execution.cuda_settings import cuda_settings
 from parity.execution.devices import as_current, names_of
 from parity.execution.effects import Watched, shared_memory
 from parity.execution.hub_kernels import hub_kernels
 from parity.execution.job import Job
+from parity.execution.library_settings import library_settings
 from parity.execution.model import Model, is_large, is_plain
 from parity.execution.moving import moved
 from parity.execution.observation import Observation
@@ -74,6 +74,7 @@ class Execution:
         has_peers = mesh is not None and mesh.size > 1
         self._pipeline = Pipeline(subject, job, is_candidate=self.side == "candidate", has_peers=has_peers)
         self.observation = Observation(rank=None if mesh is None else mesh.rank, is_stage=self._pipeline.is_stage)
+        self.observation.ran_in_torch = True
         self._stack = contextlib.ExitStack()
         self._differentiated = {path for path, t in job.inputs.tensors().items() if wants_gradient(job, path, t)}
         self._sources: StateDict = {}
@@ -96,7 +97,7 @@ class Execution:
             stack.enter_context(seeded(job.seed + job.attempt))
             stack.enter_context(torch.set_grad_enabled(job.has_gradients))
             stack.enter_context(without_recompile_limit())
-            stack.enter_context(cuda_settings(subject, job, self.side))
+            stack.enter_context(library_settings(subject, job, self.side))
             self._weights.add(self._observable_state())
             self._stack = stack.pop_all()
         return self
@@ -232,7 +233,7 @@ class Execution:
             read = {path: t for path, t in self._sources.items() if t.grad is not None or not pipeline.is_stage}
             if pipeline.went_backward and not pipeline.takes_gradients:
                 why = "the candidate ran its own backward pass, and a schedule averages only the weights' gradients"
-                self.observation.uncompared = dict.fromkeys(map(grad_of, self._sources), why)
+                self.observation.uncompared |= dict.fromkeys(map(grad_of, self._sources), why)
             self.observation.input_grads = self._gradients(read, scales[0])
             self.observation.weight_grads = self._gradients(self.subject.parameters | self._strays, scales[1])
         if "backward" in self.job.checks:
@@ -280,6 +281,8 @@ class Execution:
             own = name if name in self._fed else renamed(name, renames)
             if (tensor := (state | self._fed).get(own)) is not None:
                 observation.outputs[name + AFTER_CALL] = self._export(own, name + AFTER_CALL, tensor)
+            elif own in self.subject.lasting_state():
+                observation.uncompared[name + AFTER_CALL] = "it is kept in another process"
 
     def step(self) -> Observation:
         """Decode and generate, if the job has those checks."""

@@ -65,8 +65,14 @@ class Job:
     """The folder in which training is to stop and save, in the check `resume`."""
     load_from: str | None = None
     """The folder from which it is to go on."""
-    zeroed_step: int | None = None
-    """Training ends with this step, whose backward passes start from zero, so that no loss scale can overflow."""
+    damping: float | None = None
+    """In training, a factor on the gradient of every loss, which takes the gradients out of reach of clipping."""
+    loss_scale: float | None = None
+    """The scale that a `GradScaler` is set to in each step, in place of one at which the gradients overflow."""
+    forecast: int = 0
+    """After training, for so many further steps the schedulers are stepped on their own."""
+    forecasts: bool = False
+    """Whether to compare schedules beyond the steps that are taken. One example of an item is enough for that."""
 
     @property
     def is_training(self) -> bool:

@@ -181,6 +181,15 @@ def build_candidate(job: Job) -> Any:
         return call_by_name(factory, provided)
 
 
+def require_options_for_file(job: Job, file: str, takes_weights: bool = False) -> None:
+    """A stored candidate is neither called nor loaded, so the options that say how could only be ignored."""
+    case = job.case
+    if isinstance(case.call, Mapping) and "candidate" in case.call:
+        raise RunError(f"call= has a function for the candidate, but {file} is not called. Keep only the reference's.")
+    if callable(case.weights) and not takes_weights:
+        raise RunError(f"weights= is a function, but {file} has its own weights, and is given none. Leave it out.")
+
+
 def reference_weights(job: Job) -> StateDict:
     """Under `parity.check` the job has no weights, since a torch candidate has its own, so take the reference's."""
     if not isinstance(job.case.reference, Prebuilt):

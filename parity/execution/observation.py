@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +15,7 @@ from parity.execution.shards import Shard, join
 from parity.execution.tracing import Boundary
 from parity.execution.training.steps import Step
 from parity.paths import leaves
+from parity.results.coverage import Gap
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ def _comparable(leaf: object) -> object:
         return as_tensor(leaf)
     if leaf is None or isinstance(leaf, torch.Tensor | int | float | str | bytes):
         return leaf
+    if isinstance(leaf, enum.Enum | torch.dtype | range | slice):
+        return str(leaf)
     return Opaque(type(leaf).__name__)
 
 
@@ -89,12 +93,24 @@ class Observation:
     has_own_names: bool = False
     """`outputs` are under the runtime's own names, and are still to be paired with the reference's."""
     uncompared: dict[str, str] = field(default_factory=dict)
-    """The reference's tensors that this runtime cannot give, such as `grad(fc.weight)`, each with the reason."""
+    """The reference's tensors that this runtime cannot give, such as `grad(fc.weight)`, each with the reason.
+
+    The reason is empty for one that another has stood in for.
+    """
     doubts: dict[str, str] = field(default_factory=dict)
     """The outputs whose partner may mean something else, each with why a mismatch there gives no verdict."""
     notes: list[str] = field(default_factory=list)
     is_stage: bool = False
     """This rank holds only some of the weights, as a stage of a pipeline does. What it lacks is left to the others."""
+
+    ran_in_torch: bool = field(default=False, kw_only=True)
+    """An `Execution` ran it, and so could see its weights and buffers."""
+    has_ordered_outputs: bool = field(default=False, kw_only=True)
+    """The runtime returns its own `outputs` in this order, as a graph does. A file of tensors has no order."""
+    output_grads: dict[str, Any] | None = field(default=None, kw_only=True)
+    """The gradients that were fed into its outputs, if it had run already and so did not get the job's."""
+    gaps: list[Gap] = field(default_factory=list, kw_only=True)
+    """Whatever else could not be compared."""
 
     @property
     def ranks(self) -> list[int]:
@@ -115,7 +131,8 @@ class Observation:
 
         `layers` holds intermediate values under any names. A list stands for the calls of one module, in order, and a
         dict for values of which any may be its output. With `own_names`, `output` is a flat dict under the runtime's
-        names, whose values are paired with the reference's outputs by name and then by value.
+        names, whose values (arrays, or lists of them) are paired with the reference's outputs by name and then
+        by value.
         """
 
         def table(grads: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -129,6 +146,8 @@ class Observation:
             for path, leaf in leaves(value, "output")
         }
         outputs = table(output if own_names else dict(leaves(output, "output")))
+        if own_names:
+            outputs |= {name: [*map(_comparable, value)] for name, value in output.items() if isinstance(value, list)}
         grads = table(input_grads), table(weight_grads)
         return cls(outputs, *grads, rank=rank, trace=table(trace), has_own_names=own_names)
 

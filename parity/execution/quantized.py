@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import torch
 
+from parity.arrays import as_tensor, is_foreign_array
 from parity.errors import RunError
 from parity.examples.weights import renamed
 from parity.execution.job import Job
@@ -18,17 +19,24 @@ def dequantized_weights(candidate: Model, job: Job) -> StateDict:
     case, known = job.case, _known_weights(candidate, job.case)
     if case.dequantize is None:
         return known
+    found = declared_weights(case, candidate.target)
+    # The function need not return what was left unquantized, such as an embedding or a head.
+    originals = case.reference.model.weights() if isinstance(case.reference, Prebuilt) else job.weights
+    return {name: w for name, w in known.items() if name in originals and w.shape == originals[name].shape} | found
+
+
+def declared_weights(case: Case, candidate: object) -> StateDict:
+    """What the case's `dequantize` makes of the candidate."""
+    assert case.dequantize is not None
     with torch.no_grad():
-        found = case.dequantize(candidate.target)
-    if not (isinstance(found, Mapping) and all(isinstance(value, torch.Tensor) for value in found.values())):
+        found = case.dequantize(candidate)
+    if isinstance(found, Mapping):
+        found = {name: as_tensor(value) if is_foreign_array(value) else value for name, value in found.items()}
+    if not (isinstance(found, dict) and all(isinstance(value, torch.Tensor) for value in found.values())):
         raise RunError(
             f"dequantize returned a {type(found).__name__}. Return a dict from the reference's names to tensors."
         )
-    # The function need not return what was left unquantized, such as an embedding or a head.
-    originals = case.reference.model.weights() if isinstance(case.reference, Prebuilt) else job.weights
-    return {name: w for name, w in known.items() if name in originals and w.shape == originals[name].shape} | dict(
-        found
-    )
+    return found
 
 
 def _known_weights(candidate: Model, case: Case) -> StateDict:

@@ -12,6 +12,7 @@ import torch
 
 from parity.errors import InvalidArgument, Skip
 from parity.hf.loading import import_transformers
+from parity.results.text import listing
 
 _CONFIG = "adapter_config.json"
 _CLASSES = {
@@ -79,6 +80,16 @@ class Adapter:
             raise InvalidArgument(
                 f"{self.name} is a {config.peft_type.value} adapter, which cannot be merged, so there are no two forms "
                 "of it to compare. Check its base model, or call parity.check."
+            )
+        # from_pretrained only warns of such weights, and goes on with an adapter that may then do nothing.
+        report = wrapped.load_adapter(self.name, wrapped.active_adapter, torch_device="cpu")
+        if report.missing_keys or report.unexpected_keys:
+            lacks = [f"it lacks {listing(report.missing_keys, 2)}"] if report.missing_keys else []
+            extra = [f"nothing takes its {listing(report.unexpected_keys, 2)}"] if report.unexpected_keys else []
+            raise InvalidArgument(
+                f"The weights of the adapter {self.name} do not load: {', and '.join(lacks + extra)}. If it was saved "
+                "from a compiled or wrapped model, save it again from the plain one. Otherwise correct its base model "
+                "or its target_modules."
             )
         saved = {*(config.modules_to_save or ())}
         replaced = {name for name in names if name in self._shapes or not saved.isdisjoint(name.split("."))}

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import inspect
 import itertools
+import json
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -23,6 +24,7 @@ from parity.hf.classes import CAUSAL, class_for
 from parity.hf.loading import (
     PROCESSOR_FILES,
     TOKENIZER_FILES,
+    follow_the_hub,
     headline,
     import_transformers,
     known_to_exist,
@@ -88,6 +90,7 @@ class Checkpoint:
         if self._is_type or path.is_file() or (path / "config.json").exists():
             return None
         with quietly():
+            follow_the_hub(self.name, {})
             is_cached = path.is_dir() or self._has_file(self.name, "config.json", offline=True)
             return Adapter.at(self.name, may_fetch=not is_cached)
 
@@ -213,6 +216,15 @@ class Checkpoint:
     @cached_property
     def vocab(self) -> int:
         return int(getattr(self.config().get_text_config(decoder=True), "vocab_size", 0) or 0)
+
+    def read_json(self, file: str) -> Any:
+        """What one of its other files holds, or None if it has no such file."""
+        for name in () if self.tiny else dict.fromkeys([self.name, self.base]):
+            if self._has_file(name, file, offline=False):
+                with self._explained(f"its {file}"):
+                    found = import_transformers().utils.cached_file(name, file, local_files_only=True)
+                    return json.loads(Path(found).read_bytes())
+        return None
 
     def tokenizer(self) -> Any:
         return self._preprocessor("tokenizer", ("AutoTokenizer",), TOKENIZER_FILES + _VOCABULARY_FILES)

@@ -1,7 +1,8 @@
 """How a converted checkpoint differs from the original, in its weights and settings."""
 
+import contextlib
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,24 +11,20 @@ import torch
 from parity.dtypes import name_of
 from parity.execution.lazy import LazyWeights
 from parity.hf.checkpoint import EAGER, Checkpoint
+from parity.hf.differences import Difference
+from parity.hf.loading import quietly
+from parity.hf.lookups import lookup_tables, wrong_rows
+from parity.hf.settings import config_differences, generation_differences, pooling_differences, processor_differences
 from parity.hf.shards import wrong_shape
+from parity.hf.tokenizing import tokenizer_differences
+from parity.results.coverage import Gap
 
 _PIECE = 2**22
 
 
 @dataclass(frozen=True)
-class Difference:
-    weight: str
-    how: str
-    fault: bool
-    """True if no conversion would do this on purpose. Others may be intended, such as a norm folded into a matrix."""
-
-
-@dataclass(frozen=True)
 class Changes:
-    weights: Sequence[Difference]
-    settings: Sequence[str] = ()
-    """The settings for generation that differ, each with both values."""
+    found: Sequence[Difference | Gap]
     depths: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     """For each list of layers that has another length, that length and the original's."""
 
@@ -36,9 +33,16 @@ def changes(original: Checkpoint, converted: Checkpoint, lazy: bool) -> Changes:
     (before, drawn), (after, faults) = (
         side.load(None, merged=True, lazy=lazy, **EAGER) for side in (original, converted)
     )
-    return Changes(
-        _differences(before, after, faults, drawn), _other_settings(before, after), _other_depths(before, after)
-    )
+    with quietly():
+        found = [
+            *_differences(before, after, faults, drawn),
+            *config_differences(before, after),
+            *generation_differences(before, after),
+            *tokenizer_differences(original, converted),
+            *processor_differences(original, converted),
+            *pooling_differences(original, converted),
+        ]
+    return Changes(found, _other_depths(before, after))
 
 
 def _other_depths(before: Any, after: Any) -> dict[str, tuple[int, int]]:
@@ -49,42 +53,41 @@ def _other_depths(before: Any, after: Any) -> dict[str, tuple[int, int]]:
     return {name: (depth, due[name]) for name, depth in own.items() if due.get(name, depth) != depth}
 
 
-def _other_settings(before: Any, after: Any) -> list[str]:
-    if not (before.can_generate() and after.can_generate()):
-        return []
-    due, own = (model.generation_config.to_dict() for model in (before, after))
-    # A switch that is off may be written out or left unset.
-    return [
-        f"{name} is {own.get(name)} and not {due.get(name)}"
-        for name in sorted(due.keys() | own.keys())
-        if not name.startswith(("_", "transformers_version", "use_cache"))
-        and due.get(name) != own.get(name)
-        and not all(side.get(name) is None or side[name] is False for side in (due, own))
-    ]
-
-
-def _differences(before: Any, after: Any, faults: Mapping[str, str], drawn: Collection[str]) -> list[Difference]:
+def _differences(
+    before: Any, after: Any, faults: Mapping[str, str], drawn: Collection[str]
+) -> Iterator[Difference | Gap]:
     faults = {name: how for name, how in faults.items() if name not in drawn}
-    found = [Difference(name, how, fault=True) for name, how in faults.items()]
-    originals = _weights(before)
+    yield from (Difference(name, how) for name, how in faults.items())
+    originals, lookups = _weights(before), lookup_tables(after)
+    # Another architecture has its own names and layouts, but the same tokens.
+    is_same_kind, names = type(before) is type(after), {_embedding_of(after): _embedding_of(before)}
     for name, value in _weights(after).items():
-        # Another architecture has its own names and layouts.
-        due = originals.get(name) if type(before) is type(after) else None
+        due = originals.get(names.get(name, name)) if is_same_kind or name in lookups else None
         if name in faults or name in drawn or (due is not None and _are_equal(value, due)):
             continue
         if kinds := _not_finite([value]):
             kinds -= _not_finite(originals.values() if due is None else [due])
+        is_alike = due is not None and due.shape == value.shape
         if kinds:
-            found.append(Difference(name, f"holds {' and '.join(kinds)} that the original lacks", fault=True))
-        elif due is None or due.shape != value.shape:
-            continue
-        elif value.ndim > 1 and _is_transposed(value, due):
-            found.append(Difference(name, "is transposed", fault=True))
+            yield Difference(name, f"holds {' and '.join(kinds)} that the original lacks")
+        elif due is None:
+            yield from [Gap.unavailable(name, "the original has no weight of that name")] if name in lookups else ()
+        elif is_alike and value.ndim > 1 and _is_transposed(value, due):
+            yield Difference(name, "is transposed")
         elif dtype := next((d for d in (torch.bfloat16, torch.float16) if _are_equal(value, due, d)), None):
-            found.append(Difference(name, f"is rounded to {name_of(dtype)}", fault=False))
-        else:
-            found.append(Difference(name, "has other values", fault=False))
-    return found
+            yield Difference(name, f"is rounded to {name_of(dtype)}", fault=False)
+        elif name in lookups and (wrong := wrong_rows(name, value, due)):
+            yield wrong
+        elif is_alike:
+            yield Difference(name, "has other values", fault=False)
+
+
+def _embedding_of(model: Any) -> str:
+    """The name of the weight that holds its tokens' embeddings, if there is one."""
+    with contextlib.suppress(NotImplementedError, StopIteration):  # A convolutional network has none.
+        embedding = model.get_input_embeddings()
+        return next(f"{name}.weight" for name, module in model.named_modules() if module is embedding)
+    return ""
 
 
 def _weights(model: Any) -> dict[str, torch.Tensor]:
@@ -117,7 +120,7 @@ def misfits(original: Checkpoint, converted: Checkpoint) -> list[Difference]:
     if not (stored and stored.keys() <= due.keys()):
         return []
     return [
-        Difference(name, wrong_shape(stored[name], shape) if name in stored else "is missing", fault=True)
+        Difference(name, wrong_shape(stored[name], shape) if name in stored else "is missing")
         for name, shape in due.items()
         if stored.get(name) != shape
     ]

@@ -11,7 +11,8 @@ import torch
 from parity.errors import InvalidArgument, suggest
 from parity.hf.checkpoint import Checkpoint
 from parity.hf.classes import BARE, class_for
-from parity.hf.endings import with_endings
+from parity.hf.endings import pooled_output, with_endings
+from parity.hf.pooling import Pooling
 from parity.hf.samples import Samples
 from parity.hf.sides import Reference
 from parity.paths import Inputs
@@ -34,6 +35,16 @@ class Exported:
     @cached_property
     def checkpoint(self) -> Checkpoint:
         return replace(self.original, model_class=self.original.model_class or self._fitting_class())
+
+    @cached_property
+    def pooling(self) -> Pooling | None:
+        return Pooling.declared_by(self.original)
+
+    @property
+    def may_pool_in_any_way(self) -> bool:
+        return (
+            self.pooling is None and self.checkpoint.class_name == BARE and bool(pooled_output(self.signature, False))
+        )
 
     def _fitting_class(self) -> str:
         """A candidate that ends in hidden states was made from the bare model, and any other from one with a head."""
@@ -85,8 +96,9 @@ class Exported:
         optional = ["attention_mask", "token_type_ids", *["decoder_input_ids"] * self._is_only_the_encoder]
         return {name: tensor for name, tensor in inputs.items() if name in asked or name not in optional}
 
-    def require_usable(self, model: Any, given: Inputs) -> None:
-        """A model of transformers swallows any keyword, and says little about ids that it does not have."""
+    def usable(self, model: Any, given: Inputs) -> dict[str, torch.Tensor]:
+        """The inputs by name. A model swallows any keyword, and says little about ids that it does not have."""
+        model = model.get_encoder() if self._is_only_the_encoder else model
         parameters = inspect.signature(model.forward).parameters
         takes = [name for name, parameter in parameters.items() if parameter.kind != parameter.VAR_KEYWORD]
         inputs, main = dict(zip(takes, given.args, strict=False)) | given.kwargs, model.main_input_name
@@ -94,7 +106,7 @@ class Exported:
             unknown = f"The dump holds input.{name}, which {self.original.name} does not take."
             if main not in inputs and "inputs_embeds" not in inputs:
                 raise InvalidArgument(f"{unknown} Save its main input as input.{main}.")
-            self.samples.notes.append(f"{unknown} {suggest(name, takes)}")
+            raise InvalidArgument(f"{unknown} Rename it, or leave it out. {suggest(name, takes)}")
         for name, size in (("input_ids", "vocab_size"), ("token_type_ids", "type_vocab_size")):
             ids, count = inputs.get(name), getattr(model.config, size, 0)
             if ids is None or not count:
@@ -104,10 +116,11 @@ class Exported:
                     f"In the dump, {name} must hold integers from 0 to {count - 1}, since that is all that "
                     f"{self.original.name} has. Save them as integers, and see that the engine has the same vocabulary."
                 )
+        return inputs
 
     def call(self, model: Any, *args: Any, **inputs: Any) -> Any:
         """A cache is compared only where the candidate returns one."""
         if "use_cache" in inspect.signature(model.forward).parameters:
             inputs["use_cache"] = any(name.startswith(("present", "past")) for name in self.signature.outputs)
         named = dict(zip(inspect.signature(model.forward).parameters, args, strict=False)) | inputs
-        return with_endings(model(*args, **inputs), named, self.signature)
+        return with_endings(model(*args, **inputs), named, self.signature, self.pooling)

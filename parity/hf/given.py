@@ -10,9 +10,12 @@ from typing import Any
 
 import torch
 
-from parity.errors import InvalidArgument
+from parity.errors import InvalidArgument, TooLarge
+from parity.limits import require_memory
 from parity.running import dump_files
 
+# A value is read, and then copied a few times on its way through a tokenizer or a processor.
+_BYTES_EACH = 8
 _SUFFIXES = {
     "texts": (".txt", ".json", ".jsonl"),
     "images": (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff"),
@@ -79,6 +82,8 @@ def batches_in(files: Sequence[str], rows: int) -> list[Batch]:
 def _read(kind: str, file: Path) -> list[Any]:
     try:
         items = {"texts": _texts, "images": _image, "sounds": _sound}[kind](file)
+    except TooLarge:
+        raise
     except ImportError as error:
         raise InvalidArgument(
             f"Reading {file} needs {error.name}. Install it: pip install 'pytest-parity[hf]'"
@@ -92,7 +97,12 @@ def _read(kind: str, file: Path) -> list[Any]:
     return items
 
 
+def _require_room(file: Path, count: int, what: str) -> None:
+    require_memory(_BYTES_EACH * count, f"{file} holds {count:,} {what}", fix="Give a smaller file")
+
+
 def _texts(file: Path) -> list[Any]:
+    _require_room(file, file.stat().st_size, "bytes of text")
     source, suffix = file.read_text(encoding="utf-8-sig"), file.suffix.lower()
     texts: Any = [line.strip() for line in source.split("\n") if line.strip()]
     if suffix != ".txt":
@@ -114,10 +124,18 @@ def _json_or_lines(source: str, lines: list[str]) -> Any:
 
 
 def _image(file: Path) -> list[Any]:
-    with import_module("PIL.Image").open(file) as image:
+    images = import_module("PIL.Image")
+    try:
+        opened = images.open(file)
+    except images.DecompressionBombError as error:
+        raise ValueError(error) from None
+    with opened as image:
+        _require_room(file, 3 * image.width * image.height, "values")
         return [import_module("PIL.ImageOps").exif_transpose(image).convert("RGB")]
 
 
 def _sound(file: Path) -> list[Any]:
+    header = import_module("soundfile").info(file)
+    _require_room(file, header.frames * header.channels, "samples")
     samples, rate = import_module("soundfile").read(file, dtype="float32", always_2d=True)
     return [Sound(torch.from_numpy(samples).mean(1), rate)] * bool(len(samples))

@@ -11,13 +11,16 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from parity.errors import InvalidArgument, ParityError, Skip
+from parity.engine.scope import current_scope
+from parity.errors import InvalidArgument, ParityError, Skip, without_secrets
 from parity.hf.offloading import load_lazily
 from parity.hf.shards import stored_in
+from parity.results.coverage import Gap
 
 PRELOAD = ("transformers.modeling_utils",)
 """Workers start sooner from a process that has imported this."""
 _LONGEST_CAUSE = 300
+_CONFIG = "config.json"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 # By a pattern for the name of the class. A plain processor may have a tokenizer inside it.
@@ -59,28 +62,62 @@ def quietly() -> Iterator[None]:
         logging.set_verbosity(level)
 
 
-def pretrained(name: str, auto_class: str = "AutoModelForCausalLM", *, lazy: bool = False, **options: Any) -> Any:
-    """`transformers.<auto_class>.from_pretrained(name, **options)`, skipping the item where that cannot be had.
+def pretrained(
+    name: str,
+    auto_class: str = "AutoModelForCausalLM",
+    *,
+    lazy: bool = False,
+    skip_if_unreachable: bool = False,
+    **options: Any,
+) -> Any:
+    """`transformers.<auto_class>.from_pretrained(name, **options)`, for a factory that runs many times.
 
-    Only a missing package or a hub that cannot be reached skips. A wrong name, a damaged checkpoint or a model that
-    needs a login is an error. A `lazy` model leaves its weights on disk, and is checked a block at a time.
+    A model that cannot be had is an error. With `skip_if_unreachable`, the item is skipped instead if the cause is a
+    hub that cannot be reached. A `lazy` model leaves its weights on disk, and is checked a block at a time.
     """
     if lazy:
         if os.path.isdir(name):
             stored_in(Path(name, options.get("subfolder", "")))
-        return load_lazily(functools.partial(pretrained, name, auto_class), options)
+        whole = functools.partial(pretrained, name, auto_class, skip_if_unreachable=skip_if_unreachable)
+        return load_lazily(whole, options)
     load = getattr(import_transformers(), auto_class).from_pretrained
     with _without_progress_bars():
-        # Factories run for every example, so the hub is asked only for what the cache lacks.
+        follow_the_hub(name, options)
         if _may_be_cached(name, auto_class, options):
             with contextlib.suppress(Exception):
                 return load(name, **options, local_files_only=True)
         try:
             return load(name, **options)
         except Exception as error:
-            if (explained := _explained(name, error, options)) is not None:
+            if (explained := _explained(name, error, options, skip_if_unreachable)) is not None:
                 raise explained from None
             raise
+
+
+def follow_the_hub(name: str, options: Mapping[str, Any]) -> None:
+    """Point the cache at the commit that the hub has now, which is the one that users get. This asks once per item."""
+    import huggingface_hub as hub
+
+    revision, cache, token = (options.get(key) for key in ("revision", "cache_dir", "token"))
+    scope, is_pinned = current_scope(), re.fullmatch("[0-9a-f]{40}", revision or "")
+    if os.path.exists(name) or is_pinned or options.get("local_files_only") or hub.constants.HF_HUB_OFFLINE:
+        return
+    if (name, revision, cache) in scope.asked:
+        return
+    scope.asked.add((name, revision, cache))
+    try:
+        # A download falls back on the cache without a word, and this does not.
+        commit = hub.get_hf_file_metadata(hub.hf_hub_url(name, _CONFIG, revision=revision), token=token).commit_hash
+    except hub.errors.EntryNotFoundError:
+        commit = None
+    except Exception as error:
+        why = f"the hub did not answer ({headline(error):.160}), so a copy in the cache was used"
+        scope.gaps.append(Gap.unavailable(f"the current commit of {name}", why))
+        return
+    cached = hub.try_to_load_from_cache(name, _CONFIG, cache_dir=cache, revision=revision)
+    if not (isinstance(cached, str) and Path(cached).parent.name == commit):
+        with contextlib.suppress(hub.errors.EntryNotFoundError):
+            hub.hf_hub_download(name, _CONFIG, revision=revision, cache_dir=cache, token=token)
 
 
 def _may_be_cached(name: str, auto_class: str, options: Mapping[str, Any]) -> bool:
@@ -109,7 +146,7 @@ def known_to_exist(name: str, file: str, options: Mapping[str, Any]) -> bool | N
     return None
 
 
-def _explained(name: str, error: Exception, options: Mapping[str, Any]) -> ParityError | None:
+def _explained(name: str, error: Exception, options: Mapping[str, Any], may_skip: bool) -> ParityError | None:
     """What to raise in place of `error`, if the hub refused the request or could not be reached."""
     from huggingface_hub import HfApi, errors
 
@@ -127,8 +164,9 @@ def _explained(name: str, error: Exception, options: Mapping[str, Any]) -> Parit
         )
     for cause in causes:
         if isinstance(cause, errors.LocalEntryNotFoundError) or _is_unreachable(cause):
-            why = f"{type(cause).__name__}: {next(iter(str(cause).splitlines()), ''):.160}"
-            return Skip(f"{name} is not in the cache and cannot be downloaded ({why})")
+            text = f"{name} is not in the cache and cannot be downloaded ({headline(cause):.180})"
+            fix = "Check its name and the network, or give a folder that holds it."
+            return Skip(text) if may_skip else InvalidArgument(f"{text}. {fix}")
     return None
 
 
@@ -150,6 +188,6 @@ def _is_unreachable(error: BaseException) -> bool:
 
 def headline(error: BaseException) -> str:
     """An exception in one line, for a message that shows no traceback."""
-    text = " ".join(str(error).split())
+    text = " ".join(without_secrets(str(error)).split())
     text = text if len(text) <= _LONGEST_CAUSE else f"{text[:_LONGEST_CAUSE]}..."
     return text if isinstance(error, ParityError) else f"{type(error).__name__}: {text}"

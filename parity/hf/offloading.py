@@ -2,8 +2,6 @@
 
 import contextlib
 import logging
-import shutil
-import tempfile
 import weakref
 from collections.abc import Callable, Iterator
 from importlib import import_module
@@ -17,6 +15,7 @@ from parity.execution.lazy import LazyWeights
 from parity.hf.attention import attend_in_pieces
 from parity.hf.shards import ShardReader, wrong_shape
 from parity.results.text import listing
+from parity.scratch import ScratchFolder
 
 
 def load_lazily(load: Callable[..., Any], options: dict[str, Any]) -> Any:
@@ -24,8 +23,9 @@ def load_lazily(load: Callable[..., Any], options: dict[str, Any]) -> Any:
     if chosen := sorted(options.keys() & {"device_map", "offload_folder", "distributed_config", "tp_plan"}):
         raise InvalidArgument(f"lazy=True leaves every weight on disk, so it cannot go with {chosen[0]}=. Drop one.")
     # Weights that transformers rearranges as it loads, such as a layer's experts, are written there once.
-    folder, reader = tempfile.mkdtemp(prefix="parity-weights-"), ShardReader({})
-    weakref.finalize(reader, shutil.rmtree, folder, ignore_errors=True)
+    scratch, reader = ScratchFolder("weights"), ShardReader({})
+    weakref.finalize(reader, scratch.__exit__)
+    folder = str(scratch.path)
     # accelerate warns that the weights are on disk.
     with mock.patch.object(logging.getLogger("accelerate.big_modeling"), "disabled", True), _made_weights() as made:
         loaded = load(**options | {"output_loading_info": True}, device_map={"": "disk"}, offload_folder=folder)

@@ -1,11 +1,11 @@
 """The pytest plugin. It imports neither torch nor Hypothesis until it meets a suite."""
 
-import sys
 from pathlib import Path
 
 import pytest
 
 from parity.plugin.calls import Calls
+from parity.plugin.collection import Collection
 from parity.plugin.options import OPTIONS, add_options, read_options
 from parity.plugin.session import REPORTER, Reporter
 
@@ -20,6 +20,7 @@ def pytest_configure(config: pytest.Config) -> None:
     config.stash[REPORTER] = Reporter(config)
     config.pluginmanager.register(config.stash[REPORTER], "parity-reporter")
     config.pluginmanager.register(Calls(), "parity-calls")
+    config.pluginmanager.register(Collection(), "parity-collection")
     if config.stash[OPTIONS].torchrun:
         from parity.plugin.hosts import Hosts
 
@@ -32,12 +33,3 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Col
     from parity.plugin.items import TomlFile
 
     return TomlFile.from_parent(parent, path=file_path)
-
-
-def pytest_pycollect_makeitem(collector: pytest.Collector, name: str, obj: object) -> pytest.Collector | None:
-    suites = sys.modules.get("parity.engine.suite")
-    if suites is None or not issubclass(type(obj), suites.Suite):
-        return None
-    from parity.plugin.items import SuiteCollector
-
-    return SuiteCollector.from_parent(collector, name=name, suites=[obj])

@@ -1,10 +1,11 @@
 """Replay bundles under xdist, whose workers may share no disk with the process that writes the report."""
 
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
 import pytest
+
+from parity.scratch import ScratchFolder, replay_folder
 
 Files = Mapping[str, bytes]
 UNSENT: pytest.StashKey[tuple[str, dict[str, bytes]]] = pytest.StashKey()
@@ -16,7 +17,7 @@ def folder_for(config: pytest.Config, report: Path | None) -> Path:
         return report / "replays"
     if hasattr(config, "cache"):
         return config.cache.mkdir("parity-replays")
-    return Path(tempfile.gettempdir(), "parity-replays")
+    return replay_folder()
 
 
 def shown(folder: Path, config: pytest.Config) -> Path:
@@ -30,8 +31,8 @@ def packed(bundle: Path) -> dict[str, bytes]:
 
 def unpacked(files: Files, config: pytest.Config) -> Path:
     """A folder with these files, for as long as pytest runs."""
-    folder = tempfile.TemporaryDirectory(prefix="parity-")
+    folder = ScratchFolder("bundle")
     config.add_cleanup(folder.cleanup)
     for name, data in files.items():
-        Path(folder.name, Path(name).name).write_bytes(data)
-    return Path(folder.name)
+        (folder.path / Path(name).name).write_bytes(data)
+    return folder.path

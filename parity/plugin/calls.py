@@ -10,12 +10,16 @@ from typing import Any
 
 import pytest
 
-from parity.current_test import PYTEST, RunningTest
+from parity.current_test import PYTEST, Call, RunningTest
 from parity.plugin.options import FOR_WORKERS, OPTIONS
-from parity.plugin.session import RESULT
+from parity.plugin.session import REPORTER, RESULT
 from parity.progress import Progress
 
 _MOST_CAPTURED_LINES = 5
+_IGNORED = (
+    "parity.check returned a result that did not pass, and the test never looked at it. Call parity.assert_parity "
+    "instead, or assert on the result."
+)
 _PROGRESS = pytest.StashKey[Progress]()
 
 
@@ -48,6 +52,10 @@ def progress_of(item: pytest.Item) -> Progress:
 
 
 class Calls:
+    def __init__(self) -> None:
+        self._waiting: list[Call] = []
+        """The failing calls of shared fixtures, which a later test may yet look at."""
+
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
         options, outer = item.config.stash[OPTIONS], PYTEST.test
@@ -62,8 +70,26 @@ class Calls:
         PYTEST.test = None if RESULT in item.stash else test
         try:
             return (yield)
+        except BaseException:
+            # After Ctrl-C, pytest makes no report of the running test.
+            finished = [(call.result.to_dict(), call.bundle) for call in (*self._waiting, *test.calls)]
+            item.config.stash[REPORTER].keep_calls(finished)
+            raise
         finally:
             PYTEST.test = outer
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, Any, Any]:
+        calls = PYTEST.test.calls if PYTEST.test and fixturedef.scope != "function" else []
+        earlier = len(calls)
+        value = yield
+        for call in calls[earlier:]:
+            call.fixture = call.fixture or fixturedef
+        return value
+
+    def pytest_fixture_post_finalizer(self, fixturedef: pytest.FixtureDef[Any]) -> None:
+        for call in (*self._waiting, *(PYTEST.test.calls if PYTEST.test else ())):
+            call.fixture = None if call.fixture is fixturedef else call.fixture
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
@@ -72,15 +98,30 @@ class Calls:
         if report.failed and call.excinfo and call.excinfo.typename == "ParityFailure":
             report.sections = report.sections if item.config.get_verbosity() > 0 else _short_ones(report.sections)
         # A fixture may hand the test a result to look at.
-        if test is not None and test.calls and not (call.when == "setup" and report.passed):
-            raised = getattr(call.excinfo.value, "result", None) if call.excinfo else None
-            report.parity_calls = [
-                (_as_the_test_took_it(result, report, raised).to_dict(), bundle) for result, bundle in test.calls
-            ]
-            test.calls.clear()
+        if not (call.when == "setup" and report.passed):
+            self._report(test.calls if test else [], report, call.excinfo.value if call.excinfo else None)
         if test is not None and call.when == "teardown":
             test.names.clear()  # Another plugin may run the test again.
         return report
+
+    def _report(self, new: list[Call], report: pytest.TestReport, raised: BaseException | None) -> None:
+        """Put the calls into the test's report, and fail the test for one that did not pass and that it ignored."""
+        if not (calls := [*self._waiting, *new]):
+            return
+        new.clear()
+        printed = "".join(text for _, text in report.sections)
+        unseen = [call for call in calls if call.result.fails and not call.looks.count(printed)]
+        self._waiting = [call for call in unseen if call.fixture is not None]
+        report.parity_calls = [  # type: ignore[attr-defined]
+            ((call.result if call in unseen else _as_the_test_took_it(call, report, raised)).to_dict(), call.bundle)
+            for call in calls
+            if call not in self._waiting
+        ]
+        ignored = [call.result for call in unseen if call.fixture is None]
+        if ignored and not report.failed:
+            report.outcome = "failed"
+            report.longrepr = "\n\n".join([_IGNORED, *map(str, ignored)])
+            vars(report).pop("wasxfail", None)  # pytest does not count a failure that carries this.
 
 
 def _short_ones(sections: list[tuple[str, str]]) -> list[tuple[str, str]]:
@@ -92,12 +133,13 @@ def _short_ones(sections: list[tuple[str, str]]) -> list[tuple[str, str]]:
     ]
 
 
-def _as_the_test_took_it(result: Any, report: pytest.TestReport, raised: object) -> Any:
-    """A result that did not pass is a failure only if it may be what failed the test."""
-    from parity.results.model import FAILING, Result
-
-    is_the_cause = report.failed and (raised is result or not isinstance(raised, Result))
-    if result.status not in FAILING or is_the_cause:
+def _as_the_test_took_it(call: Call, report: pytest.TestReport, raised: BaseException | None) -> Any:
+    """A result that the test has looked at is a failure only if it may be what failed the test."""
+    result = call.result
+    is_about_another = type(raised).__name__ == "ParityFailure" and vars(raised)["result"] is not call.returned
+    if not result.fails or (report.failed and not is_about_another):
         return result
-    why = (getattr(report, "wasxfail", "") or "").rstrip(". ") or "The test expects this call not to pass"
-    return replace(result, status="known_fault", reason=f"{why}. {result.reason}", expected=True)
+    if report.skipped and (mark := getattr(report, "wasxfail", None)) is not None:
+        why = mark.rstrip(". ") or "Marked xfail"
+        return replace(result, status="known_fault", reason=f"{why}. {result.reason}", expected=True)
+    return replace(result, expected=True)

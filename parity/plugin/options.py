@@ -47,7 +47,7 @@ _HELP = {
     "replay": ("EXAMPLE", "run only this example: a replay bundle's path, or sizes as in batch=1,seq=3,seed=7"),
     "device": ("DEVICE", "give Local() this device, and fail any item whose candidate passes on another"),
     "max_floor": ("SHARE", "make a pass inconclusive if its detection floor is higher than this, as in 0.05"),
-    "limit": ("NAME=N", "change the limit on elements, depth, ranks, memory or gpu_memory, as in memory=200GiB"),
+    "limit": ("NAME=N", "change the limit on elements, depth, ranks, items, memory or gpu_memory, as in ranks=128"),
 }
 
 

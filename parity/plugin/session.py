@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import shlex
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 RESULT: pytest.StashKey[Result] = pytest.StashKey()
 REPORTER = pytest.StashKey["Reporter"]()
 NEXT_ITEM: pytest.StashKey[pytest.Item | None] = pytest.StashKey()
+_UNREPORTED_CALLS = "parity_calls"
 _COLOURS = {
     "passed": "green",
     "failed": "red",
@@ -33,6 +34,7 @@ _COLOURS = {
     "inconclusive": "yellow",
     "skipped": "yellow",
     "known_fault": "purple",
+    "expected": "purple",
 }
 
 
@@ -83,8 +85,8 @@ class Reporter:
         self._config, self._options = config, config.stash[OPTIONS]
         self._results: dict[str, Result] = {}
         self._problems: list[str] = []
-        self._page: str | None = None
-        self._all_reached = True
+        self._notice: str | None = None
+        self._all_reached, self._has_started = True, False
         self._running: set[str] = set()
         self._autosave: Autosave | None = None
         # Of the processes that xdist or torchrun starts, only one reports.
@@ -108,8 +110,18 @@ class Reporter:
         item.stash[NEXT_ITEM] = nextitem
 
     @pytest.hookimpl(optionalhook=True)
-    def pytest_testnodedown(self, error: object) -> None:
+    def pytest_testnodedown(self, node: Any, error: object) -> None:
         self._all_reached &= error is None
+        self.keep_calls(getattr(node, "workeroutput", {}).pop(_UNREPORTED_CALLS, ()))
+
+    def pytest_sessionstart(self) -> None:
+        if self._leads and self._options.report is not None:
+            from parity.reports.files import DATA, PAGE, require_replaceable
+
+            try:
+                require_replaceable([self._options.report / DATA, self._options.report / PAGE])
+            except OSError as error:
+                raise pytest.UsageError(f"{error}. Give --parity-report another folder, or move that file.") from None
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         self._all_reached &= not report.failed
@@ -157,7 +169,8 @@ class Reporter:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         data, calls = getattr(report, "parity_result", None), getattr(report, "parity_calls", ())
-        if not self._leads or not (data or calls):
+        self._has_started = True
+        if not self._leads or not (data or calls) or self._only_lists_tests:
             return
         from parity.results.model import Result
 
@@ -166,15 +179,29 @@ class Reporter:
             if bundle := vars(report).pop("parity_bundle", None):
                 self._save(result, *bundle)
             (self._running.add if report.when == "setup" and report.passed else self._running.discard)(report.nodeid)
-        for fields, bundle in vars(report).pop("parity_calls", ()):
+        self.keep_calls(vars(report).pop("parity_calls", ()))
+        if self._options.report is not None:
+            self._save_so_far(self._options.report)
+
+    def keep_calls(self, calls: Sequence[tuple[dict[str, Any], Any]]) -> None:
+        """Take in the results of calls of `check`, each with its bundle. An xdist worker sends them as it ends."""
+        if hasattr(self._config, "workeroutput"):
+            self._config.workeroutput[_UNREPORTED_CALLS] = calls
+            return
+        for fields, bundle in calls:
+            from parity.results.model import Result
+
+            self._has_started = True
             result = self._results[fields["id"]] = Result.from_dict(fields)
             if bundle and result.failure:
                 self._move(result.failure, bundle[0])
                 self._save(result, *bundle)
             if result.status == "skipped" and _is_of(result, self._options.require):
                 self._problems.append(f"--parity-require names {result.backend}, but {result.id} was skipped.")
-        if self._options.report is not None:
-            self._save_so_far(self._options.report)
+
+    @property
+    def _only_lists_tests(self) -> bool:
+        return any(getattr(self._config.option, name, False) for name in ("collectonly", "setuponly"))
 
     def _move(self, failure: Failure, bundle: str) -> None:
         """A call keeps its bundle in a temporary folder, for the test's own use. The report gets a copy."""
@@ -214,7 +241,7 @@ class Reporter:
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         options, results = self._options, list(self._results.values())
-        if not self._leads or self._config.option.collectonly:
+        if not self._leads or self._only_lists_tests:
             return
         cut_short = (
             exitstatus in (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.INTERNAL_ERROR, pytest.ExitCode.USAGE_ERROR)
@@ -223,12 +250,15 @@ class Reporter:
         )
         if not cut_short:
             self._problems += self._unmet(results)
-        if options.report is not None:
+        if options.report is not None and not self._has_started and (options.report / "report.json").exists():
+            self._notice = f"No test ran, so the report in {options.report} is still that of an earlier run."
+        elif options.report is not None:
             from parity.reports.files import environment, write_report
 
             try:
                 complete = self._all_reached and not cut_short
-                self._page = str(write_report(options.report, results, environment(options.seed), complete=complete))
+                page = write_report(options.report, results, environment(options.seed), complete=complete)
+                self._notice = f"Report: {page}"
             except OSError as error:
                 self._problems.append(
                     f"The report could not be written to {options.report}: {error}. Free some space or choose another "
@@ -252,7 +282,7 @@ class Reporter:
         return problems
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        if not (self._results or self._problems or self._page):
+        if not (self._results or self._problems or self._notice):
             return
         terminalreporter.section(f"parity (seed {self._options.seed})")
         if self._results:
@@ -267,5 +297,5 @@ class Reporter:
                 terminalreporter.write("\n")
         for problem in self._problems:
             terminalreporter.write_line(problem, red=True)
-        if self._page:
-            terminalreporter.write_line(f"Report: {self._page}")
+        if self._notice:
+            terminalreporter.write_line(self._notice)

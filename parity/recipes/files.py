@@ -8,14 +8,18 @@ from typing import Any
 import torch
 
 from parity.engine.item import Item, Settings
+from parity.engine.scope import item_scope
 from parity.engine.suite import Suite
 from parity.errors import InvalidArgument, RunError, Skip
-from parity.hf.checkpoint import Checkpoint
+from parity.examples.inputs import require_room_for_inputs
+from parity.hf.checkpoint import EAGER, Checkpoint
 from parity.hf.exported import Exported
+from parity.hf.extent import extent_of
 from parity.hf.loading import quietly
-from parity.hf.samples import Samples
+from parity.hf.samples import MOST_ROWS, Samples
 from parity.paths import Inputs
 from parity.recipes.backends import backends_of
+from parity.recipes.memory import require_room_beside_file
 from parity.recipes.model_item import reference_first
 from parity.recipes.options import Recipe
 from parity.recipes.sizes import drawn_sizes
@@ -38,6 +42,7 @@ def is_file(candidate: str | None) -> bool:
 @dataclasses.dataclass(frozen=True, eq=False)
 class FileCase(Case):
     exported: Exported = dataclasses.field(kw_only=True)
+    recipe: Recipe = dataclasses.field(kw_only=True)
 
 
 class FileItem(Item):
@@ -50,17 +55,23 @@ class FileItem(Item):
         """Raise for what cannot be checked as asked, and fetch the weights outside any time limit."""
         if why := self.backend.unavailable():
             raise Skip(f"The backend {self.backend.name} cannot run here: {why}")
-        self.case.exported.checkpoint.require_sound_files()
-        reference = self.case.exported.reference(None)
+        exported, recipe = self.case.exported, self.case.recipe
+        exported.checkpoint.require_sound_files()
         if isinstance(self.case.inputs, Inputs):
-            self.case.exported.require_usable(reference, self.case.inputs)
-        for part in range(len(self.case.exported.samples.batches) or callable(self.case.inputs)):
-            self.case.exported.inputs(0, part=part)
+            batches = [exported.usable(exported.checkpoint.sketch(), self.case.inputs)]
+        else:
+            require_room_for_inputs([(1, recipe.seq)] * 2)
+            rows, parts = MOST_ROWS if recipe.max_examples else 1, range(len(exported.samples.batches) or 1)
+            batches = [exported.inputs(0, rows, recipe.seq, part=part) for part in parts]
+        outline, extent = exported.checkpoint.outline(**EAGER), extent_of(batches, exported.checkpoint)
+        require_room_beside_file(replace(recipe, checks=self.checks), outline, extent)
+        exported.reference(None)
 
 
 class FileSuite(Suite):
     _item_class = FileItem
 
+    @item_scope()
     def run(self, item: Item, settings: Settings) -> Result:
         assert isinstance(item, FileItem)
         try:
@@ -71,6 +82,8 @@ class FileSuite(Suite):
         with quietly():
             result = super().run(item, settings)
         result.notes[:0] = item.case.exported.samples.notes
+        if item.case.exported.may_pool_in_any_way:
+            result.not_checked["pooling"] = "the checkpoint declares none, so any of the usual ones was accepted"
         result.details["model_class"] = item.case.exported.checkpoint.class_name
         return result
 
@@ -109,7 +122,9 @@ def file_suite(recipe: Recipe, title: str) -> Suite:
         max_floor=recipe.max_floor,
         layers=recipe.layers,
         reference_device=recipe.reference_device,
+        ignore=recipe.ignore,
         exported=exported,
+        recipe=recipe,
     )
     if dump:
         return FileSuite([case], examples=[{}], max_examples=0, backends=[backend], dtypes=recipe.dtype or [dump.dtype])

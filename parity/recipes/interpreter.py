@@ -14,11 +14,10 @@ from parity.execution.observation import Observation
 from parity.hf.loading import PRELOAD
 from parity.hf.sides import Candidate
 from parity.paths import grad_of
-from parity.results.model import Comparison, Finding
+from parity.results.model import Finding
 from parity.results.text import listing
 from parity.running.backend import Backend
 from parity.running.local import Local
-from parity.running.trial import Trial
 from parity.workers.deadline import start_seconds
 from parity.workers.plain import FileFunction
 from parity.workers.supervisor import Workers
@@ -92,23 +91,13 @@ class OtherInterpreter(Backend):
         run = FileFunction(f"{_GUEST}:run")
         fields: Any
         fields = candidate.call(run, plain, job.inputs.kwargs, self._device, timeout=job.timeout, doing="its run")[0]
-        return [Observation(**fields | {"dtypes": {getattr(torch, name) for name in fields["dtypes"]}})]
-
-    def compare(self, trial: Trial) -> list[Comparison]:
-        """Ignore the gradients of renamed or fused parameters. Gradients that flow through them are still compared."""
-        theirs = trial.observations[0]
-        if theirs.weight_grads:
-            ties = trial.reference.ties()
-            same = {name for name in trial.reference.parameters if name in (theirs.parameters or ())}
-            same |= {name for names in ties if same & {*names} for name in names}
-            if renamed := [name for name in trial.reference.parameters if name not in same]:
-                case = dataclasses.replace(trial.job.case, ignore=[grad_of(name) for name in renamed])
-                trial.job = dataclasses.replace(trial.job, case=case)
-                trial.notes.append(
-                    f"The other environment has no parameters named {listing(renamed)}, so their own gradients were "
-                    "not compared."
-                )
-        return trial.run_checks()
+        seen = Observation(**fields | {"dtypes": {getattr(torch, name) for name in fields["dtypes"]}})
+        if seen.weight_grads:
+            # A release may rename or fuse parameters. Gradients that flow through them are still compared.
+            kept = {id(weight) for name, weight in job.weights.items() if name in (seen.parameters or ())}
+            renamed = [grad_of(name) for name, w in job.weights.items() if w.requires_grad and id(w) not in kept]
+            seen.uncompared |= dict.fromkeys(renamed, "the other environment has no parameter of that name")
+        return [seen]
 
     def findings(self) -> list[Finding]:
         faults = listing([f"{name} {fault}" for name, fault in self._faults.items()])

@@ -9,6 +9,7 @@ import torch
 
 from parity.dtypes import name_of
 from parity.engine.item import Item
+from parity.engine.search import apply_known_fault
 from parity.errors import InvalidArgument, Skip
 from parity.examples.inputs import require_room_for_inputs
 from parity.examples.rows import Row
@@ -16,15 +17,19 @@ from parity.examples.seeds import seeded
 from parity.execution.devices import unavailable_device
 from parity.execution.stepping import Prompts
 from parity.hf.checkpoint import EAGER, Outline, Unjoinable
-from parity.hf.conversion import Changes, Difference, changes, misfits
+from parity.hf.conversion import Changes, changes, misfits
+from parity.hf.differences import Difference
+from parity.hf.extent import Extent, extent_of
 from parity.hf.loading import headline, quietly
+from parity.hf.samples import MOST_ROWS
 from parity.hf.sides import Candidate, Reference, StandaloneCandidate
 from parity.hf.stepping import looks_ahead, unfit_checks
 from parity.paths import Inputs
+from parity.recipes.conversions import add_changes
 from parity.recipes.interpreter import OtherInterpreter
 from parity.recipes.memory import must_stream
 from parity.recipes.options import Recipe
-from parity.results.model import Failure, Finding, Result
+from parity.results.model import Failure, Result
 from parity.results.text import listing
 from parity.running.local import Local
 from parity.suite.case import ON_REQUEST, STEPPING, Case
@@ -105,7 +110,7 @@ class ModelItem(Item):
     def _stream_if_needed(self, outline: Outline) -> None:
         case, recipe = self.case, self.case.recipe
         ranks = self.backend.sizes.get("world_size", 1) if "mesh" in self.backend.offers else 0
-        if not must_stream(recipe, outline, ranks):
+        if not must_stream(recipe, outline, ranks, self._extent()):
             return
         if recipe.checks is None:
             why = "a streamed check would read the checkpoint again for each {}. Name it in --checks to have it"
@@ -121,6 +126,14 @@ class ModelItem(Item):
             checks=[check for check in self.checks if check not in self._not_checked],
         )
 
+    def _extent(self) -> Extent:
+        recipe, samples = self.case.recipe, self.case.inputs
+        rows = MOST_ROWS if recipe.max_examples else 1
+        if samples.checkpoint.is_causal and not samples.files:
+            return Extent(rows, recipe.seq)
+        given = [samples(0, batch=rows, seq=recipe.seq, part=part) for part in range(len(samples.batches) or 1)]
+        return extent_of(given, samples.checkpoint)
+
     def _require_sound(self, outline: Outline) -> None:
         original, converted = self.case.reference.checkpoint, self.case.candidate.checkpoint
         lazy = self.case.reference.lazy
@@ -131,9 +144,7 @@ class ModelItem(Item):
             try:
                 faults = converted.load(None, merged=True, lazy=lazy, **EAGER)[1]
                 # A weight that is not on disk cannot be read when its block is reached.
-                self._misfits = [
-                    Difference(name, how, fault=True) for name, how in faults.items() if lazy and name not in drawn
-                ]
+                self._misfits = [Difference(name, how) for name, how in faults.items() if lazy and name not in drawn]
             except Unjoinable:
                 self._misfits = misfits(original, converted)
                 if not self._misfits:
@@ -198,14 +209,18 @@ class ModelItem(Item):
         if self._misfits:
             result = replace(self.blank_result(), status="failed", failure=Failure())
             result.reason = "The candidate's weights do not fit the model, so it cannot be loaded."
-            _add_changes(result, Changes(self._misfits))
+            add_changes(result, Changes(self._misfits), ignore=())
             return result
         with quietly():
             result = reference_first(search())
         self._describe(result, outline)
         original, converted = self.case.reference.checkpoint, self.case.candidate.checkpoint
-        if converted != original and result.status in ("passed", "inconclusive", "failed", "known_fault"):
-            _add_changes(result, changes(original, converted, self.case.reference.lazy))
+        if converted != original and result.status in ("passed", "inconclusive", "failed"):
+            try:
+                add_changes(result, changes(original, converted, self.case.reference.lazy), self.case.recipe.ignore)
+            except InvalidArgument as error:
+                result.status, result.reason = "error", str(error)
+        apply_known_fault(result, self.case.recipe.known_fault)
         return result
 
     def _describe(self, result: Result, outline: Outline) -> None:
@@ -254,45 +269,3 @@ class ModelItem(Item):
 def reference_first(result: Result) -> Result:
     """The id keeps "candidate against reference", which baselines and replay bundles go by."""
     return replace(result, case=re.sub(r"^(.+?) against ([^,]+)", r"\2 vs \1", result.case))
-
-
-def _add_changes(result: Result, found: Changes) -> None:
-    _add_differences(result, found.weights)
-    for stack, (depth, due) in found.depths.items():
-        _add_depth(result, stack, depth, due)
-    if found.settings:
-        result.notes.insert(0, f"In the candidate's generation config, {'; '.join(found.settings)}.")
-
-
-def _add_depth(result: Result, stack: str, depth: int, due: int) -> None:
-    """A layer that adds nothing may be put in or left out on purpose, so only the effect is judged."""
-    text = (
-        f"The candidate has another depth: {stack} has {depth} layer{'s' * (depth != 1)}, and the original's has {due}."
-    )
-    if (failure := result.failure) is None:
-        result.notes.insert(0, text)
-        return
-    # Whatever was paired with a layer that the candidate lacks is not to blame.
-    lacking = re.compile("|".join(rf"\b{re.escape(stack)}\.{number}\b" for number in range(depth, due)) or "(?!)")
-    failure.findings = [Finding("weights", text), *(one for one in failure.findings if not lacking.search(one.text))]
-    failure.modules = [module for module in failure.modules if not lacking.search(module)]
-    if lacking.search(result.reason):
-        result.reason = "Mismatch where the candidate lacks layers."
-
-
-def _add_differences(result: Result, found: Sequence[Difference]) -> None:
-    """A weight that no example reached, such as a rare expert's, can be wrong too."""
-    groups: dict[str, list[str]] = {}
-    for difference in sorted(found, key=lambda difference: not difference.fault):
-        groups.setdefault(difference.how, []).append(difference.weight)
-    texts = [
-        f"In the candidate's checkpoint, {'each of ' * (len(names) > 1)}{listing(names)} {how}."
-        for how, names in groups.items()
-    ]
-    if result.status in ("passed", "inconclusive") and any(difference.fault for difference in found):
-        result.status, result.failure = "failed", Failure()
-        result.reason = "No example showed it, but the candidate's weights are wrong."
-    if result.failure is None:
-        result.notes[:0] = [f"{text} No example showed an effect of that." for text in texts]
-    else:
-        result.failure.findings[:0] = [Finding("weights", text) for text in texts]

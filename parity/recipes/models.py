@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from parity.engine.item import Item, Settings
+from parity.engine.scope import item_scope
 from parity.engine.suite import Suite
 from parity.errors import InvalidArgument
 from parity.hf.calling import outputs
@@ -14,6 +15,7 @@ from parity.hf.loading import PRELOAD
 from parity.hf.samples import Samples
 from parity.hf.sides import Candidate, Reference
 from parity.recipes.backends import backends_of
+from parity.recipes.conversions import is_setting
 from parity.recipes.files import file_suite, is_file
 from parity.recipes.interpreter import OtherInterpreter
 from parity.recipes.model_item import ModelCase, ModelItem
@@ -28,6 +30,7 @@ from parity.suite.case import Case
 class ModelSuite(Suite):
     _item_class = ModelItem
 
+    @item_scope()
     def run(self, item: Item, settings: Settings) -> Result:
         assert isinstance(item, ModelItem)
         return item.run(functools.partial(super().run, item, settings))
@@ -90,7 +93,7 @@ def _case(recipe: Recipe, model: str, parts: int) -> Case:
         checks=recipe.wanted_checks,
         call=outputs,
         redraw=None if recipe.tiny else False,
-        known_fault=recipe.known_fault,
+        ignore=[pattern for pattern in recipe.ignore if not is_setting(pattern)],
         max_floor=recipe.max_floor,
         layers=recipe.layers,
         reference_device=recipe.reference_device,

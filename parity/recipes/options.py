@@ -48,6 +48,7 @@ class Recipe(Placement):
     stream: bool | None = None
     model_class: str | None = None
     inputs: tuple[str, ...] = ()
+    ignore: tuple[str, ...] = ()
 
     @property
     def wanted_checks(self) -> tuple[str, ...]:
@@ -70,7 +71,7 @@ def command_of(recipe: Recipe) -> str:
             continue
         if isinstance(value, bool):
             words.append(flag if value else f"--no-{name}")
-        elif name == "inputs":
+        elif name in ("inputs", "ignore"):
             words += [word for file in value for word in (flag, file)]
         elif isinstance(value, Mapping):
             words += [word for key, item in value.items() for word in (flag, f"{key}={json.dumps(item)}")]
@@ -104,6 +105,8 @@ def _overrides(given: object) -> dict[str, Any]:
             overrides[name] = json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
         except ValueError:
             overrides[name] = value
+        except RecursionError:
+            raise InvalidArgument("Its lists or tables are nested too deeply to be read. Flatten them.") from None
     return overrides
 
 
@@ -130,5 +133,6 @@ READERS: dict[str, Callable[[Any], Any]] = {
     "stream": switch,
     "model_class": text,
     "inputs": several(text, split=False),
+    "ignore": several(text, split=False),
     "reference_device": lambda value: text(value).lower(),
 }

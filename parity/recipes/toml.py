@@ -29,6 +29,8 @@ def load_suites(path: Path) -> dict[str, list[Suite]]:
         return _suites(_normalized(_parse(path)), path.parent)
     except InvalidArgument as error:
         raise InvalidArgument(f"{path}: {error}") from None
+    except RecursionError:
+        raise InvalidArgument(f"{path}: Its lists or tables are nested too deeply to be read. Flatten them.") from None
 
 
 def _parse(path: Path) -> dict[str, Any]:
@@ -89,6 +91,9 @@ def _suites(top: dict[str, Any], folder: Path) -> dict[str, list[Suite]]:
             # At the top of a file, `inputs` describes the factories' inputs, unless it names a model's files.
             if "inputs" in shared and is_written == _are_files(shared["inputs"]):
                 del shared["inputs"]
+            # There, `ignore` is for the factories alone if the file has any, since a model's tensors have other names.
+            if not is_written and any("reference" in _normalized(other) for other in (top, *tables)):
+                shared.pop("ignore", None)
             used |= shared.keys()
             values = _read(shared | own, readers)
             name = values.get("name", "factories" if is_written else "models")

@@ -35,6 +35,8 @@ class Adoption:
     """Whole tensors of each training step, by the reference's names."""
     skipped: frozenset[int] = field(default=frozenset(), kw_only=True)
     """The steps that the candidate's gradient scaler skipped."""
+    settings: Mapping[int, Mapping[str, Mapping[str, Any]]] = field(default_factory=dict, kw_only=True)
+    """For a training step and a weight, the hyperparameters that the reference's optimizer takes for its own."""
     notes_all: bool = field(default=False, kw_only=True)
     """Note the reference's own value at every boundary, and not only where one is adopted."""
 

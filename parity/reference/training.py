@@ -15,6 +15,8 @@ from parity.dtypes import rounding_unit
 from parity.execution.model import is_plain
 from parity.execution.training.steps import (
     AFTER,
+    AVERAGE,
+    AVERAGE_BEFORE,
     BEFORE,
     BUFFER,
     COPY,
@@ -25,6 +27,7 @@ from parity.execution.training.steps import (
     UPDATE,
     Quantity,
     Step,
+    numbered,
 )
 from parity.execution.training.trainer import Held, Trainer
 from parity.reference.adoption import Adoption, Twinned
@@ -74,6 +77,9 @@ class ReferenceTrainer(Trainer):
             if rate in self._rates and min(adoption.skipped, default=step.number) < step.number:
                 self._updating.callback(group.__setitem__, "lr", group["lr"])
                 group["lr"] = rate
+            for key, value in adoption.settings.get(step.number, {}).get(name, {}).items():
+                self._updating.callback(group.__setitem__, key, group[key])
+                group[key] = value
         if self._shadow is not None:
             ours = min(one.tensor.element_size() for one in held)
             narrower = any(
@@ -93,7 +99,11 @@ class ReferenceTrainer(Trainer):
         for kind, table in step.tables.items():
             for name, value in table.items():
                 if kind == AFTER:
-                    self.results[str(Quantity(step.number, UPDATE, name))] = self._update(name)
+                    self.results[str(Quantity(step.number, UPDATE, name))] = self._change(name, BEFORE, AFTER)
+                elif kind.startswith(AVERAGE):
+                    start = kind.replace(AVERAGE, AVERAGE_BEFORE)
+                    start = start if name in step.tables.get(start, {}) else BEFORE
+                    self.results[str(Quantity(step.number, kind, name))] = self._change(name, start, kind)
                 elif kind == LOSS:
                     self.results[str(Quantity(step.number, kind, name))] = self._loss(value)
                 elif kind.startswith(STATE) and isinstance(value, Twinned):
@@ -109,6 +119,7 @@ class ReferenceTrainer(Trainer):
             (AFTER, self.weights.of_model()),
             (AFTER, self.weights.held),
             (BUFFER, self.weights.buffers()),
+            *((numbered(AVERAGE, number), average) for number, average in enumerate(self.averages)),
         ):
             for name, tensor in tensors.items():
                 self._adopt(tensor, theirs.table(kind).get(name))
@@ -124,9 +135,9 @@ class ReferenceTrainer(Trainer):
                 twin.copy_(value)
         return True
 
-    def _update(self, name: str) -> Twinned:
-        """The change of a weight. Its error is mostly the rounding of the new weight, so small weights show most."""
-        before, after = (self.step.tables[kind][name] for kind in (BEFORE, AFTER))
+    def _change(self, name: str, *kinds: str) -> Twinned:
+        """That of a weight or its average. The error is mostly the new value's rounding, so small weights show most."""
+        before, after = (self.step.tables[kind][name] for kind in kinds)
         twins = [new - old for new, old in zip(after.twins, before.twins, strict=True)]
         wide = torch.promote_types(after.real.dtype, torch.float32)
         real = after.real.to(wide) - before.real.to(wide)

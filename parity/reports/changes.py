@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from parity.reports.report import OUTCOMES, outcome, severity
-from parity.results.model import FAILING, Result
+from parity.results.model import Result
 from parity.results.text import gist, percent
 
 KINDS = {
@@ -53,13 +53,13 @@ def _counterpart(result: Result, olds: Sequence[Result]) -> Result | None:
 
 def _differences(new: Result, old: Result | None) -> Iterator[tuple[str, str]]:
     was = "Not in the baseline." if old is None else f"Before: {OUTCOMES[outcome(old)]}."
-    if new.status in FAILING and (old is None or old.status not in FAILING):
+    if new.fails and (old is None or not old.fails):
         yield "failure", f"{was} Now {new.status}: {gist(new)}"
     elif old is None:
         return
-    elif new.status != old.status and (new.status == "skipped" or (old.passed and new.status == "known_fault")):
-        yield "unchecked", f"{was} Now {OUTCOMES[new.status]}: {new.reason}"
-    elif new.passed and old.status in (*FAILING, "known_fault"):
+    elif new.status != old.status and (new.status == "skipped" or (old.passed and not new.passed)):
+        yield "unchecked", f"{was} Now {OUTCOMES[outcome(new)]}: {new.reason}"
+    elif new.passed and old.status not in ("passed", "skipped"):
         yield "fixed", was
     elif new.passed and old.passed:
         yield from _between_passes(new, old)

@@ -6,11 +6,12 @@ import json
 import math
 import os
 import platform
+import re
 import secrets
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,12 @@ from parity.results.plain import from_plain, to_plain
 
 SCHEMA = 1
 DATA, PAGE = "report.json", "index.html"
+# How the two files have begun in every release. A formatter may have changed the white space, or sorted the keys.
+_OUR_START = re.compile(
+    rb'\W*schema": ?\d+,\s*"complete": ?\w+,\s*"environment"|\W*complete": ?\w+,\s*"environment".*"pytest-parity"'
+    rb'|\s*<!doctype html>.*<meta http-equiv="Content-Security-Policy"[^>]*>\s*<title>Parity: ',
+    re.DOTALL,
+)
 _PACKAGES = ("pytest-parity", "torch", "transformers", "hivemind", "triton", "numpy", "hypothesis", "pytest")
 
 
@@ -62,8 +69,25 @@ def as_json(report: Report, line: Callable[[Result], str] = as_line) -> str:
     return "{" + ",\n".join([*fields, f'"results": [\n{lines}\n]']) + "}\n"
 
 
+def require_replaceable(paths: Iterable[Path]) -> None:
+    """Raise a FileExistsError if one of these files is there, and is not a report's. An empty one holds nothing."""
+    for path in paths:
+        if path.is_file():
+            with path.open("rb") as file:
+                start = file.read(4096)
+            if start and not _OUR_START.match(start):
+                raise FileExistsError(f"{path} was not written by pytest-parity, and would be lost")
+
+
+def require_writable(folder: Path) -> None:
+    """Raise an OSError if the report cannot go there. Finding out afterwards would lose the run."""
+    require_replaceable([folder / DATA, folder / PAGE])
+    tempfile.TemporaryFile(dir=next(part for part in (folder, *folder.parents) if part.exists())).close()
+
+
 def write_files(contents: Mapping[Path, str]) -> None:
     """Write all the files in full before any replaces an earlier one. Concurrent runs take turns at the replacing."""
+    require_replaceable(contents)
     drafts = {path: path.with_name(f".{path.name}.{secrets.token_hex(4)}") for path in contents}
     try:
         for path, draft in drafts.items():

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from parity.reports.changes import KINDS, Change
 from parity.reports.matrix import arrange, short
 from parity.reports.report import Report, counted, severity, tally
-from parity.results.model import BLIND_FLOOR, FAILING, Result
+from parity.results.model import BLIND_FLOOR, Result
 from parity.results.text import command_without_bundle, example_text, gist, percent
 
 MOST_CHARACTERS = 65_000
@@ -16,6 +16,7 @@ _MARKS = {
     "error": "💥",
     "inconclusive": "❓",
     "known_fault": "🚩",
+    "expected": "☑️",
     "skipped": "⏭️",
     "emulated": "🧪",
     "passed": "✅",
@@ -93,13 +94,15 @@ def _blocks(report: Report, changes: Mapping[str, Sequence[Change]] | None) -> I
     for kind, found in (changes or {}).items():
         yield f"### {KINDS[kind]} ({len(found):,})"
         yield _list([f"{_name(c.result)}: {_plain(c.text)}" for c in found[:_MOST_ITEMS]], len(found))
-    if failing := [result for result in results if result.status in FAILING]:
+    if failing := [result for result in results if result.fails]:
         yield f"### Failures ({len(failing):,})"
         yield _list([_failure(result) for result in failing[:_MOST_ITEMS]], len(failing))
     yield "### By backend"
     yield _table(results)
     if blind := sum(result.is_blind for result in results):
         yield f"{blind:,} passed with a detection floor above {percent(BLIND_FLOOR)}."
+    if partial := sum(result.is_partial for result in results):
+        yield f"{counted('partial', partial)}, where something could not be checked."
     if reasons := list(dict.fromkeys(result.reason for result in results if result.status == "skipped")):
         yield "### Skipped"
         yield _list([_plain(reason) for reason in reasons[:_MOST_ITEMS]], len(reasons))

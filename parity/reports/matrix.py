@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from parity.reports.report import severity
+from parity.reports.report import OUTCOMES, outcome, severity
 from parity.results.model import Result
 
 Column = tuple[str, str]
@@ -27,11 +27,11 @@ class Cell:
 
     @property
     def status(self) -> str:
-        return self.results[0].status
+        return outcome(self.results[0]) if self.results[0].expected else self.results[0].status
 
     @property
     def text(self) -> str:
-        counts = Counter(result.status.replace("_", " ") for result in self.results)
+        counts = Counter(OUTCOMES[outcome(r) if r.expected else r.status] for r in self.results)
         words = [status if len(self.results) == 1 else f"{count} {status}" for status, count in counts.items()]
         return ", ".join(words) + " (emulated)" * any(result.emulated for result in self.results)
 

@@ -31,7 +31,7 @@ from parity.reports.report import (
     where_it_ran,
 )
 from parity.results import text
-from parity.results.model import BLIND_FLOOR, FAILING, Failure, Result
+from parity.results.model import BLIND_FLOOR, Failure, Result
 
 # The worst results are plain HTML, which any viewer shows. After MOST_PLAIN characters the rest are compressed, and the
 # page unpacks one when it is opened. After MOST_PACKED compressed bytes, pictures and tables are left out too.
@@ -68,7 +68,7 @@ def render(report: Report, changes: Mapping[str, Sequence[Change]] | None = None
         index=(index := _packed([_searchable(result) for result in results])),
         bodies=_bodies(results, lambda result, full: body(result, anchors[id(result)], full), len(index)),
         pack_size=_PACK,
-        opened=sum(result.status in FAILING for result in results[:_MOST_OPEN]),
+        opened=sum(result.fails for result in results[:_MOST_OPEN]),
         anchor=anchors,
         changes=changes,
         new={id(change.result) for change in (changes or {}).get("failure", ())},
@@ -121,7 +121,7 @@ def caveats(results: Sequence[Result]) -> list[str]:
     weak = f"floor {max(floors):.0%}" if floors and max(floors) > BLIND_FLOOR else "gradients unseen"
     return [
         *["emulated"] * any(result.emulated and not result.passed for result in results),
-        *["partly checked"] * any(result.passed and result.not_checked for result in results),
+        *["partly checked"] * any(result.is_partial for result in results),
         *[f"weak: {weak}"] * bool(floors),
     ]
 

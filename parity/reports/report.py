@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from parity.results.model import FAILING, Result
+from parity.results.model import Result
 
 # The statuses as a reader sees them, the worst first. A pass in emulation is kept apart from a real one.
 OUTCOMES = {
@@ -13,15 +13,26 @@ OUTCOMES = {
     "error": "error",
     "inconclusive": "inconclusive",
     "known_fault": "known fault",
+    "expected": "expected failure",
     "skipped": "skipped",
     "emulated": "emulated pass",
     "passed": "passed",
 }
-_PLURALS = {"error": "errors", "known_fault": "known faults", "emulated": "emulated passes", "weak": "weak passes"}
+_WORDS = OUTCOMES | {"weak": "weak pass", "partial": "partial pass"}
+_PLURALS = {
+    "error": "errors",
+    "known_fault": "known faults",
+    "expected": "expected failures",
+    "emulated": "emulated passes",
+    "weak": "weak passes",
+    "partial": "partial passes",
+}
 _SEVERITY = {name: rank for rank, name in enumerate(OUTCOMES)}
 
 
 def outcome(result: Result) -> str:
+    if result.expected and result.status != "known_fault":
+        return "expected"
     return "emulated" if result.passed and result.emulated else result.status
 
 
@@ -35,7 +46,7 @@ def tally(results: Iterable[Result]) -> dict[str, int]:
 
 
 def counted(name: str, count: int) -> str:
-    return f"{count:,} {_PLURALS[name] if count != 1 and name in _PLURALS else OUTCOMES.get(name, 'weak pass')}"
+    return f"{count:,} {_PLURALS[name] if count != 1 and name in _PLURALS else _WORDS[name]}"
 
 
 def by_backend(results: Iterable[Result]) -> dict[str, list[Result]]:
@@ -73,7 +84,7 @@ class Report:
         """The outcome that stands for the whole report, and its headline."""
         counts, total = tally(self.results), len(self.results)
         of_all = f"of {total:,} result{'s' * (total != 1)}"
-        if failing := sum(counts.get(status, 0) for status in FAILING):
+        if failing := sum(result.fails for result in self.results):
             return next(iter(counts)), f"{failing:,} {of_all} {'fails' if failing == 1 else 'fail'}"
         if not total:
             return "inconclusive", "No parity item ran"
@@ -84,7 +95,7 @@ class Report:
         if counts.get("passed") == total:
             return "passed", f"All {total:,} results passed" if total > 1 else "The only result passed"
         if counts.keys().isdisjoint({"passed", "emulated"}):
-            return "known_fault", "No failure beside those that the tests expect"
+            return next(iter(counts)), "No failure beside those that the tests expect"
         if "passed" not in counts:
             return "emulated", "No failure, but every pass was emulated"
         return "passed", f"No failure, and {counts['passed']:,} {of_all} passed"

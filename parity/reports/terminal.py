@@ -1,11 +1,11 @@
-"""The summary that ends a run: a line for each backend, then the failures and the weak passes."""
+"""The summary that ends a run: a line for each backend, then the failures and the weak and partial passes."""
 
 import textwrap
 from collections.abc import Iterator, Sequence
 
 from parity.reports.matrix import arrange, short
 from parity.reports.report import by_backend, counted, reasons_to_skip, severity, tally, where_it_ran
-from parity.results.model import FAILING, Result
+from parity.results.model import Result
 from parity.results.text import gist, weakness
 
 _MOST_FAILURES, _MOST_OTHERS = 10, 5
@@ -31,7 +31,7 @@ def summary(results: Sequence[Result], width: int, verbose: bool = False) -> Ite
         if not verbose and lines[most:]:
             yield [(f"  And {len(lines) - most} more, which -v lists.", None)]
 
-    failing = sorted((r for r in results if r.status in FAILING), key=lambda r: (severity(r), r.id))
+    failing = sorted((r for r in results if r.fails), key=lambda r: (severity(r), r.id))
     causes = [
         f"{r.status.upper()} {r.id}: {textwrap.shorten(gist(r), max(width, 100), placeholder='...')}" for r in failing
     ]
@@ -39,6 +39,9 @@ def summary(results: Sequence[Result], width: int, verbose: bool = False) -> Ite
     if weak := sorted((r for r in results if r.is_blind), key=lambda r: (-(r.detection_floor or 0), r.id)):
         yield [(f"{counted('weak', len(weak))}, where a large error could have gone unnoticed:", "inconclusive")]
         yield from some([f"  {result.id}: {weakness(result)}" for result in weak], _MOST_OTHERS, None)
+    if partial := sorted((r for r in results if r.is_partial), key=lambda r: r.id):
+        yield [(f"{counted('partial', len(partial))}, where something could not be checked:", "inconclusive")]
+        yield from some([f"  {r.id}: {'; '.join(r.not_checked)}" for r in partial], _MOST_OTHERS, None)
     skips = [f"Skipped: {reason}" + f" ({count} items)" * (count > 1) for reason, count in reasons_to_skip(results)]
     yield from some(skips, _MOST_OTHERS, "skipped")
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 from parity.current_test import PYTEST
+from parity.errors import without_secrets
 from parity.results.plain import from_plain, to_plain
 
 Status = Literal["passed", "failed", "known_fault", "inconclusive", "error", "skipped"]
@@ -123,7 +124,7 @@ class Result:
     status: Status = "error"
     reason: str = ""
     expected: bool = False
-    """This call of `check` did not pass, in a test that passed or was expected to fail."""
+    """This call of `check` did not pass, and its test, which looked at it, did not fail for that."""
     checks: list[str] = field(default_factory=list)
     examples: int = 0
     options: dict[str, str] = field(default_factory=dict)
@@ -157,6 +158,15 @@ class Result:
         return self.status == "passed"
 
     @property
+    def fails(self) -> bool:
+        """Whether it makes a run red."""
+        return self.status in FAILING and not self.expected
+
+    @property
+    def is_partial(self) -> bool:
+        return self.passed and bool(self.not_checked)
+
+    @property
     def is_blind(self) -> bool:
         return self.passed and ((self.detection_floor or 0) > BLIND_FLOOR or bool(self.unseen))
 
@@ -168,13 +178,13 @@ class Result:
         """The verdict and its cause, in a dozen lines at most."""
         from parity.results.messages import in_brief
 
-        return in_brief(self)
+        return without_secrets(in_brief(self))
 
     def describe(self) -> str:
         """Every finding, mismatch, note and log."""
         from parity.results.messages import in_full
 
-        return in_full(self)
+        return without_secrets(in_full(self))
 
     def __repr__(self) -> str:
         return f"<Result {self.status}{': ' if self.reason else ''}{self.reason}>"

@@ -10,6 +10,8 @@ import types
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeVar, cast, get_args, get_origin, get_type_hints
 
+from parity.errors import without_secrets
+
 T = TypeVar("T")
 _Reader = Callable[[Any], Any]
 _WORDS = {str: "text", int: "a whole number", float: "a number", bool: "true or false", list: "a list"}
@@ -28,7 +30,7 @@ def to_plain(value: Any) -> Any:
         return {to_plain(str(key)): to_plain(item) for key, item in value.items()}
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: to_plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
-    return str(value).encode(errors="replace").decode()
+    return without_secrets(str(value).encode(errors="replace").decode())
 
 
 def from_plain(kind: type[T], value: object) -> T:

@@ -15,6 +15,7 @@ from parity.execution.job import Job
 from parity.execution.loading import load_reference
 from parity.execution.model import Model
 from parity.execution.observation import Observation
+from parity.results.coverage import Gap
 from parity.results.model import Comparison, Finding
 from parity.suite.budgets import Noise
 from parity.suite.case import VARIED, StateDict
@@ -118,6 +119,10 @@ class Backend(ABC):
     def not_checked(self) -> dict[str, str]:
         """What it left out of this item's checks, such as one kind of gradient, each with the reason."""
         return {}
+
+    def gaps(self) -> Iterable[Gap]:
+        """All that this item's examples could not show. Unlike `not_checked`, a gap can keep the item from passing."""
+        return [Gap.unavailable(name, why) for name, why in self.not_checked().items()]
 
     def logs(self) -> dict[str, str]:
         """What its processes printed during the latest run, by the name of the process."""

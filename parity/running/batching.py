@@ -12,6 +12,7 @@ from parity.examples.rows import Row
 from parity.execution.observation import Observation, Replica, replicas_of
 from parity.paths import AFTER_CALL
 from parity.reference.expected import Expected
+from parity.results.coverage import Gap
 from parity.results.model import Comparison
 from parity.results.text import percent
 from parity.running.budgets import widen_budgets
@@ -51,7 +52,7 @@ def _compared(
         return
     name, part = f"{path} of a row in its batch", row.part_of(whole.value, expected.real.shape)
     if part is None:
-        runner.notes.append(f"batch left out {path}, which has no part for each row.")
+        runner.gaps.append(Gap.unavailable(name, "the output has no part for each row"))
         return
     if part.shape != single.value.shape:
         detail = f"Alone, row {row.number} gives the shape {tuple(single.value.shape)}, and not {tuple(part.shape)}."

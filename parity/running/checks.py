@@ -15,6 +15,7 @@ from parity.errors import RunError
 from parity.execution.observation import Observation
 from parity.execution.shards import Shard
 from parity.paths import covers
+from parity.results.coverage import Gap
 from parity.results.model import Comparison
 from parity.running.batching import batch
 from parity.running.budgets import widen_budgets
@@ -23,7 +24,7 @@ from parity.running.kinks import conventions_of
 from parity.running.quantized import adopt_weights
 from parity.running.round_trip import round_trip
 from parity.running.runner import Runner
-from parity.running.training import follow_steps, training
+from parity.running.training import beyond_the_steps, follow_steps, training
 from parity.suite.case import PASSES
 
 
@@ -75,8 +76,8 @@ class Verdict:
 def run_checks(runner: Runner, observed: Sequence[Observation], pairing: Pairing | None = None) -> Verdict:
     """With a `pairing`, the tensors at the boundaries of modules are compared too."""
 
-    def collect() -> tuple[list[Pair | Comparison | str], list[Pair], list[list[Routing]]]:
-        found: list[Pair | Comparison | str] = [
+    def collect() -> tuple[list[Pair | Comparison | Gap | str], list[Pair], list[list[Routing]]]:
+        found: list[Pair | Comparison | Gap | str] = [
             pair
             for pair in passes.boundaries(runner.expected, pairing or {})
             if not covers(runner.job.uncompared, pair.path)
@@ -90,6 +91,10 @@ def run_checks(runner: Runner, observed: Sequence[Observation], pairing: Pairing
     quantized = (runner.noise.weights or runner.noise.activations) and not (runner.job.trace or runner.job.is_training)
     if runner.job.is_training:
         follow_steps(runner, observed)
+    if (incoming := observed[0].output_grads) is not None and not runner.job.trace:
+        checks = runner.job.checks if incoming else ("forward",)
+        runner.job = replace(runner.job, output_grads=incoming, checks=checks)
+        runner.oracle = runner.consult()
     weights = adopt_weights(runner, observed) if quantized else []
     found, pairs, pairings = collect()
     differs = any(routing.wrong for routing in pairings[0]) or any(pair.excess() > 1 for pair in pairs)
@@ -111,10 +116,15 @@ def run_checks(runner: Runner, observed: Sequence[Observation], pairing: Pairing
         widen_budgets(pairs, runner.oracle)
     if any(pair.tolerance is None for pair in pairs):
         runner.oracle.measure_jumps()
-    comparisons = [item.comparison() if isinstance(item, Pair) else item for item in found if not isinstance(item, str)]
+    judged = [item for item in found if isinstance(item, Pair | Comparison)]
+    comparisons = [item.comparison() if isinstance(item, Pair) else item for item in judged]
     # This one has runs and budgets of its own.
     comparisons += batch(runner, observed, run_checks) if "batch" in runner.job.checks else ()
+    if runner.job.is_training and all(comparison.passed for comparison in comparisons):
+        further = list(beyond_the_steps(runner, observed, lambda *run: run_checks(*run).pairs))
+        found, comparisons = found + further, comparisons + [item for item in further if isinstance(item, Comparison)]
     routings, notes = sift(pairings[0], failing=not all(comparison.passed for comparison in comparisons))
+    runner.gaps += [item for item in found if isinstance(item, Gap)]
     runner.notes += [*(item for item in found if isinstance(item, str)), *notes]
     return Verdict(
         pairs, [*weights, *(routing.comparison(runner.job.checks[0]) for routing in routings), *comparisons], routings

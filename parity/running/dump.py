@@ -11,9 +11,11 @@ import torch
 from parity.dtypes import TESTABLE, name_of, rounding_unit
 from parity.errors import InvalidArgument
 from parity.execution.job import Job
+from parity.execution.loading import require_options_for_file
 from parity.execution.observation import Observation
-from parity.paths import Inputs
-from parity.results.model import Finding
+from parity.paths import Inputs, grad_of, is_grad
+from parity.results.coverage import Gap
+from parity.results.model import Comparison, Finding
 from parity.results.text import listing
 from parity.running import dump_files
 from parity.running.backend import Backend, Signature
@@ -34,7 +36,9 @@ class Dump:
         tensors = dump_files.read(self.path)
         inputs = {name: t for name, t in tensors.items() if re.fullmatch(r"input(\[\d+\]|\.[A-Za-z_]\w*)?", name)}
         self._outputs = {name: t for name, t in tensors.items() if re.fullmatch(r"output([.\[].*)?", name)}
-        self._layers = {name: t for name, t in tensors.items() if name not in inputs and name not in self._outputs}
+        self._gradients = {name[5:-1]: t for name, t in tensors.items() if is_grad(name) and name.endswith(")")}
+        others = tensors.keys() - inputs.keys() - self._outputs.keys() - {*map(grad_of, self._gradients)}
+        self._layers = {name: t for name, t in tensors.items() if name in others}
         held = f"It holds {listing(list(tensors), 8)}." if tensors else "It is empty."
         if not inputs:
             raise InvalidArgument(
@@ -47,7 +51,7 @@ class Dump:
                 f"output.<name>. {held}"
             )
         self._inputs = self._arguments(inputs)
-        self.dtype: torch.dtype = _dtype_of(list(self._outputs.values()), list(self._layers.values()))
+        self.dtype: torch.dtype = _dtype_of(self._outputs.values(), self._layers.values(), inputs.values())
 
     def __repr__(self) -> str:
         return f"Dump({str(self.path)!r})"
@@ -70,14 +74,15 @@ class Recorded(Backend):
     """Hands out what a `Dump` holds, in place of running anything."""
 
     name = "dump"
-    checks = ("forward",)
     varies = ()
     runs_modules = False
     builds_once = lists_layers = True
 
     def __init__(self, dump: Dump) -> None:
         self.inputs, self._outputs, self._layers, self._path = dump._inputs, dump._outputs, dump._layers, dump.path
-        self._reference_ran = False
+        self._gradients, self._reference_ran = dump._gradients, False
+        self.checks = ("forward", "backward") if self._gradients else ("forward",)
+        self._trial: Trial | None = None
 
     def details(self) -> dict[str, Any]:
         return {"device": "an unknown device", "file": self._path.name}
@@ -89,11 +94,44 @@ class Recorded(Backend):
     def load_candidate(self, job: Job) -> None:
         """It has run already. The reference runs before this is called."""
         self._reference_ran = True
+        require_options_for_file(job, self._path.name, takes_weights=bool(self._gradients))
 
     def run(self, candidate: None, job: Job) -> list[Observation]:
         # A tensor that was widened to be saved still has the rounding of the dtype that it was computed in.
         layers = {name: t.to(job.dtype) if _is_wider(t, job.dtype) else t for name, t in self._layers.items()}
-        return [Observation.of(self._outputs, layers=layers if job.trace else None, own_names=True)]
+        outputs = self._outputs
+        if job.dtype and all(t.dtype == torch.float64 for t in outputs.values() if t.is_floating_point()):
+            outputs = {name: t.to(job.dtype) if t.is_floating_point() else t for name, t in outputs.items()}
+        observation = Observation.of(outputs, layers=layers if job.trace else None, own_names=True)
+        if "backward" in job.checks:
+            incoming = {name: t for name, t in self._gradients.items() if name.startswith("output")}
+            observation.output_grads = incoming
+            # Which of them are the inputs' shows only beside the reference's.
+            observation.weight_grads = {n: t for n, t in self._gradients.items() if n not in {*incoming, *layers}}
+        return [observation]
+
+    def compare(self, trial: "Trial") -> list[Comparison]:
+        self._trial = self._trial or trial
+        return trial.run_checks()
+
+    def gaps(self) -> Iterator[Gap]:
+        """Every value that was saved and has not been judged."""
+        if (trial := self._trial) is None:
+            return
+        judged = trial.layers.their_names.values() if trial.layers else ()
+        for name in [name for name in self._layers if name not in judged]:
+            if trial.job.case.layers is False or trial.job.case.ignores(name):
+                yield Gap.waived(name)
+            elif trial.layers is not None or not trial.mismatches:
+                yield Gap.unavailable(name, "it matches the output of no module of the reference")
+        for name in self._gradients:
+            if "backward" not in (trial.job.case.checks or self.checks):
+                yield Gap.waived(grad_of(name))
+            elif name in self._layers:
+                yield Gap.unavailable(grad_of(name), "the gradients of intermediate values are not paired")
+
+    def finish(self) -> None:
+        self._trial = None
 
     def findings(self) -> list[Finding]:
         if self._reference_ran:
@@ -107,10 +145,10 @@ class Recorded(Backend):
 
     def diagnose(self, trial: "Trial") -> Iterator[Finding]:
         dtype = trial.runner.dtype
-        if (saved := narrowest(self._layers.values(), dtype)) != dtype:
+        if (saved := narrowest([*self._layers.values(), *self._outputs.values()], dtype)) != dtype:
             yield Finding(
                 "dtype",
-                f"The dump was judged in {name_of(dtype)}, though it has intermediate values in {name_of(saved)}. If "
+                f"The dump was judged in {name_of(dtype)}, though it has values in {name_of(saved)}. If "
                 f"the engine computes in that, say so with --dtype {name_of(saved)} or dtype=.",
             )
 
@@ -124,12 +162,16 @@ def narrowest(tensors: Iterable[Any], widest: torch.dtype) -> torch.dtype:
     return max([widest, *(t.dtype for t in tensors if name_of(getattr(t, "dtype", "")) in TESTABLE)], key=rounding_unit)
 
 
-def _dtype_of(outputs: Sequence[torch.Tensor], layers: Sequence[torch.Tensor]) -> torch.dtype:
-    """An engine may widen its outputs or narrow its intermediate values to save them. Widening adds no digits."""
+def _dtype_of(outputs: Iterable[Any], layers: Iterable[Any], inputs: Iterable[Any]) -> torch.dtype:
+    """An engine may widen its outputs or narrow its intermediate values to save them. Widening adds no digits.
+
+    One output in a narrower dtype than the others is a fault, unless the engine is seen to compute in that.
+    """
     floating = [tensor for tensor in outputs if name_of(tensor.dtype) in TESTABLE]
-    dtypes = {tensor.dtype for tensor in (*floating, *layers) if name_of(tensor.dtype) in TESTABLE}
-    fitting = [dtype for dtype in dtypes if all(((t.to(dtype) == t) | t.isnan()).all() for t in floating)]
-    return narrowest(floating, max(fitting, key=rounding_unit, default=torch.float32))
+    own, inner, given = ({t.dtype for t in held if name_of(t.dtype) in TESTABLE} for held in (floating, layers, inputs))
+    exact = [dtype for dtype in own | inner if all(((t.to(dtype) == t) | t.isnan()).all() for t in floating)]
+    options: list[torch.dtype] = [*exact, *(own & (inner | given))] or [torch.float32]
+    return max(options, key=rounding_unit)
 
 
 def _is_wider(tensor: torch.Tensor, dtype: torch.dtype | None) -> bool:

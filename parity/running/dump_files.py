@@ -1,5 +1,6 @@
 """The files that an engine's inputs, outputs and intermediate values are kept in. Nothing in one is executed."""
 
+import math
 import zipfile
 import zlib
 from collections.abc import Mapping
@@ -11,6 +12,7 @@ import torch
 
 from parity.arrays import as_tensor
 from parity.errors import InvalidArgument
+from parity.limits import require_memory
 
 SUFFIXES = (".safetensors", ".npz")
 VERSION, VERSION_KEY = 1, "parity_dump_version"
@@ -47,7 +49,22 @@ def read(file: Path) -> dict[str, torch.Tensor]:
     return tensors
 
 
+def _require_room(file: Path, size: int) -> None:
+    """The tensors are read, and then copied out of the file's own memory."""
+    require_memory(2 * size, f"{file} holds {size / 2**30:,.2f} GiB of tensors", fix="Save fewer or smaller ones")
+
+
+def _unpacked_size(archive: zipfile.ZipFile, member: str) -> int:
+    """By its header, which is what NumPy allocates before it reads a byte."""
+    with archive.open(member) as opened:
+        is_first_format = np.lib.format.read_magic(opened) == (1, 0)
+        read_header = np.lib.format.read_array_header_1_0 if is_first_format else np.lib.format.read_array_header_2_0
+        shape, _, dtype = read_header(opened)
+    return math.prod(shape) * dtype.itemsize
+
+
 def _read_safetensors(file: Path) -> tuple[dict[str, torch.Tensor], int]:
+    _require_room(file, file.stat().st_size)
     with safetensors.safe_open(file, "pt") as opened:
         tensors = {name: opened.get_tensor(name).clone() for name in opened.offset_keys()}
         return tensors, int((opened.metadata() or {}).get(VERSION_KEY, 1))
@@ -56,6 +73,7 @@ def _read_safetensors(file: Path) -> tuple[dict[str, torch.Tensor], int]:
 def _read_npz(file: Path) -> tuple[dict[str, torch.Tensor], int]:
     tensors = {}
     with zipfile.ZipFile(file) as archive:
+        _require_room(file, sum(_unpacked_size(archive, member) for member in archive.namelist()))
         for member in archive.namelist():
             name = member.removesuffix(".npy")
             try:

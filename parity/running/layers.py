@@ -59,7 +59,6 @@ class LayerVerdict:
     oracle: Oracle | None = None
     their_names: dict[str, str] = field(default_factory=dict)
     """For each paired tensor, in the order of the reference, its name in a runtime that handed it in."""
-    unmatched: list[str] = field(default_factory=list)
 
     def place(self, path: str) -> str:
         """Where a tensor was computed, in words."""
@@ -93,7 +92,7 @@ def judge_layers(plain: Runner, unhooked: Sequence[Observation], passed: bool) -
     if passed:
         # Only the last pass has hooks, so the reference could not follow the rounding of a gradient that two add up to.
         runner.job = replace(runner.job, variation=without(runner.job.variation, [TWO_PASSES]))
-    runner.notes, weights = [], plain.adoption.weights if plain.adoption else {}
+    runner.notes, runner.gaps, weights = [], [], plain.adoption.weights if plain.adoption else {}
     try:
         observed = runner.observe()
     except RunError as error:
@@ -148,10 +147,6 @@ def judge_layers(plain: Runner, unhooked: Sequence[Observation], passed: bool) -
     verdict.gaps = _gaps(plain, unhooked[0], observed[0]) if len(observed) == 1 and not verdict.same_program else {}
     if is_handed_in:
         verdict.their_names = {str(Boundary.of(key)): _own_name(found[0].name) for key, found in pairing.items()}
-        named = [_own_name(key) for key in observed[0].trace if not is_grad(key)]
-        verdict.unmatched = [
-            name for name in named if name not in verdict.their_names.values()
-        ] * plain.backend.lists_layers
     return verdict
 
 

@@ -1,13 +1,16 @@
 """A quantized candidate raises two questions: whether its kernels are right, and what its format costs."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
 from parity.compare.quantization import cost_at_logits, judge_weight
-from parity.errors import RunError, suggest
+from parity.errors import RunError, as_run_error, suggest
 from parity.examples.inputs import rounded
+from parity.execution.loading import build_candidate
 from parity.execution.observation import Observation, names_in, replicas_of
+from parity.execution.quantized import declared_weights
 from parity.reference.adoption import Adoption
 from parity.results.model import Comparison
 from parity.results.text import listing
@@ -21,6 +24,12 @@ def adopt_weights(runner: Runner, observed: Sequence[Observation]) -> list[Compa
     if runner.adoption is None and not runner.reference.is_streamed:
         of_tokens = not any(tensor.is_floating_point() for tensor in job.inputs.tensors().values())
         runner.quantization = next(cost_at_logits(runner.expected.outputs, observed[0].outputs, of_tokens), {})
+    if job.case.dequantize is not None and not observed[0].ran_in_torch:
+        try:
+            declared = declared_weights(job.case, build_candidate(job))
+        except Exception as error:
+            raise as_run_error(error, "dequantize") from None
+        observed = [replace(observed[0], dequantized=observed[0].dequantized | declared)]
     comparisons, weights = [], {}
     for name in names_in(observed, "dequantized"):
         replicas = [r for r in replicas_of(observed, "dequantized", name) if r.value is not None]

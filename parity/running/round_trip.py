@@ -15,6 +15,7 @@ from parity.examples.variations import REPEATED_CALLS
 from parity.examples.weights import to_candidate, to_reference
 from parity.execution.observation import Observation
 from parity.reference.expected import Expected
+from parity.results.coverage import Gap
 from parity.results.model import Comparison
 from parity.results.text import listing
 from parity.running.budgets import widen_budgets
@@ -82,7 +83,9 @@ def _rebuilt(runner: Runner, observed: Sequence[Observation], gathered: StateDic
         weights = {name: value / uses[name] for name, value in weights.items()}
         again = to_candidate(job.weights | weights, mapping)
         if not all(same_values(again[name].detach().cpu(), value) for name, value in gathered.items()):
-            yield "round_trip built no fresh reference, because the weight mapping cannot be inverted."
+            yield Gap.unavailable(
+                "a fresh reference with the weights read back", "the weight mapping cannot be inverted"
+            )
             return
     yield from _agreement(runner, observed, weights=job.weights | weights)
 

@@ -1,7 +1,6 @@
 """Runs the two sides of one example, as often as judging and diagnosing it take."""
 
 import gc
-import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -25,8 +24,10 @@ from parity.reference.cache import OracleCache
 from parity.reference.oracle import Oracle
 from parity.reference.record import Expectations
 from parity.reference.softmax_inputs import masked_inputs
+from parity.results.coverage import Gap
 from parity.running.backend import Backend
 from parity.running.placement import reference_device, require_room_on_gpus
+from parity.scratch import ScratchFolder
 from parity.suite.budgets import Noise
 
 _LARGE_BYTES = 2**27
@@ -47,6 +48,7 @@ class Runner:
         # A backend that loads the reference in its own way may get other results from it.
         self.cache = cache if cache and type(backend).load_reference is Backend.load_reference else OracleCache()
         self.notes: list[str] = []
+        self.gaps: list[Gap] = []
         self.quantization: dict[str, Any] = {}
         """What a quantized candidate loses against the original weights."""
         self.adoption: Adoption | None = None
@@ -179,7 +181,7 @@ class Runner:
             observations = (_resumed if "resume" in job.checks else observe)(self.backend, job)
         if self.is_large:
             gc.collect()
-        return [with_reference_names(one, self.expected) if one.has_own_names else one for one in observations]
+        return [with_reference_names(o, self.expected, self.rules) if o.has_own_names else o for o in observations]
 
 
 def _resumed(backend: Backend, job: Job) -> list[Observation]:
@@ -187,10 +189,10 @@ def _resumed(backend: Backend, job: Job) -> list[Observation]:
     other: Backend = getattr(job.case.training, "resume_on", None) or backend
     if why := other.unavailable():
         raise Skip(why)
-    with tempfile.TemporaryDirectory(prefix="parity-checkpoint-") as folder:
-        saved = observe(backend, replace(job, save_to=folder))
+    with ScratchFolder("checkpoint") as folder:
+        saved = observe(backend, replace(job, save_to=str(folder)))
         try:
-            resumed = observe(other, replace(job, load_from=folder, options={**job.options, **other.sizes}))
+            resumed = observe(other, replace(job, load_from=str(folder), options={**job.options, **other.sizes}))
         finally:
             if other is not backend:
                 other.finish()

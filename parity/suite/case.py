@@ -118,6 +118,8 @@ class Case:
             )
         if self.layers and self.checks is not None and not {*PASSES} & {*self.checks}:
             raise InvalidArgument("layers=True is part of the checks forward and backward. Name one of those.")
+        if self.step is not None and self.checks is None:
+            raise InvalidArgument("step= is for the checks decode and generate, which run only if checks names them.")
         if self.missing_grads not in ("fail", "zero"):
             raise InvalidArgument(f"missing_grads={self.missing_grads!r} must be 'fail' or 'zero'.")
         if not _is_renaming(self.modules):

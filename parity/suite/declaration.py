@@ -1,6 +1,8 @@
 """A suite: cases, crossed with backends, dtypes and a grid of options."""
 
 import itertools
+import math
+import traceback
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
@@ -11,6 +13,7 @@ import torch
 from parity import dtypes as dtype_names
 from parity.current_test import PYTEST
 from parity.errors import InvalidArgument, suggest
+from parity.limits import limit, require_within
 from parity.paths import leaves
 from parity.suite.case import Case
 from parity.suite.dims import Dim, allowed_values, as_sizes, is_size
@@ -19,6 +22,7 @@ from parity.suite.inputs import Spec
 
 _RESERVED = ("dtype", "device", "reference", "seed")
 _OF_BACKENDS = ("mesh", "world_size", "rank")
+_FEWER_ITEMS = "Use a smaller grid, or move its sizes to dims, from which examples are drawn"
 
 
 class NamedBackend(Protocol):
@@ -61,6 +65,8 @@ class Declaration(Generic[B]):
             self.backends: list[B] = _listed("backends", backends, self._backend_class)
             self.dtypes = [dtype_names.resolve(dtype) for dtype in _listed("dtypes", dtypes, object)]
             self.max_examples = max_examples
+            count = math.prod(map(len, (self.cases, self.backends, self.dtypes, *self.grid.values())))
+            require_within("items", count, f"The suite has {count:,} items", _FEWER_ITEMS)
             self._validate_names()
             self._validate_examples()
             for backend in self.backends:
@@ -69,7 +75,10 @@ class Declaration(Generic[B]):
                     self._validate_case(case, backend)
         except InvalidArgument as error:
             # The line that declares the suite is all the traceback that its author needs.
-            raise InvalidArgument(str(error)) from None
+            raise InvalidArgument(getattr(error, "reason", str(error))) from None
+        if PYTEST.suites is not None:
+            frames = [(frame.f_code, line) for frame, line in traceback.walk_stack(None)]
+            PYTEST.suites += [(self, code.co_filename, line) for code, line in frames if code.co_name == "<module>"][:1]
 
     def grid_points(self) -> Iterator[dict[str, Any]]:
         for values in itertools.product(*self.grid.values()):
@@ -155,7 +164,8 @@ def _table(name: str, given: object) -> Mapping[str, Any]:
 def _listed(name: str, given: object, kind: type) -> list[Any]:
     if isinstance(given, str | Mapping) or not isinstance(given, Iterable):
         raise InvalidArgument(f"{name} must be a list, not a {type(given).__name__}. Put it in [ ].")
-    items = list(given)
+    items = list(itertools.islice(given, limit("items") + 1))
+    require_within("items", len(items), f"{name} has {len(items):,} entries or more", _FEWER_ITEMS)
     if not items:
         raise InvalidArgument(f"The suite has no {name}, so it would check nothing. Add at least one.")
     for item in items:

@@ -7,6 +7,8 @@ from typing import Any
 
 from parity.errors import InvalidArgument
 
+_MOST_LISTED = 10**6
+
 
 def is_size(value: object) -> bool:
     return isinstance(value, int) and not isinstance(value, bool) and value >= 0
@@ -67,6 +69,10 @@ def as_sizes(name: str, given: object) -> Sizes:
             return Dim(*given)
     except InvalidArgument as error:
         raise InvalidArgument(f"Dim {name!r}: {error}") from None
+    if isinstance(given, range) and given[_MOST_LISTED:]:
+        raise InvalidArgument(
+            f"Dim {name!r} lists over {_MOST_LISTED:,} sizes. Give a (low, high) tuple or a parity.Dim."
+        )
     if isinstance(given, list | range) and given and all(map(is_size, given)):
         return sorted(set(given))
     raise InvalidArgument(

@@ -235,7 +235,7 @@ class Workers:
         if others := [worker.name for _, worker, _ in failures[1:]]:
             places.append(f"{', '.join(others)} failed after that.")
         detail = "\n".join(filter(None, [error.detail, *places]))
-        return RunError(error.reason, detail, error.shrinkable, mishap=error.mishap)
+        return RunError(error.reason, detail, error.shrinkable, mishap=error.mishap, refuses=error.refuses)
 
     def logs(self) -> dict[str, str]:
         """The end of what each worker has printed since `clear_logs`."""

@@ -51,7 +51,9 @@ def register(site: Path) -> None:
 
 def require_packages(site: Path, stand_in: bool) -> None:
     extras = PROJECT["optional-dependencies"]
-    needed = [*PROJECT["dependencies"], *extras["hf"], "pytest-xdist", *([] if stand_in else extras["triton"])]
+    # Of the extra `hf`, these tests read no image and no sound.
+    needed = [*PROJECT["dependencies"], "transformers", "accelerate", "pytest-xdist"]
+    needed += [] if stand_in else extras["triton"]
     names = [re.split(r"[^\w-]", requirement)[0] for requirement in needed]
     path = [str(site), *sys.path]
     if missing := [name for name in names if not any(importlib.metadata.distributions(name=name, path=path))]:

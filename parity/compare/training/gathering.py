@@ -9,7 +9,7 @@ import torch
 
 from parity.compare.passes import pulled_back
 from parity.compare.sharding import same_values
-from parity.examples.weights import renamed
+from parity.examples.weights import renamed, to_candidate, to_reference
 from parity.execution.observation import Observation, Replica, names_in, replicas_of
 from parity.execution.training.steps import AFTER, BEFORE, BUFFER, GRADIENT, LOADED, LOSS, SAVED, Step
 from parity.reference.record import Expectations
@@ -26,6 +26,7 @@ class Gathered:
     parts: list[Step]
     tables: dict[str, Table] = field(default_factory=dict)
     settings: dict[str, dict[str, Any]] = field(default_factory=dict)
+    forecast: dict[str, Any] = field(default_factory=dict)
 
     @property
     def stepped(self) -> bool:
@@ -74,13 +75,30 @@ def gather(observed: Sequence[Observation], expected: Expectations, mapping: Wei
             table = {name: replicas_of(ranks, "weights", name) for name in names_in(ranks, "weights")}
             own_names = kind in (LOSS, SAVED, LOADED)
             step.tables[kind] = table if own_names else _by_reference_names(kind, table, ranks, expected, mapping)
-        settings = {name: values for part in parts for name, values in part.settings.items()}
-        renames = mapping if isinstance(mapping, Mapping) else {}
-        step.settings = {
-            n: settings[renamed(n, renames)] for n in expected.parameters if renamed(n, renames) in settings
-        }
+        step.settings = _of_each_weight([part.settings for part in parts], expected, mapping)
+        step.forecast = _of_each_weight([part.forecast for part in parts], expected, mapping)
         steps.append(step)
     return steps
+
+
+def _of_each_weight(
+    tables: Sequence[Mapping[str, Any]], expected: Expectations, mapping: WeightMapping | None
+) -> dict[str, Any]:
+    """What the ranks know of their weights' parameter groups, by the reference's names."""
+    known = {name: value for table in tables for name, value in table.items()}
+    if not callable(mapping):
+        return {n: known[renamed(n, mapping or {})] for n in expected.parameters if renamed(n, mapping or {}) in known}
+    groups: dict[object, dict[str, torch.Tensor]] = {}
+    for name, weight in to_candidate(expected.weights, mapping).items():
+        if (value := known.get(name)) is not None:
+            groups.setdefault(id(value) if torch.is_tensor(value) else repr(value), {})[name] = torch.ones_like(weight)
+    # A function makes a weight from those that its gradient reaches.
+    return {
+        source: known[next(iter(members))]
+        for members in groups.values()
+        for source, reached in to_reference(members, expected.weights, mapping).items()
+        if reached.any()
+    }
 
 
 def _same(one: Any, other: Any) -> bool:

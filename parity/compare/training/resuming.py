@@ -40,6 +40,27 @@ def lost_state(
             yield Comparison(check=check, tensor=path, problem="not_restored", detail=detail)
 
 
+def lost_random_streams(
+    check: str, resumed: Sequence[Gathered], rules: Rules, reseeded: Callable[[], Sequence[Gathered]]
+) -> Iterator[Comparison]:
+    """A checkpoint must restore each global stream that the steps draw from, unless they seed it themselves.
+
+    They do that if they leave it in the same state in a run that was `reseeded`.
+    """
+
+    def states(steps: Sequence[Gathered], stream: str) -> set[int]:
+        return {part.random_states[stream] for step in steps for part in step.parts if stream in part.random_states}
+
+    lost = {stream for part in resumed[0].parts for stream in part.lost_streams if states(resumed, stream)}
+    paths = {stream: str(Quantity(resumed[0].number, SAVED, f"random state.{stream}")) for stream in sorted(lost)}
+    paths = {stream: path for stream, path in paths.items() if not rules.ignores(path)}
+    other = reseeded() if paths else ()
+    for stream, path in paths.items():
+        if not states(resumed, stream) & states(other, stream):
+            detail = f"the steps draw random numbers from {stream}, and loading does not restore its generator."
+            yield Comparison(check=check, tensor=path, problem="not_restored", detail=detail)
+
+
 def _differs(found: Sequence[Replica], wanted: Sequence[Replica]) -> bool:
     """Each rank may have a value of its own, and on another world size one of another shape."""
     for one in [replica.value for replica in found if not replica.absent]:

@@ -13,6 +13,8 @@ from parity.compare.training.gathering import Gathered
 from parity.execution.observation import Replica
 from parity.execution.training.steps import (
     AFTER,
+    AVERAGE,
+    AVERAGE_BEFORE,
     BEFORE,
     BUFFER,
     COPY,
@@ -26,8 +28,9 @@ from parity.execution.training.steps import (
 )
 from parity.reference.expected import Expected
 from parity.reference.record import Expectations
+from parity.results.coverage import Gap
 from parity.results.model import Comparison
-from parity.results.text import listing, ranks_text
+from parity.results.text import ranks_text
 from parity.suite.budgets import Tolerance
 
 # Stochastic rounding looks this one-sided in fewer than one of 10**10 tensors.
@@ -40,7 +43,6 @@ class StepJudge:
         self._ours: Step = expected.steps[step.number]
         quantities = ((Quantity.of(path), due) for path, due in expected.outputs.items())
         self._due = {q: due for q, due in quantities if q.step == step.number and not self._ignores(q)}
-        self._unseen: dict[str, list[str]] = {}
 
     def judge(self) -> Found:
         step = self._step
@@ -48,10 +50,11 @@ class StepJudge:
             LOSS: self._loss,
             GRADIENT: self._gradient,
             UPDATE: self._update,
+            AVERAGE: self._average,
             STATE: self._if_paired,
             BUFFER: self._if_paired,
         }
-        moved = any(update.value.any() for name in step.tables[AFTER] for update in self._updates(name))
+        moved = any(update.value.any() for name in step.tables[AFTER] for update in self._changes(name, BEFORE, AFTER))
         if self._ours.stepped and not (step.stepped or moved):
             detail = "no optimizer took a step and no weight changed, where the reference's optimizer stepped"
             yield self._failure(f"the optimizer in step {step.number}", (), "no_step", detail)
@@ -60,7 +63,6 @@ class StepJudge:
                 if quantity.stage == stage:
                     yield from judge(quantity, due)
         yield from self._copies()
-        yield from self._notes()
 
     def _ignores(self, quantity: Quantity) -> bool:
         return self._rules.ignores(str(quantity)) or self._rules.ignores(quantity.name)
@@ -81,7 +83,7 @@ class StepJudge:
             if torch.as_tensor(r.value).numel() == due.real.numel()
         ]
         if not found:
-            self._unseen.setdefault(LOSS, []).append(quantity.name)
+            yield Gap.unavailable(quantity.name, "only the reference's step returns it")
             return
         values, ranks = torch.stack([r.value for r in found]), tuple(rank for r in found for rank in r.ranks)
         if not all(same_values(values[0], value) for value in values):
@@ -95,7 +97,8 @@ class StepJudge:
 
     def _gradient(self, quantity: Quantity, due: Expected | None) -> Found:
         if not (found := self._step.replicas(quantity.kind, quantity.name)) and due is not None:
-            self._unseen.setdefault(GRADIENT, []).append(quantity.name)
+            why = "no torch optimizer of the candidate got it, so only the updates were judged, which hide its scale"
+            yield Gap.unavailable(f"{GRADIENT}({quantity.name})", why)
         for replica in found:
             if due is None:
                 if replica.value is not None and replica.value.any():
@@ -109,15 +112,15 @@ class StepJudge:
                 detail = f"the candidate's optimizer has none, where the reference's has one of RMS {due.size.rms:.3g}"
                 yield self._failure(quantity, replica.ranks, "no_gradient", detail)
 
-    def _updates(self, name: str) -> Iterator[Replica]:
-        before = {replica.ranks: replica.value for replica in self._step.replicas(BEFORE, name)}
-        for after in self._step.replicas(AFTER, name):
+    def _changes(self, name: str, old: str, new: str) -> Iterator[Replica]:
+        before = {replica.ranks: replica.value for replica in self._step.replicas(old, name)}
+        for after in self._step.replicas(new, name):
             if torch.is_tensor(start := before.get(after.ranks)) and getattr(after.value, "shape", None) == start.shape:
                 wide = torch.promote_types(start.dtype, torch.float32)
                 yield replace(after, value=after.value.to(wide) - start.to(wide), dtype=None)
 
     def _update(self, quantity: Quantity, due: Expected) -> Found:
-        if not (found := list(self._updates(quantity.name))):
+        if not (found := list(self._changes(quantity.name, BEFORE, AFTER))):
             detail = (
                 "the candidate has no parameter that is paired with this one by identity, name or value. "
                 "Map it with weights=, or leave it out with ignore=."
@@ -127,17 +130,37 @@ class StepJudge:
         for replica in found:
             yield self._pair(quantity, replica, due)
 
+    def _average(self, quantity: Quantity, due: Expected) -> Found:
+        """Its change is judged, as that of a weight is. An average that has just begun counts from the weight."""
+        start = quantity.kind.replace(AVERAGE, AVERAGE_BEFORE)
+        start = start if self._step.replicas(start, quantity.name) else BEFORE
+        if not (found := list(self._changes(quantity.name, start, quantity.kind))):
+            yield Gap.undecided(
+                f"{AVERAGE}({quantity.name})",
+                "the reference keeps an average of its weights, and none was found in the candidate",
+                f"Have its optimizer function return that too, or say ignore=['{AVERAGE}(*)'].",
+            )
+        for replica in found:
+            yield self._pair(quantity, replica, due)
+
     def _if_paired(self, quantity: Quantity, due: Any) -> Found:
         """An optimizer's state and a module's buffers are compared where the candidate has the same."""
         shape = getattr(getattr(due, "real", None), "shape", None)
         found = self._step.replicas(quantity.kind, quantity.name)
         found = [r for r in found if getattr(r.value, "shape", None) == shape]
-        # An optimizer shows no state in a step that its scaler skips.
-        if not found and (self._ours.stepped or quantity.stage == BUFFER):
-            what = quantity.name if quantity.stage == BUFFER else quantity.kind.removeprefix(f"{STATE}.")
-            self._unseen.setdefault(quantity.stage, []).append(what)
+        if not found and quantity.stage == BUFFER and getattr(due, "real", None) is not None:
+            yield self._unseen_buffer(quantity)
+        elif not found and self._ours.stepped:  # An optimizer shows no state in a step that its scaler skips.
+            yield Gap.unavailable(quantity.kind, "the candidate's optimizer has no state of that name and shape")
         for replica in found:
             yield self._pair(quantity, replica, due)
+
+    def _unseen_buffer(self, quantity: Quantity) -> Gap:
+        """A table that never changes shows in the loss, wherever the candidate keeps it. Running statistics do not."""
+        subject, why = f"{BUFFER}({quantity.name})", "the candidate has no buffer of that name and shape"
+        if quantity.name not in self._ours.changed_buffers:
+            return Gap.unavailable(subject, why)
+        return Gap.undecided(subject, why, "Map its name with weights=, or leave it out with ignore=.")
 
     def _copies(self) -> Found:
         """The model computes with a rounded copy of a master weight, which may have been rounded stochastically."""
@@ -163,19 +186,6 @@ class StepJudge:
         """Whether the reference rounds its own copy in one direction."""
         copy, master = (self._ours.table(kind).get(name) for kind in (COPY, AFTER))
         return copy is not None and master is not None and _one_sidedness(copy, master) > 0
-
-    def _notes(self) -> Iterator[str]:
-        reasons = {
-            LOSS: "Only the reference's step returns {}, so that was not compared.",
-            GRADIENT: (
-                "No torch optimizer of the candidate was seen to get a gradient for {}. Those were judged by their "
-                "updates alone, which under Adam do not show the gradients' scale."
-            ),
-            STATE: "The candidate's optimizer has no state named {}, so that was not compared.",
-            BUFFER: "The candidate has no buffer {}, so that was not compared.",
-        }
-        for stage, names in self._unseen.items():
-            yield reasons[stage].format(listing(list(dict.fromkeys(names))))
 
 
 def _one_sidedness(copy: torch.Tensor, master: torch.Tensor) -> float:

@@ -16,7 +16,6 @@ from parity.execution.model import Model
 from parity.execution.observation import output_leaves
 from parity.execution.stages import Stage, StagedModel, hidden_state
 from parity.paths import grad_of
-from parity.results.text import listing
 from parity.running.backend import Backend
 from parity.running.layers import module_names
 from parity.suite.case import Case
@@ -176,8 +175,6 @@ class WholeCandidate(Candidate):
         if "backward" in job.checks:
             floating = [path for path, tensor in job.inputs.tensors().items() if tensor.is_floating_point()]
             self.uncompared += map(grad_of, [*floating, *(name for tie in self.reference.model.ties() for name in tie)])
-        if self.uncompared:
-            self.notes.append(f"Not compared, since they draw on more than one stage: {listing(self.uncompared)}.")
 
     @contextlib.contextmanager
     def in_stage(self, stage: Stage, backward: bool) -> Iterator[Sides]:

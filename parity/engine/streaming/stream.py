@@ -24,6 +24,7 @@ from parity.execution.loading import lazy_candidate, require_room_for
 from parity.execution.model import Model
 from parity.execution.stages import Stage, StagedModel
 from parity.progress import duration
+from parity.results.coverage import Gap, account_for
 from parity.results.model import Failure, Result
 from parity.running.local import Local
 from parity.running.placement import reference_device
@@ -43,6 +44,7 @@ class Stream:
         self._examples: list[Example] = []
         self._done: list[tuple[Stage, Result]] = []
         self._notes: list[str] = []
+        self._gaps: list[Gap] = []
         self._started = time.monotonic()
 
     def run(self, explore: Callable[[Attempt], object]) -> Result:
@@ -132,6 +134,7 @@ class Stream:
         if candidate.needs_whole_run:
             whole = (*self._passes_that_fit(candidate), *whole)
         self._notes = candidate.notes
+        self._gaps = [Gap.unavailable(path, "no single stage can judge that") for path in candidate.uncompared]
         if not (plan or whole):
             raise Skip(f"with a lazy reference, there is no check {checks[0]}")
         return plan + [(Stage(), whole)] * bool(whole)
@@ -159,6 +162,7 @@ class Stream:
             self._notes = [
                 "The candidate's hidden states mean something else than the reference's, so it was judged whole."
             ]
+            self._gaps = []
         else:
             self._done.pop()
 
@@ -200,7 +204,7 @@ class Stream:
         for check in self._item.checks:
             if check not in (*PASSES, *ON_REQUEST) or (result.passed and check not in result.checks):
                 result.not_checked.setdefault(check, "it needs the whole reference in memory")
-        result.not_checked |= self._item.backend.not_checked()
+        account_for(result, [*self._item.backend.gaps(), *self._gaps])
         note = f"Streamed in {len(self._done)} stage(s). No hard values, strides or second calls were tried."
         result.notes[:0] = [note, *self._notes]
         result.details = {**result.details, "streamed": True}

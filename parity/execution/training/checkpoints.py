@@ -1,7 +1,7 @@
 """What a training loop holds in objects with a `state_dict`, and the default way to save and load that."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +14,23 @@ from parity.execution.shards import local_part
 from parity.paths import leaves
 
 
-def save(model: Any, optimizer: Any, folder: Path) -> None:
-    torch.save([part.state_dict() for part in _parts([model, optimizer])], _file(folder))
+def save(model: Any, optimizer: Any, folder: Path, averages: Sequence[torch.Tensor]) -> None:
+    """The `averages` of the weights may be in something that has no `state_dict`."""
+    torch.save(([part.state_dict() for part in _parts([model, optimizer])], list(averages)), _file(folder))
 
 
-def load(model: Any, optimizer: Any, folder: Path) -> None:
+def load(model: Any, optimizer: Any, folder: Path, averages: Sequence[torch.Tensor]) -> None:
     if not _file(folder).exists():
         raise RunError(
             "This rank saved nothing. To resume on another world size, give Training(save=..., load=...) functions "
             "that can reshard, as those of torch.distributed.checkpoint do."
         )
     # This run wrote the file a moment ago, and a scheduler's state may hold objects of any class.
-    states = torch.load(_file(folder), weights_only=False)
+    states, saved = torch.load(_file(folder), weights_only=False)
     for part, state in zip(_parts([model, optimizer]), states, strict=True):
         part.load_state_dict(state)
+    for tensor, values in zip(averages, saved, strict=False):
+        tensor.detach().copy_(values.detach())
 
 
 def named_parts(optimizer: Any) -> dict[str, Any]:

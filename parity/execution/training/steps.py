@@ -9,6 +9,7 @@ from parity.paths import in_step
 LOSS, GRADIENT, UPDATE, BUFFER, STATE = "loss", "grad", "update", "buffer", "state"
 BEFORE, AFTER, COPY, UNCLIPPED = "before", "after", "copy", "unclipped"
 WEIGHT, SAVED, LOADED = "weight", "saved", "loaded"
+AVERAGE, AVERAGE_BEFORE = "average", "start of average"
 RATE, CLASS = "lr", "class"
 
 
@@ -18,6 +19,7 @@ class Step:
 
     `BEFORE` and `AFTER` hold each weight as its optimizer keeps it. Where that is a master weight, `COPY` holds the
     model's own. `UNCLIPPED` holds the gradients as the last backward pass left them, when the run was probed.
+    `AVERAGE` holds a running average of the weights, and `AVERAGE_BEFORE` what that was before the step.
 
     Where training is to be resumed, the last step of a run has in `SAVED` the state that a checkpoint needs beside the
     model's and the optimizers'. The first step after loading has in `LOADED` what that state started from.
@@ -27,19 +29,30 @@ class Step:
     tables: dict[str, dict[str, Any]] = field(default_factory=dict)
     settings: dict[str, dict[str, Any]] = field(default_factory=dict)
     """For each weight, the `CLASS` of its optimizer, and the `RATE` and other plain values of its parameter group."""
-    schedulers: dict[str, int] = field(default_factory=dict)
-    """How many steps each learning rate scheduler has taken."""
+    horizon: int = 0
+    """For how many steps its schedulers may hold surprises, or 0 if there are none."""
+    steps_schedulers: bool = False
+    """The step function advances them. Otherwise they are left to the end of an epoch, or forgotten."""
+    forecast: dict[str, Any] = field(default_factory=dict)
+    """For each weight that has a scheduler, its learning rates in the steps after this one, if the job asks."""
+    random_states: dict[str, int] = field(default_factory=dict)
+    """For each global random stream that the step drew from, a checksum of the state that it left."""
+    lost_streams: list[str] = field(default_factory=list)
+    """In the first step after loading, the global random streams that the checkpoint did not restore."""
     stepped: bool = False
     """An optimizer took a step."""
     nonfinite: list[str] = field(default_factory=list)
     """The weights that a backward pass left with a gradient that is not finite."""
-    scales_loss: bool = False
-    """A `GradScaler` scaled the loss."""
+    loss_scale: float | None = None
+    """The factor by which a `GradScaler` scaled the loss."""
     backward_passes: int = 0
     shrinkage: float = 1.0
     """The norm of the gradients that the optimizer saw, over that of those that the last backward pass left."""
     shrinks_evenly: bool = False
     """Each gradient shrank by that same factor, as under clipping."""
+    least_kept: float = 1.0
+    """The same ratio for the one gradient that shrank most."""
+    changed_buffers: list[str] = field(default_factory=list)
     idle: list[str] = field(default_factory=list)
     """The trainable weights that have had no gradient so far, and that no optimizer holds."""
     untied: list[str] = field(default_factory=list)
@@ -59,9 +72,9 @@ def state_kind(key: str) -> str:
     return f"{STATE}.{key}"
 
 
-def gradient_kind(earlier: int) -> str:
-    """An optimizer may look at a weight's gradient several times in one step, as L-BFGS does."""
-    return f"{GRADIENT}[{earlier}]" if earlier else GRADIENT
+def numbered(kind: str, earlier: int) -> str:
+    """A loop may keep several averages, and an optimizer such as L-BFGS looks at several gradients in one step."""
+    return f"{kind}[{earlier}]" if earlier else kind
 
 
 class Quantity(NamedTuple):

@@ -1,6 +1,7 @@
 """Calls the user's step function, and watches the backward passes and the optimizers inside it."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -9,34 +10,41 @@ from unittest.mock import patch
 
 import torch
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from parity.errors import RunError, as_run_error
-from parity.examples.seeds import seeded
+from parity.examples.seeds import random_states, seeded
+from parity.execution.effects import Watched
 from parity.execution.job import Job
 from parity.execution.model import Model
 from parity.execution.shards import local_part
 from parity.execution.training import checkpoints
+from parity.execution.training.averages import Averages
 from parity.execution.training.borrowing import borrowing
+from parity.execution.training.schedules import Schedules
 from parity.execution.training.steps import (
     AFTER,
+    AVERAGE,
+    AVERAGE_BEFORE,
     BEFORE,
     BUFFER,
     CLASS,
     COPY,
+    GRADIENT,
     LOADED,
     LOSS,
     SAVED,
     UNCLIPPED,
     Step,
-    gradient_kind,
+    numbered,
     state_kind,
 )
 from parity.execution.training.weights import TrainedWeights
 from parity.paths import Inputs, grad_of, leaves
 from parity.suite.case import Side
 from parity.torch_internals import without_dispatch_modes
+
+_SEED_OF_A_STEP, _SEED_AT_SAVING = 7919, 104_729
 
 
 class Held(NamedTuple):
@@ -66,11 +74,16 @@ class Trainer:
         self._open: list[tuple[Optimizer, list[Held]]] = []
         self._had_gradient: set[str] = set()
         self._norms: dict[str, float] = {}
+        self._groups: dict[str, dict[str, Any]] = {}
+        self._schedules: Schedules
+        self._averages: Averages
+        self.averages: list[dict[str, torch.Tensor]] = []
+        """The running averages of the weights that the loop has kept so far."""
 
     def run(self) -> list[Step]:
         job, training, model = self.job, self._training, self._subject.target
         make, take_step = (training.function(name, self._side) for name in ("optimizer", "step"))
-        batches, steps = list(enumerate((job.inputs, *job.later_inputs), start=1))[: job.zeroed_step], []
+        batches, steps = list(enumerate((job.inputs, *job.later_inputs), start=1)), []
         loaded: dict[str, Any] = {}
         with contextlib.ExitStack() as stack:
             with without_dispatch_modes():
@@ -78,19 +91,57 @@ class Trainer:
             stack.enter_context(self._watching())
             if (optimizer := self._named(make, "optimizer", model)) is None:
                 raise RunError("Training's optimizer function returned None. It must return the optimizer.")
+            with without_dispatch_modes():
+                self._schedules = Schedules(optimizer, take_step)
+                self._averages = Averages(optimizer, take_step, self.weights)
+            lost_streams = [] if job.load_from is None else self._load(optimizer, Path(job.load_from))
             if job.load_from is not None:
-                self._named(training.load or checkpoints.load, "load", model, optimizer, Path(job.load_from))
                 batches, loaded = batches[job.steps_before_saving :], self._other_state(optimizer)
             for number, batch in batches[: job.steps_before_saving if job.save_to else None]:
-                steps.append(self._one_step(Step(number), take_step, optimizer, batch))
+                steps.append(self._one_step(Step(number, lost_streams=lost_streams), take_step, optimizer, batch))
             if self._side == "candidate" and "resume" in (job.case.checks or ()):
                 steps[0].tables[LOADED], steps[-1].tables[SAVED] = loaded, self._other_state(optimizer)
             if job.save_to is not None:
-                self._named(training.save or checkpoints.save, "save", model, optimizer, Path(job.save_to))
+                self._save(optimizer, Path(job.save_to))
+            with without_dispatch_modes():
+                steps[-1].horizon, steps[-1].steps_schedulers = self._schedules.horizon(), self._schedules.advances
+                steps[-1].forecast = self._schedules.forecast(self._groups, job.forecast) if job.forecast else {}
         return steps
 
+    @contextlib.contextmanager
+    def _streams_as_saved(self) -> Iterator[None]:
+        """Put the global random streams into a state that only restoring them gives again."""
+        with seeded(self.job.seed + _SEED_AT_SAVING):
+            for device in {"cpu", *(weight.device.type for weight in self._subject.parameters.values())}:
+                torch.rand(1, device=device)
+            yield
+
+    def _save(self, optimizer: Any, folder: Path) -> None:
+        save = self._training.save or functools.partial(checkpoints.save, averages=self._averaged_tensors())
+        with self._streams_as_saved():
+            self._named(save, "save", self._subject.target, optimizer, folder)
+
+    def _load(self, optimizer: Any, folder: Path) -> list[str]:
+        """Returns the random streams that the user's own checkpoint did not restore."""
+        load = self._training.load or functools.partial(checkpoints.load, averages=self._averaged_tensors())
+        with self._streams_as_saved():
+            saved = random_states()
+        with seeded(self.job.seed):
+            self._named(load, "load", self._subject.target, optimizer, folder)
+            restored = random_states()
+        self.averages = self._averages.find()
+        return [name for name in saved if restored[name] != saved[name]] if self._training.load else []
+
+    def _averaged_tensors(self) -> list[torch.Tensor]:
+        return [tensor for average in self._averages.find() for tensor in average.values()]
+
     def _other_state(self, optimizer: Any) -> dict[str, Any]:
-        return {name: self._export(name, name, value) for name, value in checkpoints.other_state(optimizer).items()}
+        state = checkpoints.other_state(optimizer)
+        known = {local_part(tensor).data_ptr() for tensor in state.values()}
+        for number, average in enumerate(self._averages.find()):
+            loose = {name: tensor for name, tensor in average.items() if local_part(tensor).data_ptr() not in known}
+            state |= {f"{numbered(AVERAGE, number)}.{name}": tensor for name, tensor in loose.items()}
+        return {name: self._export(name, name, value) for name, value in state.items()}
 
     def _named(self, function: Callable[..., Any], name: str, *args: Any) -> Any:
         try:
@@ -102,10 +153,18 @@ class Trainer:
         self.step, self._norms = step, {}
         self._open.clear()
         self._record(BEFORE, self.weights.widest())
+        for number, average in enumerate(self.averages):
+            self._record(numbered(AVERAGE_BEFORE, number), average)
+        self._schedules.before_step()
+        buffers = Watched()
+        buffers.add(self.weights.buffers())
         batch = batch.map(self._place)
         # A step gets the same random numbers whether or not the run was resumed before it.
-        with seeded(self.job.seed + self.job.attempt + 7919 * step.number):
+        with seeded(self.job.seed + self.job.attempt + _SEED_OF_A_STEP * step.number):
+            unused = random_states()
             returned = self.call(take_step, self._subject.target, optimizer, *batch.args, **batch.kwargs)
+            step.random_states = dict(random_states().items() - unused.items())
+        self._schedules.after_step()
         for path, loss in leaves(returned, LOSS):
             if isinstance(loss, float) or (isinstance(loss, torch.Tensor) and loss.is_floating_point()):
                 step.table(LOSS)[path] = self._export(path, path, loss)
@@ -113,8 +172,12 @@ class Trainer:
         self._record(AFTER, self.weights.widest())
         self._record(COPY, {name: own[name] for name in sorted(self.weights.masters)})
         self._record(BUFFER, self.weights.buffers())
-        parts = checkpoints.named_parts(optimizer).items()
-        step.schedulers = {n: getattr(part, "last_epoch", 0) for n, part in parts if isinstance(part, LRScheduler)}
+        buffers.tensors = {name: now for name, now in self.weights.buffers().items() if name in buffers.tensors}
+        step.changed_buffers = buffers.changed()
+        with without_dispatch_modes():
+            self.averages = self._averages.find()
+        for number, average in enumerate(self.averages):
+            self._record(numbered(AVERAGE, number), average)
         step.untied = self.weights.untied()
         active = self._had_gradient | self.weights.held.keys()
         step.idle = [name for name, weight in own.items() if weight.requires_grad and name not in active]
@@ -145,14 +208,15 @@ class Trainer:
         backward, scale = torch.autograd.backward, torch.amp.GradScaler.scale
         depth = 0
 
-        def watched_backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
+        def watched_backward(tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any) -> None:
             nonlocal depth
-            for _, root in leaves(tensors, LOSS) if self.step.number == self.job.zeroed_step else ():
-                if torch.is_tensor(root) and root.requires_grad:
-                    root.register_hook(torch.zeros_like)
+            # A gradient that is handed on, as from one stage of a pipeline to the next, has been damped already.
+            for _, root in leaves(tensors, LOSS) if self.job.damping is not None and not depth else ():
+                if torch.is_tensor(root) and root.requires_grad and root.numel() == 1:
+                    root.register_hook(lambda grad: grad * self.job.damping)
             depth += 1
             try:
-                backward(tensors, *args, **kwargs)
+                backward(tensors, grad_tensors, *args, **kwargs)
             finally:
                 depth -= 1
             if not depth:  # Activation checkpointing may run one backward pass inside another.
@@ -160,10 +224,13 @@ class Trainer:
                     self._after_backward()
 
         def watched_scale(scaler: torch.amp.GradScaler, outputs: Any) -> Any:
-            self.step.scales_loss |= scaler.is_enabled()
-            scaled = scale(scaler, outputs)
-            # A gradient penalty hands its scaled loss to `autograd.grad`, where it would still overflow.
-            return outputs if self.step.number == self.job.zeroed_step else scaled
+            if scaler.is_enabled() and self.step.loss_scale is None:
+                if self.job.loss_scale is not None:
+                    scale(scaler, outputs)  # A scaler can be set only once it has been used.
+                    scaler.update(self.job.loss_scale)
+                with without_dispatch_modes():
+                    self.step.loss_scale = scaler.get_scale()
+            return scale(scaler, outputs)
 
         with (
             register_optimizer_step_pre_hook(torch.compiler.disable(self._before_optimizer)),
@@ -221,15 +288,18 @@ class Trainer:
                 return
         step.stepped, factor = True, 1.0 if scale is None else float(scale)
         for name, tensor, group in held:
-            earlier = sum(name in table for kind, table in step.tables.items() if kind.startswith(gradient_kind(0)))
+            earlier = sum(name in table for kind, table in step.tables.items() if kind.startswith(GRADIENT))
             grad = tensor.grad if tensor.grad is None or factor == 1 else tensor.grad / factor
-            self._record(gradient_kind(earlier), {name: grad}, gradients=True)
+            self._record(numbered(GRADIENT, earlier), {name: grad}, gradients=True)
             step.settings[name] = {**dict(_plain_values(group)), CLASS: str(type(optimizer))}
+            self._groups[name] = group
+        self._schedules.at_update()
         with without_dispatch_modes():
             seen = {one.name: _norm(one.tensor.grad) / factor for one in held if one.tensor.grad is not None}
             if left := {name: self._norms[name] for name in seen if self._norms.get(name)}:
                 step.shrinkage = math.hypot(*(seen[name] for name in left)) / math.hypot(*left.values())
                 step.shrinks_evenly = all(math.isclose(seen[n], left[n] * step.shrinkage, rel_tol=0.02) for n in left)
+                step.least_kept = min(step.least_kept, *(seen[name] / left[name] for name in left if seen[name]), 1.0)
             if held:
                 self.before_update(held, factor)
 

@@ -4,8 +4,10 @@ const list = document.getElementById("results");
 const results = [...list.querySelectorAll(".batch > details")];
 const places = new Map(results.map((result, place) => [result.id, place]));
 const packs = new Map();
-const plurals = {error: "errors", known_fault: "known faults", emulated: "emulated passes", weak: "weak passes"};
-const singulars = {known_fault: "known fault", emulated: "emulated pass", weak: "weak pass"};
+const plurals = {
+  error: "errors", known_fault: "known faults", expected: "expected failures", emulated: "emulated passes", weak: "weak passes",
+};
+const singulars = {known_fault: "known fault", expected: "expected failure", emulated: "emulated pass", weak: "weak pass"};
 let index, latestFilter = 0;
 
 async function unpack(element) {

@@ -1,4 +1,4 @@
-"""Settings of torch's CUDA libraries that would otherwise add rounding nobody declared, or refuse a backward pass."""
+"""Settings of cuDNN, cuBLAS and oneDNN that would otherwise add rounding nobody declared, or refuse a backward pass."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -15,15 +15,14 @@ _TORCHS_RNNS = (nn.RNN.forward, nn.LSTM.forward, nn.GRU.forward)
 
 
 @contextlib.contextmanager
-def cuda_settings(model: Model, job: Job, side: Side) -> Iterator[None]:
-    """They hold wherever there is a GPU, since the run itself may be the first to use it."""
+def library_settings(model: Model, job: Job, side: Side) -> Iterator[None]:
+    """Those of CUDA hold wherever there is a GPU, since the run itself may be the first to use it."""
     with contextlib.ExitStack() as undo:
+        if side == "reference":
+            _multiply_in_full_precision(undo)
         if torch.cuda.is_available():
             if side == "reference" or not job.case.noise.tf32:
                 _without_cudnn_tf32(undo)
-            # TF32 in the reference would count as its own error, and widen every budget.
-            if side == "reference" and torch.backends.cuda.matmul.fp32_precision == "tf32":
-                _set(undo, torch.backends.cuda.matmul, "fp32_precision", "ieee")
             _prepare_rnns(undo, model.modules.values(), job, side)
         yield
 
@@ -31,6 +30,30 @@ def cuda_settings(model: Model, job: Job, side: Side) -> Iterator[None]:
 def _set(undo: contextlib.ExitStack, owner: Any, name: str, value: object) -> None:
     undo.callback(setattr, owner, name, getattr(owner, name))
     setattr(owner, name, value)
+
+
+def _multiply_in_full_precision(undo: contextlib.ExitStack) -> None:
+    """Narrower products in the reference would count as its own error, and widen every budget."""
+    onednn: Any = torch.backends.mkldnn
+    switches = [torch.backends.cuda.matmul, onednn.matmul, onednn.conv, onednn.rnn]
+    before = [(switch, switch.fp32_precision) for switch in switches]
+    if not (narrow := [switch for switch, precision in before if precision in ("tf32", "bf16")]):
+        return
+    for switch, precision in before:
+        undo.callback(_restore_precision, switch, precision)
+    # Reading torch's older switch raises unless it agrees with these, and the reference may read it.
+    with contextlib.suppress(RuntimeError):
+        undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        torch.set_float32_matmul_precision("highest")
+    for switch in narrow:
+        switch.fp32_precision = "ieee"
+
+
+def _restore_precision(switch: Any, precision: str) -> None:
+    """A switch that is "none" reads as the one that it inherits from, and must go on following that."""
+    switch.fp32_precision = "none"
+    if switch.fp32_precision != precision:
+        switch.fp32_precision = precision
 
 
 def _without_cudnn_tf32(undo: contextlib.ExitStack) -> None:

@@ -1,0 +1,55 @@
+"""Compares the weights of which an example reads only a few rows: embeddings, and a layer's experts."""
+
+import re
+from typing import Any
+
+import torch
+
+from parity.dtypes import rounding_unit
+from parity.hf.differences import Difference
+from parity.results.coverage import Gap
+from parity.results.text import listing
+
+_SAMPLED_ROWS, _PIECE = 2048, 2**22
+# A row is wrong if it errs so many times as much as the usual row does, which is one that the examples have judged.
+_MARGIN = 4.0
+# If even the usual row is this far off, the conversion has mixed the channels, and rows cannot be held side by side.
+_UNRECOGNIZABLE = 0.25
+
+
+def lookup_tables(model: Any) -> set[str]:
+    embeddings = {f"{name}.weight" for name, module in model.named_modules() if isinstance(module, torch.nn.Embedding)}
+    return embeddings | {name for name, _ in model.named_parameters() if re.search(r"\bexperts\b", name)}
+
+
+def wrong_rows(name: str, value: torch.Tensor, due: torch.Tensor) -> Difference | Gap | None:
+    """A conversion may round all rows, or fold a scale into each channel. It may not single out a few rows."""
+    is_one_expert = bool(re.search(r"\bexperts\.(expert_)?\d", name))
+    if value.ndim != due.ndim or value.shape[1:] != due.shape[1:] or due.ndim < 2:
+        return _undecided(name)
+    if len(value) < len(due):
+        return Difference(name, f"has {len(value):,} rows, and the original has {len(due):,}")
+    count, (value, due) = len(due), (tensor[: len(due)].reshape(-1, due.shape[-1]) for tensor in (value, due))
+    sample = slice(None, None, max(len(due) // _SAMPLED_ROWS, 1))
+    ratios = (value[sample].float() / due[sample].float()).where(due[sample] != 0, torch.nan)
+    scales = 1.0 if is_one_expert else ratios.nanmedian(0).values.nan_to_num(1.0)
+    rows = max(_PIECE // due.shape[-1], 1)
+    norms = [
+        torch.stack([(own.float() - scales * original.float()).norm(dim=1), (scales * original.float()).norm(dim=1)])
+        for own, original in zip(value.split(rows), due.split(rows), strict=True)
+    ]
+    gaps, sizes = torch.cat(norms, 1)
+    # The least that a row may err is what storing it in half precision does, subnormal numbers included.
+    errors = gaps / sizes.clamp(min=1e-3 * float(sizes.median()) + 1e-30)
+    usual = float(errors.median())
+    if not usual < (rounding_unit(torch.bfloat16) if is_one_expert else _UNRECOGNIZABLE):
+        return _undecided(name)
+    wrong = (errors > max(_MARGIN * usual, rounding_unit(torch.bfloat16))).view(count, -1).any(1).nonzero()[:, 0]
+    kind = "row" if count == len(due) else "expert"
+    where = f"{kind}{'s' * (len(wrong) > 1)} {listing([str(row) for row in wrong.tolist()])}"
+    return Difference(name, f"differs from the original in {where}, and agrees in the rest") if len(wrong) else None
+
+
+def _undecided(name: str) -> Gap:
+    why = "it has been rearranged or changed throughout, and the examples read only a part of it"
+    return Gap.undecided(name, why, "If that is meant, leave it out with --ignore.")
