@@ -10,8 +10,9 @@ test: export OMP_NUM_THREADS ?= 1
 .PHONY: report test lint package browser bench gpu gpu-emulated
 
 # Run the shipped suites, and write reports/index.html and reports/report.json.
+# On a busy CPU without bfloat16 instructions, one backward pass of a pretrained model can take minutes.
 report: $(INSTALLED)
-	$(BIN)/pytest suites -n 2 --dist worksteal --parity-report reports $(ARGS)
+	$(BIN)/pytest suites -n 2 --dist worksteal --parity-timeout 600 --parity-report reports $(ARGS)
 
 # The tests of the HTML report skip without Chromium: install your system's package, or run `make browser`.
 test: lint

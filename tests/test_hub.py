@@ -13,16 +13,26 @@ import pytest
 transformers = pytest.importorskip("transformers")
 # The hub's address is read when huggingface_hub is imported, so the client is a process of its own.
 CLIENT = """
-import json, sys
+import json, sys, parity
+from parity.engine.item import Item, Settings
+from parity.engine.scope import item_scope
 from parity.hf import pretrained
 from parity.hf.checkpoint import Checkpoint
 for line in sys.stdin:
     arguments, options = json.loads(line)
     try:
         if "part" in options:
-            checkpoint = Checkpoint(*arguments)
-            checkpoint.config()  # The command reads this first, which leaves it in the cache.
-            answer = "loaded", getattr(getattr(checkpoint, options["part"])(), options["setting"], None)
+            with item_scope():
+                checkpoint = Checkpoint(*arguments)
+                checkpoint.config()  # The command reads this first, which leaves it in the cache.
+                answer = "loaded", getattr(getattr(checkpoint, options["part"])(), options["setting"], None)
+        elif "checked" in options:
+            def load():
+                return pretrained(*arguments, use_cache=False)
+            case = parity.Case("c", load, load, parity.token_ids("1 4", 9), checks=["forward"])
+            suite = parity.Suite([case], max_examples=2)
+            result = suite.run(Item("id", "suite", case, parity.Local(), None), Settings(timeout=60))
+            answer = result.status, list(result.not_checked)
         else:
             loaded = pretrained(*arguments, **options)
             answer = "loaded", getattr(loaded, "config", loaded).vocab_size
@@ -39,10 +49,12 @@ class Hub(BaseHTTPRequestHandler):
         is_api = parts[0] == "api"
         _, repo, verb, revision, file = [*parts[2 * is_api :], "", "", ""][:5]
         commits = {hashlib.sha1(name.encode()).hexdigest(): name for name in server.revisions}
-        revision = commits.get(revision, revision or "main")
+        revision = commits.get(revision) or (server.heads.get(repo, "main") if revision in ("", "main") else revision)
         folder, commit = server.repos.get(repo, server.revisions[revision]), hashlib.sha1(revision.encode()).hexdigest()
         status, headers, body = 200, {"X-Repo-Commit": commit}, b"{}"
-        if repo == "gated" or (repo == "gated-weights" and file != "config.json" and verb != "revision"):
+        if server.is_down:
+            status = 502
+        elif repo == "gated" or (repo == "gated-weights" and file != "config.json" and verb != "revision"):
             status, headers = 403, {"X-Error-Code": "GatedRepo"}
         elif repo in ("forbidden", "absent"):
             status, headers = (403, {}) if repo == "forbidden" else (404, {"X-Error-Code": "RepoNotFound"})
@@ -81,7 +93,7 @@ def hub(tmp_path_factory):
         config = transformers.GPT2Config(vocab_size=vocab, n_embd=8, n_layer=1, n_head=1, n_positions=8)
         server.revisions[revision] = tmp_path_factory.mktemp(revision)
         transformers.GPT2LMHeadModel(config).save_pretrained(server.revisions[revision], max_shard_size=shard)
-    server.repos = {}
+    server.repos, server.heads, server.is_down = {}, {}, False
     threading.Thread(target=server.serve_forever, daemon=True).start()
     environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | {
         "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
@@ -115,12 +127,25 @@ def test_a_wrong_name_is_no_skip(hub):
     assert (kind, "not a valid model identifier" in message) == ("OSError", True), message
 
 
-def test_another_revision_is_fetched_though_main_is_cached_and_then_neither_asks_the_hub(hub):
+def test_another_revision_is_fetched_though_main_is_cached_and_then_only_the_commit_is_asked_for(hub):
     assert hub.load("org/model") == ("loaded", 50)
     assert hub.load("org/model", revision="sharded") == ("loaded", 60)
     assert sum("-of-" in path for path in hub.requests) > 1
     for revision, vocab in (("main", 50), ("sharded", 60)):
-        assert (hub.load("org/model", revision=revision), hub.requests) == (("loaded", vocab), [])
+        assert (hub.load("org/model", revision=revision), len(hub.requests)) == (("loaded", vocab), 1)
+
+
+def test_a_push_to_the_hub_is_followed(hub):
+    assert hub.load("org/moving") == ("loaded", 50)
+    hub.heads["moving"] = "sharded"
+    assert hub.load("org/moving") == ("loaded", 60)
+
+
+def test_an_item_asks_the_hub_once_and_passes_only_in_part_if_that_does_not_answer(hub, monkeypatch):
+    assert hub.load("org/asked") == ("loaded", 50)
+    assert (hub.load("org/asked", checked=True), len(hub.requests)) == (("passed", []), 1)
+    monkeypatch.setattr(hub, "is_down", True)
+    assert hub.load("org/asked", checked=True) == ("passed", ["the current commit of org/asked"])
 
 
 def test_what_the_cache_lacks_is_fetched(hub):
@@ -131,7 +156,7 @@ def test_what_the_cache_lacks_is_fetched(hub):
     assert (hub.load("org/partial", revision="sharded"), shard.exists()) == (("loaded", 60), True)
 
 
-def test_a_tokenizer_has_its_own_settings_on_the_first_run_and_later_runs_do_not_ask_the_hub(hub, tmp_path):
+def test_a_tokenizer_has_its_own_settings_on_the_first_run_and_later_runs_use_the_cache(hub, tmp_path):
     hub.repos["cased"] = tmp_path
     transformers.BertConfig().save_pretrained(tmp_path)
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "Word"]
@@ -139,10 +164,10 @@ def test_a_tokenizer_has_its_own_settings_on_the_first_run_and_later_runs_do_not
     tokenizer.save_pretrained(tmp_path)
     asked = {"part": "tokenizer", "setting": "model_max_length"}
     assert hub.load("org/cased", **asked) == ("loaded", 7)
-    assert (hub.load("org/cased", **asked), hub.requests) == (("loaded", 7), [])
+    assert (hub.load("org/cased", **asked), len(hub.requests)) == (("loaded", 7), 1)
 
 
-def test_a_processor_has_its_own_settings_on_the_first_run_and_later_runs_do_not_ask_the_hub(hub, tmp_path):
+def test_a_processor_has_its_own_settings_on_the_first_run_and_later_runs_use_the_cache(hub, tmp_path):
     hub.repos["images"] = tmp_path
     transformers.ViTConfig().save_pretrained(tmp_path)
     # As in many checkpoints, the settings are spread over two files.
@@ -154,4 +179,4 @@ def test_a_processor_has_its_own_settings_on_the_first_run_and_later_runs_do_not
         assert hub.load("org/images", part="tokenizer", setting="model_max_length") == ("loaded", None)
         requests = list(hub.requests)
         assert hub.load("org/images", **asked) == ("loaded", 0.5)
-    assert requests + hub.requests == []
+    assert requests + hub.requests == ["/org/images/resolve/main/config.json"] * 2

@@ -70,12 +70,13 @@ class MoE(Backend):
         comparisons = self._place.compare(trial)
         self._statistics.add(trial)
         if self._unrecorded:
-            trial.notes.append("Routes were not compared, as routers=[] asks.")
+            trial.gaps.append(Gap.waived("the routes"))
         elif not any(observation.routes for observation in trial.observations):
-            trial.notes.append(
-                "Routes were not compared, since no router was found in the candidate. Name it with "
-                "MoE(routers=[...]), or call parity_moe.record_routes(indices) in it."
+            why = (
+                "no router was found in the candidate (name it with MoE(routers=[...]), or call "
+                "parity_moe.record_routes(indices) in it)"
             )
+            trial.gaps.append(Gap.unavailable("the routes", why))
         return comparisons
 
     def gaps(self) -> Iterable[Gap]:

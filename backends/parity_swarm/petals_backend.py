@@ -122,6 +122,7 @@ class Petals(Backend):
         dtype = str(job.dtype).removeprefix("torch.")
         plan = Plan(self._python, model, blocks, dtype, self._servers, self._peers, self._prefix, job.timeout)
         self._network = warm_networks[plan]
+        self._network.plan = plan
         return self._network
 
     def run(self, candidate: PetalsNetwork, job: Job) -> list[Observation]:

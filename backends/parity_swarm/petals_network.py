@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from parity.adapter import RunError, Warm, start_seconds
@@ -23,7 +23,8 @@ class Plan:
     servers: int
     initial_peers: tuple[str, ...]
     dht_prefix: str | None
-    timeout: float
+    timeout: float = field(compare=False)
+    """Each job has its own, which is no reason to start another swarm."""
 
 
 class PetalsNetwork(Peers):

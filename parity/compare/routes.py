@@ -13,8 +13,8 @@ from parity.paths import Inputs
 from parity.reference.choices import Choice, Difference
 from parity.reference.decisions import Decision, among, decisions
 from parity.reference.record import Expectations
+from parity.results.coverage import Gap
 from parity.results.model import Comparison
-from parity.results.text import listing
 
 
 def over_ranks(by_rank: Sequence[Sequence[torch.Tensor]]) -> list[torch.Tensor]:
@@ -93,20 +93,19 @@ class Routing:
         return result
 
 
-def sift(routings: Sequence[Routing], failing: bool) -> tuple[list[Routing], list[str]]:
-    """The routings to judge, and a note on the others. `failing` says that some other comparison has failed."""
+def sift(routings: Sequence[Routing], failing: bool) -> tuple[list[Routing], list[Gap]]:
+    """The routings to judge, and the others as gaps. `failing` says that some other comparison has failed."""
     judged = [routing for routing in routings if routing.stands(failing)]
     for routing in judged:
         # The routing now reports on these ops and leaves out the padding, so they need no dispute of their own.
         for choice in routing.decision.choices if routing.decision else ():
             choice.dispute = None
-    if len(judged) == len(routings):
-        return judged, []
-    names = list(dict.fromkeys(routing.name for routing in routings if not any(routing is r for r in judged)))
-    return judged, [
-        f"Routes were not compared in {listing(names)} of some examples: they could not be paired, token for token, "
-        "with a topk, argmax, max or sort of the reference. If that is no router, name the real ones with routers=."
-    ]
+    why = (
+        "in some examples they could not be paired, token for token, with a topk, argmax, max or sort of the "
+        "reference (if that is no router, name the real ones with routers=)"
+    )
+    others = [routing for routing in routings if not any(routing is one for one in judged)]
+    return judged, [Gap.unavailable(f"the routes of {routing.name}", why) for routing in others]
 
 
 def match_routes(observations: Sequence[Observation], expected: Expectations, inputs: Inputs) -> list[list[Routing]]:

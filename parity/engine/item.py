@@ -173,7 +173,7 @@ class Item:
             seed=example.seed,
             dtype=self.dtype,
             checks=checks,
-            timeout=timeout,
+            timeout=timeout * (1 + len(REPEATED_CALLS.intersection(variation))),
             inputs=inputs,
             padding=tuple(path for path, spec in specs.items() if spec.kind == "padding_mask"),
             variation=variation,

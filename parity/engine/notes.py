@@ -1,5 +1,6 @@
 """What the examples of an item tell about how they were judged, in sentences for its result."""
 
+import inspect
 from collections.abc import Mapping
 
 from torch import nn
@@ -103,7 +104,8 @@ def _depends_on_mode(module: nn.Module) -> bool:
     rates = [v for name, v in vars(module).items() if type(v) is float and ("drop" in name or is_dropout)]
     if rates or getattr(module, "track_running_stats", False):
         return any(rates) or not rates
-    return "training" in getattr(getattr(vars(type(module)).get("forward"), "__code__", None), "co_names", ())
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    return code is not None and "training" in code.co_names
 
 
 def _is_against_itself(trial: Trial) -> bool:

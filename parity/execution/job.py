@@ -23,7 +23,7 @@ class Job:
     dtype: torch.dtype | None
     checks: tuple[str, ...]
     timeout: float
-    """Seconds that one phase of the candidate may take."""
+    """Seconds that one phase of the candidate may take: the user's limit, once for each call that the job makes."""
     inputs: Inputs
     """Already rounded to `dtype`, like `weights` and `output_grads`."""
     weights: StateDict = field(default_factory=dict)

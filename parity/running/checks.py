@@ -123,9 +123,9 @@ def run_checks(runner: Runner, observed: Sequence[Observation], pairing: Pairing
     if runner.job.is_training and all(comparison.passed for comparison in comparisons):
         further = list(beyond_the_steps(runner, observed, lambda *run: run_checks(*run).pairs))
         found, comparisons = found + further, comparisons + [item for item in further if isinstance(item, Comparison)]
-    routings, notes = sift(pairings[0], failing=not all(comparison.passed for comparison in comparisons))
-    runner.gaps += [item for item in found if isinstance(item, Gap)]
-    runner.notes += [*(item for item in found if isinstance(item, str)), *notes]
+    routings, unpaired = sift(pairings[0], failing=not all(comparison.passed for comparison in comparisons))
+    runner.gaps += [*(item for item in found if isinstance(item, Gap)), *unpaired]
+    runner.notes += [item for item in found if isinstance(item, str)]
     return Verdict(
         pairs, [*weights, *(routing.comparison(runner.job.checks[0]) for routing in routings), *comparisons], routings
     )

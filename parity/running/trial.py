@@ -24,7 +24,7 @@ class Trial:
 
     def __init__(self, backend: Backend, job: Job, shared: OracleCache | None = None) -> None:
         self.runner = Runner(backend, job, shared)
-        self.reference, self.notes = self.runner.reference, self.runner.notes
+        self.reference, self.notes, self.gaps = self.runner.reference, self.runner.notes, self.runner.gaps
         self.observations: list[Observation] = []
         self.verdict = Verdict()
         self.layers: LayerVerdict | None = None

@@ -57,7 +57,10 @@ def lost_random_streams(
     other = reseeded() if paths else ()
     for stream, path in paths.items():
         if not states(resumed, stream) & states(other, stream):
-            detail = f"the steps draw random numbers from {stream}, and loading does not restore its generator."
+            detail = (
+                f"the steps draw random numbers from {stream}, and loading does not restore its generator. If that is "
+                f"by design, say ignore=['{SAVED}(random state*)']."
+            )
             yield Comparison(check=check, tensor=path, problem="not_restored", detail=detail)
 
 
