@@ -134,3 +134,7 @@ experts = parity.Suite(
     dtypes=DTYPES,
     max_examples=6,
 )
+
+
+def test_the_two_forms_of_gelu_differ() -> None:
+    assert not parity.check(nn.GELU(), nn.GELU("tanh"), torch.linspace(-3, 3, 32).view(4, 8))

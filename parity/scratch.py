@@ -21,8 +21,11 @@ class ScratchFolder:
     def __init__(self, purpose: str) -> None:
         self.path = Path(tempfile.mkdtemp(prefix=f"parity-{purpose}-"))
         _owners[self.path] = os.getpid()
-        self.cleanup = weakref.finalize(self, _remove, self.path)
+        self._finalizer = weakref.finalize(self, _remove, self.path)
         _replace_handlers(signal.SIG_DFL, _remove_all_and_end)
+
+    def cleanup(self) -> None:
+        self._finalizer()
 
     def __enter__(self) -> Path:
         return self.path
@@ -57,12 +60,13 @@ def _replace_handlers(old: object, new: object) -> None:
 
 def replay_folder() -> Path:
     """Where this user's replay bundles go if there is no report or cache to keep them in."""
-    folder = Path(tempfile.gettempdir(), f"parity-replays-{getpass.getuser()}")
-    with contextlib.suppress(OSError):
-        folder.mkdir(0o700, exist_ok=True)
-        # Anyone may have made a folder or a link of that name.
-        found = folder.lstat()
-        if stat.S_ISDIR(found.st_mode) and (not hasattr(os, "getuid") or found.st_uid == os.getuid()):
-            folder.chmod(0o700)
-            return folder
-    return Path(tempfile.mkdtemp(prefix=f"{folder.name}-"))
+    return Path(tempfile.gettempdir(), f"parity-replays-{getpass.getuser()}")
+
+
+def make_private(folder: Path) -> None:
+    """Make a folder that only its owner can read. In a shared place, anyone may have put one there, or a link."""
+    folder.mkdir(0o700, exist_ok=True)
+    found = folder.lstat()
+    if not stat.S_ISDIR(found.st_mode) or (hasattr(os, "getuid") and found.st_uid != os.getuid()):
+        raise PermissionError("it is a link, or belongs to someone else. Remove it, or set TMPDIR to another folder.")
+    folder.chmod(0o700)

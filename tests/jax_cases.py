@@ -55,7 +55,7 @@ def test_a_function_gets_the_weights_if_it_asks_for_params():
     weight, bias = (jnp.array(tensor.detach().numpy()) for tensor in linear.parameters())
     result = checked(linear, lambda x: x @ weight.T + bias)
     assert result.passed, result
-    assert any("grad(weight), grad(bias)" in note for note in result.notes)
+    assert "grad(weight), grad(bias)" in result.not_checked
 
 
 def test_params_may_come_anywhere_among_the_arguments():

@@ -205,14 +205,14 @@ def test_a_toml_suite_finds_its_inputs_beside_it(pytester, project, models):
     assert result["checks"][:3] == [*PASSES, "batch"]
 
 
-@pytest.mark.parametrize(("setting", "status"), [("decoder_start_token_id", 1), ("eos_token_id", 0)])
-def test_another_start_token_fails_and_other_generation_settings_are_listed(command, models, setting, status):
+@pytest.mark.parametrize(("setting", "shows"), [("decoder_start_token_id", True), ("eos_token_id", False)])
+def test_another_start_or_end_token_fails(command, models, setting, shows):
     for folder, change in (("original", {}), ("copy", {setting: 7})):
         shutil.copytree(models("t5"), folder)
         transformers.GenerationConfig(**{"decoder_start_token_id": 0, **change}).save_pretrained(folder)
     run = command("check original --candidate copy --checks generate --replay batch=1,seq=3,padding=0")
-    assert (run.status, "got 7, expected 0. Correct decoder_start_token_id" in run.out) == (status, bool(status))
-    assert f"generation config, {setting} is 7 and not" in run.results[0]["notes"][0]
+    assert (run.status, "got 7, expected 0. Correct decoder_start_token_id" in run.out) == (1, shows)
+    assert f"generation_config.{setting} is 7 and not" in run.out
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,7 @@ def checked(run):
 def test_a_model_that_keeps_its_rows_apart_passes(checked, side, dtype):
     result = checked(side=side, dtype=dtype, examples=8)
     assert (result.status, result.checks) == ("passed", ["batch"]), result
-    assert "batch left out output.loss, which has no part for each row." in result.notes
+    assert "output.loss of a row in its batch" in result.not_checked
 
 
 @pytest.mark.parametrize("fault", ["ignores the mask", "mixes the rows", "wrong alone"])

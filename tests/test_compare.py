@@ -43,7 +43,8 @@ def test_replicas():
     first, second = ([Observation.of(ONE, rank=0), Observation.of(value, rank=1)] for value in (OTHER, 2 * OTHER))
     results = list(sharding.replicas(Expectations(), first, Rules()))
     assert problems(sharding.repeatable_only(results, first, first, Rules())) == {"output": "replicas"}
-    assert problems(sharding.repeatable_only(results, first, second, Rules())) == {}
+    (gap,) = sharding.repeatable_only(results, first, second, Rules())
+    assert (gap.kind, gap.subject) == ("unavailable", "the replicas of output")
 
 
 def test_weights_that_are_read_back():

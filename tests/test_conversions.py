@@ -262,3 +262,14 @@ def test_an_adapter_whose_weights_do_not_all_load_is_refused(command, damage):
     safetensors.torch.save_file(weights, file)
     run = command("check adapter --checks forward --examples 0 --seq 6")
     assert (run.status, "The weights of the adapter adapter do not load" in run.err) == (2, True), run.out + run.err
+
+
+def test_a_wrong_row_is_found_behind_rotated_channels():
+    from parity.hf.lookups import wrong_rows
+
+    due = torch.randn(500, 32)
+    rotated = (due @ torch.linalg.qr(torch.randn(32, 32)).Q).bfloat16()
+    assert wrong_rows("embedding", rotated, due) is None
+    rotated[[3, 400]] = rotated[[400, 3]]
+    assert "in rows 3, 400," in wrong_rows("embedding", rotated, due).how
+    assert wrong_rows("embedding", rotated.roll(1, 0), due).kind == "undecided"

@@ -87,7 +87,7 @@ def asserting(x):
         (raising(RuntimeError("CUDA error: misaligned address")), False),
         (lambda x: torch.zeros(50)[x.abs().long()], False),
         (lambda x: math.log(0), False),
-        (lambda x: torch.distributions.Normal(x * torch.nan, 1), False),
+        (lambda x: torch.distributions.Normal(x * torch.nan, 1, validate_args=True), False),
     ],
     ids=["ValueError", "not implemented", "assert", "IndexError", "CUDA", "lookup", "domain", "inside torch"],
 )

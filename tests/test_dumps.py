@@ -51,7 +51,7 @@ def test_a_sound_dump_passes_in_its_own_dtype(model, checked, dtype):
     result = checked(engine(model, dtype) | {"scratch": torch.randn(7, 3).to(dtype)})
     assert result.passed, result
     assert (result.dtype, result.layers["paired"]) == (str(dtype).removeprefix("torch."), 6)
-    assert "These intermediate values match no module's output: scratch." in result.notes
+    assert result.not_checked["scratch"] == "it matches the output of no module of the reference"
 
 
 def test_a_given_dtype_overrides_that_of_the_file(model, checked):
@@ -102,7 +102,7 @@ def test_an_npz_file_with_keywords_and_named_outputs(tmp_path):
     )
     result = parity.check(reference, tmp_path / "dump.npz")
     assert result.passed, result
-    assert "Not compared, since the candidate has no such output: output.doubled." in result.notes
+    assert result.not_checked["output.doubled"] == "the candidate has no such output"
 
 
 def attention(x):

@@ -78,15 +78,15 @@ def test_subnormal_numbers_may_be_flushed_to_zero():
     assert parity.check(lambda x: (x, x.exp()), lambda x: (x, 0 * x.exp()), x + 10).status == "failed"
 
 
-def test_a_refused_input_is_noted_and_the_rest_is_judged(run):
+def test_a_refused_input_is_listed_and_the_rest_is_judged(run):
     def candidate(x):
         assert x.is_contiguous(), "needs contiguous rows"
         assert x.abs().max() < 50, "out of range"
         return x * 3
 
     result = run(lambda: lambda x: x * 3, lambda: candidate, examples=20)
-    notes = " ".join(result.notes)
-    assert (result.status, "needs contiguous rows" in notes, "out of range" in notes) == ("passed", True, True)
+    why = " ".join(result.not_checked.values())
+    assert (result.status, "needs contiguous rows" in why, "out of range" in why) == ("passed", True, True)
     assert ("large values" in result.variations, "transposed gradients" in result.variations) == (False, True)
 
 

@@ -72,7 +72,7 @@ def test_a_crash_in_inference_is_an_error_unless_the_candidate_needs_gradients()
         return x.sin()
 
     result = parity.check(torch.sin, hooked, X)
-    assert (result.status, "Nothing was compared with gradients turned off" in str(result)) == ("passed", True)
+    assert (result.status, "calls with gradients turned off" in result.not_checked) == ("passed", True)
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
@@ -209,7 +209,7 @@ def test_a_graph_that_is_kept_between_calls_is_an_error():
 
     layer = Cached(8, 4, bias=False)
     result = parity.check(lambda x: F.linear(x, layer.weight.tanh()), layer, X)
-    assert (result.status, "two backward passes" in result.reason) == ("error", True)
+    assert (result.status, "on a second call" in result.reason) == ("error", True)
 
 
 class Stale(nn.Module):

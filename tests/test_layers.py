@@ -42,7 +42,8 @@ def wrong(result):
     ("name", "dims", "seed", "variation"),
     [
         ("deep: a bias added later", {"batch": 2, "seq": 3, "hidden": 32}, 965334, ("large values",)),
-        ("deep: no key bias", {"batch": 1, "seq": 3, "hidden": 32}, 988804, ("expanded inputs",)),
+        ("deep: no key bias", {"batch": 1, "seq": 3, "hidden": 32}, 988804, ()),
+        ("deep: no key bias", {"batch": 2, "seq": 3, "hidden": 32}, 988804, ("expanded inputs",)),
     ],
 )
 def test_inputs_that_hide_a_moved_boundary_raise_no_false_alarm(name, dims, seed, variation):

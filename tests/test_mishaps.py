@@ -247,10 +247,10 @@ def test_two_runs_at_once_do_not_collide(tmp_path):
 
 
 def test_the_two_files_of_a_report_come_from_one_writer(tmp_path):
-    files = [tmp_path / "one", tmp_path / "other"]
+    files, start = [tmp_path / "one", tmp_path / "other"], '{"schema": 1, "complete": true, "environment": '
     with ThreadPoolExecutor(4) as pool:
         for _ in range(100):
-            list(pool.map(lambda text: write_files(dict.fromkeys(files, text)), "abcd"))
+            list(pool.map(lambda text: write_files(dict.fromkeys(files, start + text)), "abcd"))
             assert files[0].read_text() == files[1].read_text()
 
 

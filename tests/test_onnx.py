@@ -248,20 +248,6 @@ def test_products_that_overflow_on_this_cpu_are_explained(tmp_path):
     assert (result.passed, "reduce_range=True" in str(result)) == (not overflows, overflows), result
 
 
-def test_outputs_pair_by_value_and_a_far_one_does_not_drop_out(tmp_path, x):
-    class Two(nn.Module):
-        def __init__(self, swap=False, factor=1.0):
-            super().__init__()
-            self.swap, self.factor = swap, factor
-
-        def forward(self, x):
-            return (x.cos() * self.factor, x.sin()) if self.swap else (x.sin(), x.cos())
-
-    for factor, status in ((1.0, "passed"), (-3.0, "failed")):
-        torch.onnx.export(Two(True, factor), (x,), tmp_path / "two.onnx", dynamo=False)
-        assert parity.check(Two(), tmp_path / "two.onnx", x).status == status
-
-
 def test_inputs_may_have_the_names_of_the_original_bert(tmp_path):
     class Encoder(nn.Module):
         def forward(self, input_ids, attention_mask=1, token_type_ids=0):

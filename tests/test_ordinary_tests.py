@@ -58,13 +58,15 @@ def test_calls_reach_the_summary_and_the_report(pytester, project, options):
         "test_several": "passed",
         "test_several::#2": "passed",
         "test_several::exp": "passed",
-        "test_expected": "known_fault",
-        "test_expected::#2": "known_fault",
+        "test_expected": "failed",
+        "test_expected::#2": "failed",
         "test_marked": "known_fault",
-        "test_wrong::meant": "known_fault",
+        "test_wrong::meant": "failed",
         "test_wrong": "failed",
         "test_drawn[3]": "failed",
     }
+    expected = {name for name, result in results.items() if result["expected"]}
+    assert expected == {"test_expected", "test_expected::#2", "test_marked", "test_wrong::meant"}
     failure = results["test_wrong"]["failure"]
     assert (failure["example"], failure["command"]) == ({"seed": 7}, "pytest test_it.py::test_wrong --parity-seed=7")
     assert Path(failure["replay"]).parent == Path("out/replays")

@@ -84,7 +84,7 @@ def cases(page):
 
 def test_it_opens_on_the_matrix_with_failures_first(show, gallery):
     page = show(gallery)
-    expect(page.locator("h1")).to_have_text("5 of 12 results fail")
+    expect(page.locator("h1")).to_have_text("5 of 13 results fail")
     expect(page.locator("#matrix tbody tr").first).to_be_in_viewport()
     words = page.locator("#matrix .pill").all_inner_texts()
     listed = page.locator(f"{RESULTS} > summary .pill").all_inner_texts()
@@ -110,7 +110,7 @@ def test_a_failure_leads_with_diagnosis_shape_and_command_and_then_draws(show, g
     result = opened(page, "tiled_kernel")
     assert result.locator("h3, figcaption strong").all_text_contents() == [
         "Diagnosis", "Smallest example found", "Repeat it", "Error against the budget", "Where the error lies",
-        "Error by layer, forward", "Error by layer, backward", "Error by rank", "Notes",
+        "Error by layer, forward", "Error by layer, backward", "Error by rank",
     ]  # fmt: skip
     assert result.locator(".by-forward .first").get_attribute("title").startswith("layers.2.up: output")
     expect(result.locator(".by-rank .over th")).to_have_text(["rank 1"])
@@ -155,11 +155,11 @@ def test_filters_and_search_narrow_the_matrix_and_the_list(show, gallery):
     assert cases(page) == ["ring_cache", "no_zero_grad", "flash"]
     expect(page.locator("#matrix tbody tr:visible")).to_have_count(3)
     page.get_by_role("button", name="Show all").click()
-    expect(page.locator(SHOWN)).to_have_count(12)
+    expect(page.locator(SHOWN)).to_have_count(13)
     page.get_by_role("searchbox").fill("RANKS disagree")
     expect(page.locator(f"{SHOWN} > summary strong")).to_have_text(["tiled_kernel"])
     page.get_by_role("searchbox").fill("no such thing")
-    expect(page.locator("#shown")).to_contain_text("0 of 12 results match.")
+    expect(page.locator("#shown")).to_contain_text("0 of 13 results match.")
 
 
 def test_the_keyboard_alone_finds_opens_and_closes_a_result(show, gallery):
@@ -232,11 +232,11 @@ def test_users_text_stays_text(show, gallery, monkeypatch, most_plain):
     report = merge({MARKUP: one, "empty" + MARKUP: Report(environment={MARKUP: MARKUP}, results=[])})
     page = show(report, changes(report.results, [replace(results[0], id=MARKUP)]))
     page.locator(RESULTS).evaluate_all("all => all.forEach(details => details.open = true)")
-    expect(page.locator(".body")).to_have_count(12)
+    expect(page.locator(".body")).to_have_count(13)
     expect(page.locator("img, mark")).to_have_count(0)
     expect(page.locator(".findings li").first).to_contain_text(MARKUP)
     page.get_by_role("searchbox").fill(MARKUP)
-    expect(page.locator(SHOWN)).to_have_count(12)
+    expect(page.locator(SHOWN)).to_have_count(13)
 
 
 def test_a_link_opens_its_result_in_a_large_report_too(show, gallery, monkeypatch):

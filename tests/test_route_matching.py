@@ -212,17 +212,17 @@ def padded_in_front(layers, x, mask):
 
 
 @pytest.mark.parametrize("options", [{"feed": backwards}, {"feed": padded_in_front}, {"reference": fused}])
-def test_routes_that_cannot_be_paired_are_noted_and_the_outputs_still_count(routed, options):
+def test_routes_that_cannot_be_paired_are_listed_and_the_outputs_still_count(routed, options):
     result = routed(**options)
     assert result.passed, result
-    assert any("Routes were not compared in routes[0]" in note for note in result.notes)
+    assert "the routes of routes[0]" in "".join(result.not_checked)
     wrong = routed(choose=skips_the_second, **options)
     assert wrong.status == "failed", str(wrong)
 
 
 def test_no_routers_means_no_routes(routed):
     result = routed(choose=skips_the_second, twins=True, backend=MoE(device="cpu", routers=[]))
-    assert (result.status, result.notes) == ("passed", ["Routes were not compared, as routers=[] asks."])
+    assert (result.status, result.notes) == ("passed", ["Ignored, as asked: the routes."])
 
 
 class Top1Router(nn.Linear):

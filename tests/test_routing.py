@@ -77,7 +77,9 @@ def test_a_wrong_route_fails_and_names_the_token_the_experts_and_the_margin(moe,
         gate, gate_hook = nn.Identity(), None
 
         def forward(self, x):
-            self.gate_hook(self.router(x), None, None)
+            chosen = self.router(x)
+            if self.gate_hook is not None:
+                self.gate_hook(chosen, None, None)
             return x.sin()
 
     def candidate(width, worst):
@@ -95,7 +97,7 @@ def test_a_wrong_route_fails_and_names_the_token_the_experts_and_the_margin(moe,
 
 
 def test_routes_that_were_not_recorded_are_not_claimed(moe):
-    assert "Routes were not compared" in " ".join(moe(Twins, Twins, inputs=TOKENS).notes)
+    assert "the routes" in moe(Twins, Twins, inputs=TOKENS).not_checked
     assert "matches none" in moe(Twins, Twins, inputs=TOKENS, backend=MoE(routers=["gate"])).reason
 
 

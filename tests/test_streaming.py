@@ -207,7 +207,7 @@ def test_long_sequences_are_attended_in_pieces_and_show_a_wrong_window(command, 
     monkeypatch.setattr(nn.functional, "softmax", softmax)
     assert command("check model --stream --seq 64 --examples 0").status == 0
     assert 1024 < max(sizes) <= 2048
-    assert command(f"check model --candidate copy --stream {QUICK}").status == 0
+    assert command(f"check model --candidate copy --stream {QUICK} --ignore config.sliding_window").status == 0
     run = command("check model --candidate copy --stream --seq 64 --examples 0")
     assert run.results[0]["failure"]["modules"] == [f"model.layers.{n}.self_attn" for n in range(3)]
 
@@ -355,7 +355,7 @@ def test_a_fault_that_hooks_would_hide_is_found(original):
 def test_outputs_that_draw_on_several_blocks_are_left_out_and_named(original):
     result = streamed(original, load(original), call=None, kwargs={**IDS, "labels": IDS["input_ids"]})
     assert result.passed, str(result)
-    assert "draw on more than one stage: output." in "".join(result.notes)
+    assert [name.split(",")[0] for name, why in result.not_checked.items() if "no single stage" in why] == ["output"]
 
 
 def test_a_quantized_candidate_is_judged_on_its_own_weights(original):

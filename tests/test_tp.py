@@ -364,18 +364,16 @@ def test_a_dangling_collective_is_noted_and_does_not_reach_the_next_run(run):
     (note,) = result.notes
     assert "at collective 2 of their group: rank 0: all_reduce of (4,) float32" in note
     assert "rank 1: never called it" in note
-    (note,) = run(linear, same, backend=TWO).notes
-    assert note.startswith("Nothing seems to be sharded")
+    assert run(linear, same, backend=TWO).notes == []
 
 
-@pytest.mark.parametrize(("name", "is_noted"), [("0", False), ("mistyped", True)])
-def test_a_plan_that_shards_nothing_is_noted(run, name, is_noted):
+@pytest.mark.parametrize(("name", "status"), [("0", "passed"), ("mistyped", "inconclusive")])
+def test_a_plan_that_shards_nothing_is_no_pass(run, name, status):
     def sharded(reference, mesh):
         return parallelize_module(reference, mesh, {name: ColwiseParallel(use_local_output=False)})
 
     result = run(lambda hidden: nn.Sequential(linear(hidden)), sharded, backend=TWO, examples=2)
-    assert result.passed, result
-    assert ("Nothing seems to be sharded" in str(result)) == is_noted
+    assert (result.status, "sharded execution" in str(result)) == (status, status != "passed"), result
 
 
 def needs_state(reference):

@@ -79,7 +79,7 @@ def test_a_loop_without_a_torch_optimizer_is_judged_by_its_updates():
     model = nn.Sequential(nn.Linear(6, 16), nn.BatchNorm1d(16), nn.Linear(16, 3))
     result = trained(lambda model: {}, by_hand, model=model)
     assert result.passed, result
-    assert any("judged by their updates alone" in note for note in result.notes)
+    assert "only the updates were judged" in "".join(result.not_checked.values())
     assert "at the update" in diagnosis(trained(lambda model: {}, functools.partial(by_hand, rate=1.1e-2), model=model))
 
 

@@ -69,16 +69,18 @@ def test_passwords_and_tokens_stay_out_of_a_result():
 
 def test_bundles_in_the_shared_temporary_folder_are_private(monkeypatch, tmp_path):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    (folder := replay_folder()).chmod(0o755)
+    (folder := replay_folder()).mkdir(0o755)
     bundle = Path(parity.check(nn.Linear(4, 4), nn.Linear(4, 4), torch.ones(3, 4)).failure.replay)
     assert (bundle.parent, folder.stat().st_mode & 0o777) == (folder, 0o700)
 
 
 def test_a_link_in_place_of_the_bundles_folder_is_not_followed(monkeypatch, tmp_path):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    (folder := replay_folder()).rename(tmp_path / "elsewhere")
-    folder.symlink_to(tmp_path / "elsewhere")
-    assert replay_folder().resolve() != folder.resolve()
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    replay_folder().symlink_to(elsewhere)
+    result = parity.check(torch.sin, torch.cos, torch.ones(3))
+    assert (result.failure.replay, list(elsewhere.iterdir())) == (None, [])
+    assert "belongs to someone else" in result.notes[-1]
 
 
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGHUP])

@@ -195,7 +195,7 @@ def _run(item: Item, suite: Suite | None, settings: Settings, test: RunningTest 
         settings = replace(settings, shared=OracleCache(keeping=True))
         result = run_item(item, settings, Space({}, {}), lambda attempt: attempt(Example({}, settings.seed)))
     progress.clear()
-    if result.failure is not None:
+    if result.failure is not None and result.failure.replay:
         with contextlib.suppress(OSError):
             for stale in sorted(folder.iterdir(), key=lambda path: -path.stat().st_mtime)[_KEPT_REPLAYS:]:
                 shutil.rmtree(stale)

@@ -10,7 +10,7 @@ from parity.hf.differences import Difference
 from parity.results.coverage import Gap
 from parity.results.text import listing
 
-_SAMPLED_ROWS, _PIECE = 2048, 2**22
+_SAMPLED_ROWS, _ANCHOR_ROWS, _PIECE = 2048, 64, 2**22
 # A row is wrong if it errs so many times as much as the usual row does, which is one that the examples have judged.
 _MARGIN = 4.0
 # If even the usual row is this far off, the conversion has mixed the channels, and rows cannot be held side by side.
@@ -30,17 +30,9 @@ def wrong_rows(name: str, value: torch.Tensor, due: torch.Tensor) -> Difference 
     if len(value) < len(due):
         return Difference(name, f"has {len(value):,} rows, and the original has {len(due):,}")
     count, (value, due) = len(due), (tensor[: len(due)].reshape(-1, due.shape[-1]) for tensor in (value, due))
-    sample = slice(None, None, max(len(due) // _SAMPLED_ROWS, 1))
-    ratios = (value[sample].float() / due[sample].float()).where(due[sample] != 0, torch.nan)
-    scales = 1.0 if is_one_expert else ratios.nanmedian(0).values.nan_to_num(1.0)
-    rows = max(_PIECE // due.shape[-1], 1)
-    norms = [
-        torch.stack([(own.float() - scales * original.float()).norm(dim=1), (scales * original.float()).norm(dim=1)])
-        for own, original in zip(value.split(rows), due.split(rows), strict=True)
-    ]
-    gaps, sizes = torch.cat(norms, 1)
-    # The least that a row may err is what storing it in half precision does, subnormal numbers included.
-    errors = gaps / sizes.clamp(min=1e-3 * float(sizes.median()) + 1e-30)
+    errors = _row_errors(value, due, may_scale=not is_one_expert)
+    if count == len(due) and not is_one_expert and not errors.median() < _UNRECOGNIZABLE:
+        errors = _row_errors(*_in_a_common_basis(value, due), may_scale=True)
     usual = float(errors.median())
     if not usual < (rounding_unit(torch.bfloat16) if is_one_expert else _UNRECOGNIZABLE):
         return _undecided(name)
@@ -48,6 +40,32 @@ def wrong_rows(name: str, value: torch.Tensor, due: torch.Tensor) -> Difference 
     kind = "row" if count == len(due) else "expert"
     where = f"{kind}{'s' * (len(wrong) > 1)} {listing([str(row) for row in wrong.tolist()])}"
     return Difference(name, f"differs from the original in {where}, and agrees in the rest") if len(wrong) else None
+
+
+def _in_a_common_basis(value: torch.Tensor, due: torch.Tensor) -> list[torch.Tensor]:
+    """Each row as its products with a few rows of its own table, which permuting or rotating the channels keeps."""
+    rows = max(_PIECE // due.shape[-1], 1)
+    own, original = (torch.cat([part.float().norm(dim=1) for part in table.split(rows)]) for table in (value, due))
+    # Rows that have kept their length are the least likely to be wrong themselves.
+    anchors = (own / original - 1).abs().nan_to_num(torch.inf).argsort()[:_ANCHOR_ROWS]
+    return [
+        torch.cat([part.float() @ table[anchors].float().T for part in table.split(rows)]) for table in (value, due)
+    ]
+
+
+def _row_errors(value: torch.Tensor, due: torch.Tensor, *, may_scale: bool) -> torch.Tensor:
+    """The relative error of each row. With `may_scale`, each channel is first given the factor that fits it."""
+    sample = slice(None, None, max(len(due) // _SAMPLED_ROWS, 1))
+    ratios = (value[sample].float() / due[sample].float()).where(due[sample] != 0, torch.nan)
+    scales = ratios.nanmedian(0).values.nan_to_num(1.0) if may_scale else 1.0
+    rows = max(_PIECE // due.shape[-1], 1)
+    norms = [
+        torch.stack([(own.float() - scales * original.float()).norm(dim=1), (scales * original.float()).norm(dim=1)])
+        for own, original in zip(value.split(rows), due.split(rows), strict=True)
+    ]
+    gaps, sizes = torch.cat(norms, 1)
+    # The least that a row may err is what storing it in half precision does, subnormal numbers included.
+    return torch.div(gaps, sizes.clamp(min=1e-3 * float(sizes.median()) + 1e-30))
 
 
 def _undecided(name: str) -> Gap:

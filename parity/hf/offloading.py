@@ -24,7 +24,7 @@ def load_lazily(load: Callable[..., Any], options: dict[str, Any]) -> Any:
         raise InvalidArgument(f"lazy=True leaves every weight on disk, so it cannot go with {chosen[0]}=. Drop one.")
     # Weights that transformers rearranges as it loads, such as a layer's experts, are written there once.
     scratch, reader = ScratchFolder("weights"), ShardReader({})
-    weakref.finalize(reader, scratch.__exit__)
+    weakref.finalize(reader, scratch.cleanup)
     folder = str(scratch.path)
     # accelerate warns that the weights are on disk.
     with mock.patch.object(logging.getLogger("accelerate.big_modeling"), "disabled", True), _made_weights() as made:

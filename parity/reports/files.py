@@ -21,6 +21,7 @@ from parity.reports.page import render
 from parity.reports.report import Report
 from parity.results.model import Result
 from parity.results.plain import from_plain, to_plain
+from parity.scratch import make_private, replay_folder
 
 SCHEMA = 1
 DATA, PAGE = "report.json", "index.html"
@@ -104,6 +105,8 @@ def write_files(contents: Mapping[Path, str]) -> None:
 
 def write_bundle(target: Path, files: Mapping[str, bytes]) -> None:
     """Make the folder `target`, whole or not at all."""
+    if target.parent == replay_folder():
+        make_private(target.parent)
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".") as scratch:
         (draft := Path(scratch, "bundle")).mkdir()

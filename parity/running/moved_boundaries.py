@@ -161,6 +161,7 @@ def _without_effect(
         and amplified.differing.isdisjoint(later)
         and (
             any(other in slight.differing for other in later)
+            or any(slight.errors[o] > _MUCH_WORSE * max(amplified.errors[o], current.errors[o]) for o in later)
             or all(huge.errors.get(other) == current.errors[other] for other in later)
         )
     ]
