@@ -91,6 +91,7 @@ FAULTS = {
     "tokenizer.eos_token_id": edited("tokenizer_config.json", {"eos_token": "<|bot|>"}),
     "tokenizer.chat_template: changed": lambda: Path("converted/chat_template.jinja").write_text(TEMPLATE + " "),
     "tokenizer.chat_template: lost": lambda: Path("converted/chat_template.jinja").unlink(),
+    "tokenizer.model_input_names": edited("tokenizer_config.json", {"model_input_names": ["input_ids"]}),
     "generation_config.eos_token_id": edited("generation_config.json", {"eos_token_id": [2, 7]}),
     "generation_config.repetition_penalty": edited("generation_config.json", {"repetition_penalty": 1.3}),
     "config.eos_token_id": edited("config.json", {"eos_token_id": 7}),
@@ -98,6 +99,7 @@ FAULTS = {
     "config.max_position_embeddings": edited("config.json", {"max_position_embeddings": 128}),
     f"{EMBEDDING}: zeros": with_weights(lambda weights: weights[EMBEDDING][-3:].zero_()),
     f"{EMBEDDING}: drawn anew": with_weights(lambda weights: weights[EMBEDDING][1000].normal_(std=0.2)),
+    f"{EMBEDDING}: most rows": with_weights(lambda weights: weights[EMBEDDING][400:].mul_(1.1)),
     f"{EMBEDDING}: swapped": with_weights(with_swapped_rows),
 }
 
@@ -195,6 +197,9 @@ def test_a_conversion_must_declare_the_same_pooling(encoder, command):
     for modes, status in (({"pooling_mode": "mean"}, 0), ({"pooling_mode": "cls"}, 1)):
         declare_pooling("converted", **modes)
         assert command(CHECK).status == status
+    for folder, length in (("original", 256), ("converted", 64)):
+        Path(folder, "sentence_bert_config.json").write_text(json.dumps({"max_seq_length": length}))
+    assert "pooling.max_seq_length is 64 and not 256" in command(CHECK).out
     declare_pooling("converted", normalize=False, pooling_mode="mean")
     assert "pooling is mean, and the original's is mean, then Normalize" in command(CHECK).out
 

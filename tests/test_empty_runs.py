@@ -3,7 +3,7 @@
 import pytest
 
 LOOKS = """
-import pytest, torch, parity
+import logging, pytest, torch, parity
 
 def wrong(candidate=torch.cos):
     return parity.check(torch.sin, candidate, torch.ones(3))
@@ -19,7 +19,8 @@ def test_ignored_crash():
     wrong(lambda x: 1 / 0)
 
 def test_only_printed():
-    print(wrong())
+    print(result := wrong())
+    logging.warning("%s", result)
 
 def test_one_of_two_ignored():
     wrong()

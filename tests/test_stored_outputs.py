@@ -227,3 +227,10 @@ def test_many_outputs_are_paired_without_comparing_each_with_all(dumped, monkeyp
     file = dumped({"input": x, **{name.format(number): x * factor for number, factor in enumerate(factors)}})
     assert parity.check(lambda x: list(x * factors), file).passed
     assert len(calls) <= 8 * len(factors)
+
+
+def test_a_value_with_a_module_s_name_that_does_not_fit_it_is_no_pass(dumped, x):
+    model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))
+    file = dumped({"input": x, "output": model(x), "0": 2 * model[0](x)})
+    assert parity.check(model, file).status == "inconclusive"
+    assert parity.check(model, file, ignore=["0"]).passed

@@ -268,3 +268,43 @@ def test_running_statistics_under_another_name_are_no_pass():
     port[1].track_running_stats, port[1].running_mean, port[1].running_var = False, None, None
     result = trained(model=model, candidate=port, ignore=["1.num_batches_tracked"])
     assert (result.status, "buffer(1.running_mean)" in result.reason) == ("inconclusive", True), result
+
+
+@pytest.mark.parametrize(("limit", "status"), [(10, "passed"), (100, "failed"), (float("inf"), "failed")])
+def test_a_limit_that_no_step_reaches_is_compared(limit, status):
+    result = clipping({"clip": functools.partial(by_norm, limit=10)}, clip=functools.partial(by_norm, limit=limit))
+    assert (result.status, "times the loss" in str(result)) == (status, status == "failed"), result
+
+
+def with_slow_average(model, decay=0.9999, **options):
+    return adamw(model, lr=1e-7), AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(decay), **options)
+
+
+def test_an_average_that_hardly_moves_is_compared():
+    reference = with_slow_average, averaging_step
+    assert trained(with_slow_average, reference=reference).passed
+    assert "at the average" in diagnosis(
+        trained(functools.partial(with_slow_average, decay=0.999), reference=reference)
+    )
+    never = trained(with_slow_average, lambda model, prepared, *xy: step(model, prepared[0], *xy), reference=reference)
+    assert "at the average" in diagnosis(never)
+
+
+def test_the_running_statistics_of_an_average_are_compared():
+    model, reference = nn.Sequential(nn.Linear(6, 3), nn.BatchNorm1d(3)), (with_slow_average, averaging_step)
+    result = trained(functools.partial(with_slow_average, use_buffers=True), reference=reference, model=model)
+    assert "average.1.running_mean" in diagnosis(result)
+
+
+def test_an_average_in_one_vector_is_compared():
+    def with_vector(model):
+        return adamw(model), nn.utils.parameters_to_vector(model.parameters()).detach().clone()
+
+    def take_step(model, prepared, x, y, decay=0.9):
+        loss = step(model, prepared[0], x, y)
+        prepared[1].lerp_(nn.utils.parameters_to_vector(model.parameters()).detach(), 1 - decay)
+        return loss
+
+    assert trained(with_vector, reference=(with_vector, take_step)).passed
+    slower = functools.partial(take_step, decay=0.99)
+    assert "at the average" in diagnosis(trained(with_vector, slower, reference=(with_vector, take_step)))

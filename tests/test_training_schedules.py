@@ -225,3 +225,27 @@ def test_a_scheduler_may_be_rebuilt_from_the_number_of_the_step():
     load = functools.partial(load_all_but, 2)
     result = trained(with_average, rebuilding, reference=(with_average, scheduled_step), save=save_all, load=load)
     assert result.passed, result
+
+
+class Drop:
+    def __init__(self, optimizer, when):
+        self.optimizer, self.when, self.count = optimizer, when, 0
+
+    def step(self):
+        self.count += 1
+        self.optimizer.param_groups[0]["lr"] *= 0.1 if self.count == self.when else 1
+
+
+def test_a_scheduler_of_a_plain_class_is_stepped_on_its_own():
+    reference = with_schedule(Drop, 100), scheduled_step
+    assert trained(with_schedule(MultiStepLR, [100]), reference=reference).not_checked == {}
+    assert "in step 101 it will be" in diagnosis(trained(with_schedule(Drop, 200), reference=reference))
+
+
+def test_a_rate_that_is_set_by_hand_leaves_the_later_steps_unchecked():
+    def by_hand(model, optimizer, x, y):
+        optimizer.param_groups[0]["lr"] *= 0.5
+        return step(model, optimizer, x, y)
+
+    result = trained(reference=(adamw, by_hand))
+    assert (result.passed, [*result.not_checked]) == (True, ["the later learning rates"]), result

@@ -95,7 +95,7 @@ def _eval_mode(trial: Trial) -> list[str]:
         return []
     return [
         f"Checked in eval mode, which leaves out the dropout or the batch statistics of {listing(names, 3)}. "
-        "train=True checks training mode."
+        "In a suite or in parity.check, train=True checks training mode."
     ]
 
 

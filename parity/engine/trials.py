@@ -148,7 +148,7 @@ class Trials:
         if not error.shrinkable or (by_candidate and not _is_refusal(feature, error)):
             reason = f"{error.reason.rstrip('.')}, {conditions((feature,))}."
             if error.shrinkable and feature not in (TWO_PASSES, NO_GRADIENTS):
-                reason += " If it is not meant for that, have it raise a ValueError there, or narrow vary=."
+                reason += " If it is not meant for that, have it raise a ValueError of its own there, or narrow vary=."
             raise RunError(reason, error.detail, error.shrinkable)
         if by_candidate:
             why = f"it refuses them ({error.reason.rstrip('.')})"

@@ -66,13 +66,15 @@ class Job:
     load_from: str | None = None
     """The folder from which it is to go on."""
     damping: float | None = None
-    """In training, a factor on the gradient of every loss, which takes the gradients out of reach of clipping."""
+    """In training, a factor on the gradient of every loss, to take the gradients below or above a clipping limit."""
     loss_scale: float | None = None
     """The scale that a `GradScaler` is set to in each step, in place of one at which the gradients overflow."""
+    displaces_averages: bool = False
+    """Before each step the averages of the weights are halved, so that even a slow one has far to move."""
     forecast: int = 0
     """After training, for so many further steps the schedulers are stepped on their own."""
     forecasts: bool = False
-    """Whether to compare schedules beyond the steps that are taken. One example of an item is enough for that."""
+    """Whether to compare what the steps do not reach, such as later rates. One example of an item is enough."""
 
     @property
     def is_training(self) -> bool:

@@ -34,6 +34,7 @@ def changes(original: Checkpoint, converted: Checkpoint, lazy: bool) -> Changes:
         side.load(None, merged=True, lazy=lazy, **EAGER) for side in (original, converted)
     )
     with quietly():
+        converted.read_json("generation_config.json")  # transformers would fall back on its defaults for a damaged one.
         found = [
             *_differences(before, after, faults, drawn),
             *config_differences(before, after),
@@ -78,6 +79,8 @@ def _differences(
             yield Difference(name, f"is rounded to {name_of(dtype)}", fault=False)
         elif name in lookups and (wrong := wrong_rows(name, value, due)):
             yield wrong
+        elif name in lookups and len(value) > len(due):
+            yield Difference(name, f"is padded from {len(due):,} rows to {len(value):,}", fault=False)
         elif is_alike:
             yield Difference(name, "has other values", fault=False)
 

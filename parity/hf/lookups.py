@@ -30,10 +30,12 @@ def wrong_rows(name: str, value: torch.Tensor, due: torch.Tensor) -> Difference 
     if len(value) < len(due):
         return Difference(name, f"has {len(value):,} rows, and the original has {len(due):,}")
     count, (value, due) = len(due), (tensor[: len(due)].reshape(-1, due.shape[-1]) for tensor in (value, due))
-    errors = _row_errors(value, due, may_scale=not is_one_expert)
-    if count == len(due) and not is_one_expert and not errors.median() < _UNRECOGNIZABLE:
+    # A conversion that has kept a row to the bit has not changed all rows in one way.
+    has_kept_rows = not is_one_expert and bool(((value == due).all(1) & (due != 0).any(1)).any())
+    errors = _row_errors(value, due, may_scale=not (is_one_expert or has_kept_rows))
+    if count == len(due) and not (is_one_expert or has_kept_rows or errors.median() < _UNRECOGNIZABLE):
         errors = _row_errors(*_in_a_common_basis(value, due), may_scale=True)
-    usual = float(errors.median())
+    usual = 0.0 if has_kept_rows else float(errors.median())
     if not usual < (rounding_unit(torch.bfloat16) if is_one_expert else _UNRECOGNIZABLE):
         return _undecided(name)
     wrong = (errors > max(_MARGIN * usual, rounding_unit(torch.bfloat16))).view(count, -1).any(1).nonzero()[:, 0]

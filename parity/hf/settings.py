@@ -18,7 +18,7 @@ from parity.results.coverage import Gap
 _BOOKKEEPING = re.compile(
     r"^_|version$|^(architectures|model_type|auto_map|(torch_)?dtype|use_cache|return_dict|label2id|pretraining_tp)$"
     r"|^(output|summary|initializer|init|mask_time|mask_feature|chunk_size_feed)_|drop|^tie_|_implementation$"
-    r"|^(quantization_config|task_specific_params|gradient_checkpointing|problem_type)$|loss|jitter"
+    r"|^(quantization_config|task_specific_params|gradient_checkpointing)$|loss|jitter"
 )
 # Fields that act alike on every token, and that a conversion may make up for in the weights. The examples judge those.
 _ALWAYS_AT_WORK = re.compile(r"act(ivation)?(_fn|_function)?$|multiplier$|(?<!rope)_scal(e|ar|ing)$|^scale_|bias$")
@@ -62,7 +62,7 @@ def _flat(fields: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def _declared_fields(config: Any) -> set[str]:
     parts = [getattr(config, name, None) for name in getattr(config, "sub_configs", ())]
-    own = {*inspect.signature(type(config)).parameters, "id2label"}
+    own = {*inspect.signature(type(config)).parameters, "id2label", "problem_type"}
     return own.union(*(_declared_fields(part) for part in parts if part is not None))
 
 
@@ -79,6 +79,8 @@ def _comparable(path: str, fields: Mapping[str, Any]) -> Any:
     positions = fields.get(f"{holder}.max_position_embeddings".lstrip("."))
     if name == "sliding_window" and value and positions and value >= positions:
         return None
+    if name == "problem_type":  # The other kinds follow from the number of labels.
+        return value == "multi_label_classification"
     if name == "layer_types" and value:
         return {*value} if len({*value}) == 1 else value  # Another depth is judged by its effect.
     if name == "id2label" and all(label == f"LABEL_{key}" for key, label in (value or {}).items()):
@@ -114,6 +116,10 @@ def pooling_differences(original: Checkpoint, converted: Checkpoint) -> Iterator
         yield Gap.unavailable("pooling", "the candidate has no modules.json")
     elif due is not None and own != due:
         yield Difference("pooling", f"is {own}, and the original's is {due}")
+    ours, theirs = (side.read_json("sentence_bert_config.json") or {} for side in (original, converted))
+    for name in [name for name in ("max_seq_length", "do_lower_case") if name in ours and name in theirs]:
+        if theirs[name] != ours[name]:
+            yield Difference.of(f"pooling.{name}", theirs[name], ours[name])
 
 
 def processor_differences(original: Checkpoint, converted: Checkpoint) -> Iterator[Difference | Gap]:

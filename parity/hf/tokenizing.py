@@ -57,6 +57,8 @@ def tokenizer_differences(original: Checkpoint, converted: Checkpoint) -> Iterat
     for name in (*_SETTINGS, *(f"{role}_token_id" for role in _ROLES)):
         if getattr(due, name) is not None and getattr(own, name) != getattr(due, name):
             yield Difference.of(f"tokenizer.{name}", getattr(own, name), getattr(due, name))
+    if "attention_mask" in due.model_input_names and "attention_mask" not in own.model_input_names:
+        yield Difference.of("tokenizer.model_input_names", own.model_input_names, due.model_input_names)
     yield from list(_other_ids(own, due))[:1]
     yield from _other_chats(own, due)
 

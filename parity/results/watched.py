@@ -1,5 +1,6 @@
 """A result that knows whether its test has looked at it, so that a failure which nobody saw cannot stay green."""
 
+import sys
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,8 +29,10 @@ def watched(result: Result, looks: Looks) -> Result:
             return super().__getattribute__(name)
 
         def __str__(self) -> str:
-            looks.texts.append(str(result))
-            return looks.texts[-1]
+            # pytest hides the log of a passing test too, and formats each record more than once.
+            if sys._getframe(1).f_globals.get("__name__") != "logging":
+                looks.texts.append(str(result))
+            return str(result)
 
         def describe(self) -> str:
             looks.texts.append(result.describe())

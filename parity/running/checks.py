@@ -121,7 +121,7 @@ def run_checks(runner: Runner, observed: Sequence[Observation], pairing: Pairing
     # This one has runs and budgets of its own.
     comparisons += batch(runner, observed, run_checks) if "batch" in runner.job.checks else ()
     if runner.job.is_training and all(comparison.passed for comparison in comparisons):
-        further = list(beyond_the_steps(runner, observed, lambda *run: run_checks(*run).pairs))
+        further = list(beyond_the_steps(runner, observed, pairs, lambda *run: run_checks(*run).pairs))
         found, comparisons = found + further, comparisons + [item for item in further if isinstance(item, Comparison)]
     routings, unpaired = sift(pairings[0], failing=not all(comparison.passed for comparison in comparisons))
     runner.gaps += [*(item for item in found if isinstance(item, Gap)), *unpaired]

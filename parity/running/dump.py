@@ -122,8 +122,14 @@ class Recorded(Backend):
         for name in [name for name in self._layers if name not in judged]:
             if trial.job.case.layers is False or trial.job.case.ignores(name):
                 yield Gap.waived(name)
+            elif name in trial.reference.modules or f"output.{name}" in trial.runner.expected.outputs:
+                why = "it has the name of a module or an output of the reference, and could not be paired with that"
+                remedy = f"Save an output as output.{name}. Leave a value that is meant to differ out with ignore=."
+                yield from () if trial.mismatches else [Gap.undecided(name, why, remedy)]
             elif trial.layers is not None or not trial.mismatches:
                 yield Gap.unavailable(name, "it matches the output of no module of the reference")
+        if not self._gradients and "backward" in (trial.job.case.checks or ("backward",)):
+            yield Gap.unavailable("backward", "no gradients were saved")
         for name in self._gradients:
             if "backward" not in (trial.job.case.checks or self.checks):
                 yield Gap.waived(grad_of(name))

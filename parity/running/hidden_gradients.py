@@ -1,5 +1,6 @@
-"""Clipping and gradient scalers hide wrong gradients. So both sides train again, on gradients that neither touches."""
+"""Clipping, gradient scalers and slow averages hide faults from a few steps. Further runs bring those out."""
 
+import contextlib
 import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +11,7 @@ from parity.compare.pair import Pair
 from parity.compare.training.gathering import Gathered, gather
 from parity.errors import RunError
 from parity.execution.observation import Observation
-from parity.execution.training.steps import GRADIENT, Quantity, Step
+from parity.execution.training.steps import AVERAGE, GRADIENT, Quantity, Step
 from parity.results.coverage import Gap
 from parity.results.model import Comparison
 from parity.running.runner import Runner
@@ -21,6 +22,10 @@ Judged = Iterator[Comparison | Gap]
 _BACKOFF, _MOST_TRIES = 2.0**-6, 10
 # The damped gradients stay this far below the limit at which they were clipped.
 _HEADROOM = 4
+# Factors on the loss that take its gradients past any usual limit. The second is for those that overflow at the first.
+_AMPLIFICATIONS = (2.0**14, 2.0**7)
+# The change of an average shows too little if so large a share of it could go unnoticed.
+_FAINT = 0.01
 _WAIVER = f"say ignore=['{GRADIENT}(*)']"
 
 
@@ -52,6 +57,35 @@ def behind_clipping(runner: Runner, judge: Judge) -> Judged:
         yield from (_described(pair, " before clipping") for pair in pairs)
     else:
         yield Gap.unavailable("the gradients before clipping", "a part of them does not come from the loss")
+
+
+def beyond_clipping(runner: Runner, judge: Judge) -> Judged:
+    """A limit that none of the steps reaches shows in one step on a far larger loss."""
+    if not runner.job.forecasts or any(map(was_clipped, runner.expected.steps.values())):
+        return
+    for factor in _AMPLIFICATIONS:
+        with contextlib.suppress(RunError):
+            again = _up_to(runner, 1, damping=factor)
+            (step,) = _steps(again, observed := again.observe())
+            if step.overflowed:
+                continue
+            pairs = _gradients(judge(again, observed), [1])
+            clips = any(map(was_clipped, (again.expected.steps[1], *step.parts)))
+            if clips and (all(pair.comparison().passed for pair in pairs) or _vanishes(runner, 1)):
+                yield from (_described(pair, f" for {factor:,.0f} times the loss") for pair in pairs)
+            return
+
+
+def slow_averages(runner: Runner, pairs: Sequence[Pair], judge: Judge) -> Judged:
+    """An average may move by less than its rounding, as in a warm-up. From half its value it has far to go."""
+
+    def averages(found: Sequence[Pair]) -> list[Pair]:
+        return [pair for pair in found if Quantity.of(pair.path).stage == AVERAGE]
+
+    is_faint = any((pair.comparison().allowed or 1.0) > _FAINT for pair in averages(pairs))
+    if is_faint and runner.job.forecasts:
+        again = _up_to(runner, len(runner.job.later_inputs) + 1, displaces_averages=True)
+        yield from (_described(pair, " from half its value") for pair in averages(judge(again, again.observe())))
 
 
 def _vanishes(runner: Runner, number: int) -> bool:

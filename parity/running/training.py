@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 
-from parity.compare.pair import Found
+from parity.compare.pair import Found, Pair
 from parity.compare.sharding import same_values
 from parity.compare.training.gathering import Gathered, gather
 from parity.compare.training.resuming import lost_random_streams, lost_state, lost_weights
@@ -16,7 +16,7 @@ from parity.reference.adoption import Adoption
 from parity.results.coverage import Gap
 from parity.results.model import Comparison
 from parity.results.text import listing
-from parity.running.hidden_gradients import Judge, behind_clipping, in_skipped_steps
+from parity.running.hidden_gradients import Judge, behind_clipping, beyond_clipping, in_skipped_steps, slow_averages
 from parity.running.runner import Runner
 from parity.running.training_settings import Judged, hyperparameters, schedules
 
@@ -78,10 +78,10 @@ def _while_the_reference_keeps_up(runner: Runner, steps: list[Gathered]) -> list
     return steps
 
 
-def beyond_the_steps(runner: Runner, observed: Sequence[Observation], judge: Judge) -> Judged:
+def beyond_the_steps(runner: Runner, observed: Sequence[Observation], pairs: Sequence[Pair], judge: Judge) -> Judged:
     """What a few steps that agree cannot show. Each part runs both sides again, and `judge` compares such a run."""
     steps, job = steps_of(runner, observed), runner.job
-    if job.checks != _PLAIN and "training" in (job.case.checks or ()):
+    if job.displaces_averages or (job.checks != _PLAIN and "training" in (job.case.checks or ())):
         return
     runner = copy.copy(runner)
     runner.job = replace(job, checks=_PLAIN)
@@ -89,6 +89,7 @@ def beyond_the_steps(runner: Runner, observed: Sequence[Observation], judge: Jud
         in_skipped_steps(runner, steps, judge), behind_clipping(runner, judge)
     )
     if job.damping is None and job.loss_scale is None and _while_the_reference_keeps_up(runner, steps) is steps:
+        found = chain(found, beyond_clipping(runner, judge), slow_averages(runner, pairs, judge))
         found = chain(found, hyperparameters(runner, steps), schedules(runner, steps))
     yield from (replace(item, check=job.checks[0]) if isinstance(item, Comparison) else item for item in found)
 

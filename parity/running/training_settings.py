@@ -72,6 +72,10 @@ def schedules(runner: Runner, steps: Sequence[Gathered]) -> Judged:
     assert runner.adoption is not None
     number, parts = steps[-1].number, steps[-1].parts
     horizon = max(step.horizon for step in (runner.expected.steps[number], *parts))
+    own = runner.expected.steps.values()
+    moves = any(len({step.settings.get(name, {}).get(RATE) for step in own}) > 1 for name in steps[-1].settings)
+    if not horizon and (moves or any(step.has_unknown_scheduler for step in (*own, *parts))):
+        yield Gap.unavailable("the later learning rates", "the rate is set by no scheduler that can be stepped alone")
     if not (horizon and runner.job.forecasts):
         return
     theirs = gather(runner.observe(forecast=horizon), runner.expected, runner.job.case.weights)[-1]

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from parity.execution.capture import captured
+from parity.execution.model import is_plain
 from parity.execution.shards import local_part
 from parity.execution.training.weights import TrainedWeights
 from parity.torch_internals import WRAPPER_NAMES
@@ -37,13 +38,25 @@ class Averages:
     def find(self) -> list[Tensors]:
         """Each average, by the names of the model's weights."""
         own = self._weights.of_model()
-        tables = [self._by_weight(table) for table in _tables(self._prepared, _DEEPEST)]
+        tables = [self._by_weight(table) for table in _tables(self._prepared)]
         tables += [table for table, before in self._reached if _checksum(table) != before]
-        distinct = {tuple(map(id, table.values())): table for table in tables if table}
+        distinct = {tuple(local_part(t).data_ptr() for t in table.values()): table for table in tables if table}
         return [table for table in distinct.values() if _cosine(table, own) > _LEAST_COSINE]
 
+    def buffers(self, averages: list[Tensors]) -> Tensors:
+        """The running statistics in the modules of these `averages`, which a loop may copy, average or forget."""
+        averaged = {id(tensor) for average in averages for tensor in average.values()}
+        return {
+            f"average.{own}": buffer
+            for module in _holders(self._prepared, _DEEPEST)
+            if isinstance(module, nn.Module) and not averaged.isdisjoint(map(id, module.parameters()))
+            for name, buffer in module.named_buffers()
+            for own in self._weights.buffers()
+            if buffer.is_floating_point() and f".{name}".endswith(f".{own}")
+        }
+
     def _by_weight(self, table: Tensors) -> Tensors:
-        """Pair the tensors with the weights by name, or else in order."""
+        """Pair the tensors with the weights by name, or else in order. One vector may hold them all."""
         own = self._weights.of_model()
         trained = {id(tensor) for tensor in (*own.values(), *self._weights.held.values())}
         table = {name: t for name, t in table.items() if t.is_floating_point() and id(t) not in trained}
@@ -57,6 +70,9 @@ class Averages:
         for order in (own, {name: weight for name, weight in own.items() if weight.requires_grad}):
             if [weight.shape for weight in order.values()] == [tensor.shape for tensor in table.values()]:
                 return dict(zip(order, table.values(), strict=True))
+            sizes = [weight.numel() for weight in order.values()]
+            for flat in [tensor for tensor in table.values() if is_plain(tensor) and tensor.shape == (sum(sizes),)]:
+                return {n: part.view(order[n].shape) for n, part in zip(order, flat.detach().split(sizes), strict=True)}
         return {}
 
 
@@ -67,15 +83,22 @@ def _parameters(module: nn.Module) -> Tensors:
     return {WRAPPER_NAMES.sub("", name): tensor for name, tensor in named.items()}
 
 
-def _tables(value: Any, depth: int) -> Iterator[Tensors]:
-    """Each module, list or dict of tensors in `value`."""
+def _holders(value: Any, depth: int) -> Iterator[nn.Module | Mapping[Any, Any]]:
+    """Each module in `value`, and the contents of each list, dict or other object."""
     if isinstance(value, nn.Module):
-        yield _parameters(value)
+        yield value
     elif depth and not isinstance(value, torch.optim.Optimizer | torch.Tensor | type):
         held = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
-        held = dict(enumerate(value)) if isinstance(value, list | tuple) else held
-        yield {str(key): item for key, item in held.items() if isinstance(item, torch.Tensor)}
-        yield from (table for item in held.values() for table in _tables(item, depth - 1))
+        yield (held := dict(enumerate(value)) if isinstance(value, list | tuple) else held)
+        yield from (holder for item in held.values() for holder in _holders(item, depth - 1))
+
+
+def _tables(prepared: Any) -> Iterator[Tensors]:
+    for holder in _holders(prepared, _DEEPEST):
+        if isinstance(holder, nn.Module):
+            yield _parameters(holder)
+        else:
+            yield {str(key): item for key, item in holder.items() if isinstance(item, torch.Tensor)}
 
 
 def _flat(tensor: torch.Tensor) -> torch.Tensor:

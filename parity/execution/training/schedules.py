@@ -1,11 +1,13 @@
 """Steps a loop's learning rate schedulers on their own, far beyond the few steps that are trained."""
 
+import contextlib
 import functools
 import inspect
 import math
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch.optim import Optimizer
@@ -18,24 +20,61 @@ _SHORTEST, _LONGEST = 1_000, 1_000_000
 _DEEPEST = 6
 
 
+class _HandWritten:
+    """Lets an object that holds an optimizer and has a `step` stand for a scheduler, by counting the calls of that."""
+
+    def __init__(self, owner: Any, optimizer: Optimizer, undo: contextlib.ExitStack) -> None:
+        self.owner, self.optimizer, self.last_epoch = owner, optimizer, 0
+        self.is_stepping = False
+        step = type(owner).step
+
+        def counted(this: Any, *args: Any, **kwargs: Any) -> Any:
+            if this is not owner:
+                return step(this, *args, **kwargs)
+            self.last_epoch += 1
+            with patch.object(self, "is_stepping", True):
+                return step(this, *args, **kwargs)
+
+        self.steps_alone = all(p.default is not p.empty for p in inspect.signature(owner.step).parameters.values())
+        undo.enter_context(patch.object(type(owner), "step", counted))
+
+    def step(self) -> None:
+        self.owner.step()
+
+    @classmethod
+    def among(cls, parts: Iterable[Any], undo: contextlib.ExitStack) -> Iterator["_HandWritten"]:
+        for part in parts:
+            held = _attributes(part)
+            optimizer = next((value for value in held if isinstance(value, Optimizer)), None)
+            is_known = isinstance(part, Optimizer) or any(isinstance(one, LRScheduler) for one in (part, *held))
+            if optimizer and not is_known and inspect.isfunction(getattr(type(part), "step", None)):
+                yield cls(part, optimizer, undo)
+
+
 class Schedules:
-    def __init__(self, prepared: Any, take_step: Any) -> None:
+    def __init__(self, prepared: Any, take_step: Any, undo: contextlib.ExitStack) -> None:
         """`prepared` is what the optimizer function returned. A scheduler in it may be wrapped, as accelerate does."""
         self._prepared, self._take_step = prepared, take_step
+        parts = prepared.values() if isinstance(prepared, Mapping) else prepared
+        self._hand_written = list(_HandWritten.among(parts if isinstance(parts, Iterable) else [prepared], undo))
         self._paces: dict[int, int] = {}
         """For each scheduler, the most steps that it has taken in one step of training."""
         self._before: dict[int, int] = {}
         self._leads: dict[int, int] = {}
         """For each scheduler, the steps that it took in the latest step of training before the optimizer's."""
 
-    def _schedulers(self) -> list[LRScheduler]:
+    @property
+    def has_unknown(self) -> bool:
+        return not all(one.steps_alone for one in self._hand_written)
+
+    def _schedulers(self) -> list[Any]:
         """Those that a chain or a sequence holds are stepped through that."""
         parts = list(named_parts(self._prepared).values())
         inner = [value for part in parts if not isinstance(part, LRScheduler) for value in _attributes(part)]
         found = [*parts, *inner, *reachable(self._take_step, (LRScheduler,))[0].values()]
         schedulers = {id(one): one for one in found if isinstance(one, LRScheduler)}.values()
         held = {id(member) for one in schedulers for member in _members(one)}
-        return [one for one in schedulers if id(one) not in held]
+        return [one for one in schedulers if id(one) not in held] + [h for h in self._hand_written if h.steps_alone]
 
     def _positions(self) -> dict[int, int]:
         return {number: _position(scheduler) for number, scheduler in enumerate(self._schedulers())}
@@ -44,6 +83,8 @@ class Schedules:
         self._before = self._positions()
 
     def at_update(self) -> None:
+        for one in self._hand_written:  # One that steps the optimizer too is no mere scheduler.
+            one.steps_alone &= not one.is_stepping
         self._leads = {number: max(at - self._before.get(number, at), 0) for number, at in self._positions().items()}
 
     def after_step(self) -> None:
@@ -73,7 +114,7 @@ class Schedules:
             for scheduler, count in zip(schedulers, counts, strict=True):
                 for _ in range(count):
                     # A loss that never improves shows all that a scheduler for plateaus does.
-                    scheduler.step(*[1.0] * isinstance(scheduler, ReduceLROnPlateau))  # type: ignore[arg-type]
+                    scheduler.step(*[1.0] * isinstance(scheduler, ReduceLROnPlateau))
 
         with warnings.catch_warnings(action="ignore"):
             try:
@@ -126,6 +167,6 @@ def _numbers(value: Any, depth: int) -> Iterator[float]:
         closure = inspect.getclosurevars(value)
         inner = (value.__code__.co_consts, value.__defaults__, closure.nonlocals, closure.globals)
     elif not (isinstance(value, Optimizer | torch.nn.Module | type) or inspect.ismodule(value)):
-        inner = _attributes(value)
+        inner = (*_attributes(value), *(one for one in vars(type(value)).values() if inspect.isfunction(one)))
     for part in inner if depth else ():
         yield from _numbers(part, depth - 1)

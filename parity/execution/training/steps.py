@@ -31,6 +31,8 @@ class Step:
     """For each weight, the `CLASS` of its optimizer, and the `RATE` and other plain values of its parameter group."""
     horizon: int = 0
     """For how many steps its schedulers may hold surprises, or 0 if there are none."""
+    has_unknown_scheduler: bool = False
+    """The loop has a scheduler of its own making that cannot be stepped alone."""
     steps_schedulers: bool = False
     """The step function advances them. Otherwise they are left to the end of an epoch, or forgotten."""
     forecast: dict[str, Any] = field(default_factory=dict)

@@ -92,7 +92,7 @@ class Trainer:
             if (optimizer := self._named(make, "optimizer", model)) is None:
                 raise RunError("Training's optimizer function returned None. It must return the optimizer.")
             with without_dispatch_modes():
-                self._schedules = Schedules(optimizer, take_step)
+                self._schedules = Schedules(optimizer, take_step, stack)
                 self._averages = Averages(optimizer, take_step, self.weights)
             lost_streams = [] if job.load_from is None else self._load(optimizer, Path(job.load_from))
             if job.load_from is not None:
@@ -104,6 +104,7 @@ class Trainer:
             if job.save_to is not None:
                 self._save(optimizer, Path(job.save_to))
             with without_dispatch_modes():
+                steps[-1].has_unknown_scheduler = self._schedules.has_unknown
                 steps[-1].horizon, steps[-1].steps_schedulers = self._schedules.horizon(), self._schedules.advances
                 steps[-1].forecast = self._schedules.forecast(self._groups, job.forecast) if job.forecast else {}
         return steps
@@ -154,6 +155,8 @@ class Trainer:
         self._open.clear()
         self._record(BEFORE, self.weights.widest())
         for number, average in enumerate(self.averages):
+            for tensor in average.values() if self.job.displaces_averages else ():
+                tensor.detach().mul_(0.5)
             self._record(numbered(AVERAGE_BEFORE, number), average)
         self._schedules.before_step()
         buffers = Watched()
@@ -178,6 +181,7 @@ class Trainer:
             self.averages = self._averages.find()
         for number, average in enumerate(self.averages):
             self._record(numbered(AVERAGE, number), average)
+        self._record(BUFFER, self._averages.buffers(self.averages))
         step.untied = self.weights.untied()
         active = self._had_gradient | self.weights.held.keys()
         step.idle = [name for name, weight in own.items() if weight.requires_grad and name not in active]
