@@ -23,7 +23,7 @@ import torch
 from parity.cli import main as parity
 from parity.hf.checkpoint import Checkpoint
 from parity.recipes.options import READERS
-from parity.results.model import Result
+from parity.results.result import Result
 from parity.results.text import percent
 
 # Rounding in float32 leaves the two results of a right model about 1e-6 apart.

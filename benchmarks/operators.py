@@ -21,8 +21,8 @@ from typing import Any
 import torch
 
 import parity
-from parity.paths import leaves, map_tensors
-from parity.torch_internals import DispatchMode
+from parity.common.paths import leaves, map_tensors
+from parity.common.torch_internals import DispatchMode
 
 DTYPES = (torch.float32, torch.bfloat16)
 # These return whatever is in memory, or read memory that lies outside their input.

@@ -17,7 +17,7 @@ from parity.cli import main as parity
 from parity.hf.checkpoint import Checkpoint
 from parity.hf.loading import pretrained
 from parity.reports.files import read_report
-from parity.results.model import Result
+from parity.results.result import Result
 from parity.results.text import percent
 
 MODELS = (

@@ -24,7 +24,7 @@ from playwright.sync_api import Browser, sync_playwright
 from parity.reports.files import read_report
 from parity.reports.page import render
 from parity.reports.report import Report
-from parity.results.model import Result
+from parity.results.result import Result
 
 _LOADS = 3
 _PAINTED = "new Promise(done => requestAnimationFrame(() => setTimeout(() => done(performance.now()))))"

@@ -18,7 +18,7 @@ import parity
 from benchmarks.checkpoints import SHAPES, streaming
 from benchmarks.meter import memory, peak
 from benchmarks.speed import sharded_head
-from parity.engine.item import Item, Settings
+from parity.search.item import Item, Settings
 from parity_swarm import Swarm
 from parity_tp import TensorParallel
 

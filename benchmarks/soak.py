@@ -19,7 +19,7 @@ import torch
 import parity
 from benchmarks.meter import memory
 from benchmarks.speed import sharded_head
-from parity.engine.item import Item, Settings
+from parity.search.item import Item, Settings
 from parity_tp import TensorParallel
 
 _PER_ITEM = 10

@@ -22,9 +22,9 @@ from torch import Tensor, nn
 
 import parity
 from benchmarks.catalog.ranks import enter, exchange, gathered, summed
-from parity.engine.item import Item, Settings
 from parity.hf import pretrained
 from parity.reference.cache import OracleCache
+from parity.search.item import Item, Settings
 from parity_moe import MoE
 from parity_swarm import Swarm
 from parity_tp import TensorParallel

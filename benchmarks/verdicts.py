@@ -18,16 +18,16 @@ import torch
 
 from benchmarks.catalog import Entry, caches, deep, effects, experts, faults, held_out, ranks, rewrites, training, wires
 from benchmarks.catalog.rules import RIVALS, verdicts
-from parity.dtypes import name_of
-from parity.engine.item import Item, Settings
-from parity.engine.trials import Trials
+from parity.checks.trial import Trial
+from parity.common.dtypes import name_of
 from parity.examples.example import Example, Space
-from parity.examples.search import Next, search
+from parity.examples.shrinking import Next, search
 from parity.examples.variations import LARGE, Variation, of_drawn_example
 from parity.reference.expected import Expected
-from parity.results.model import Result
-from parity.results.text import gist
-from parity.running.trial import Trial
+from parity.results.result import Result
+from parity.search.example_runs import ExampleRuns
+from parity.search.item import Item, Settings
+from parity.verdict.judge import judge
 
 REWRITES = (
     rewrites.REWRITES
@@ -80,7 +80,7 @@ def run_examples(name: str, dtype: torch.dtype, count: int, seed: int) -> list[R
     item = item_for(entry, dtype)
 
     space = Space(entry.suite(dtype).dims, entry.backend.sizes, [entry.backend.sizes.get("world_size", 1)])
-    trials = Trials(item, Settings(timeout=600), space)
+    trials = ExampleRuns(item, Settings(timeout=600), space)
 
     def judge(example: Example) -> Next:
         """An example may have two runs. The first that fails stands for it, and otherwise the first of all."""
@@ -112,16 +112,16 @@ def _error(trial: Trial) -> float:
 
 def _floor_holds(trial: Trial) -> bool | None:
     trial.runner.oracle.measure_floor()
-    measured = [pair.comparison() for pair in trial.verdict.pairs]
+    measured = [judge(pair) for pair in trial.verdict.pairs]
     floors = {c.tensor: c.allowed for c in measured if c.check == "forward" and c.informative and c.allowed}
     if trial.mismatches or not floors or len(trial.observations) > 1:
         return None
-    observed = trial.observations[0]
-    outputs = {
+    observed = replace(trial.observations[0])
+    observed.outputs = {
         path: (value.double() * (1 + 2 * floors[path])).to(value.dtype) if path in floors else value
         for path, value in observed.outputs.items()
     }
-    return not all(comparison.passed for comparison in trial.judge([replace(observed, outputs=outputs)]))
+    return not all(comparison.passed for comparison in trial.judge([observed]))
 
 
 def run_suite(name: str, seed: int) -> tuple[str, str, set[str]]:
@@ -149,7 +149,7 @@ def report_training(results: list[tuple[str, Result]]) -> bool:
     caught = [(name, result) for name, result in wrong if result.status == "failed" and result.failure]
     placed = [(n, r) for n, r in caught if r.failure and r.failure.findings[0].kind in training.ENTRIES[n].kinds]
     for name, result in [*alarms, *(one for one in wrong if one not in placed)]:
-        print(f"Wrong verdict or stage: {name}: {result.status}. {gist(result)}")
+        print(f"Wrong verdict or stage: {name}: {result.status}. {result.gist}")
     for autocast in (False, True):
         floors = [r.detection_floor or 0 for name, r in right if r.passed and name.endswith("autocast") == autocast]
         print(f"Training{' under autocast' * autocast}: floors up to {max(floors, default=0):.2%}")

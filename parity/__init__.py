@@ -9,21 +9,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from parity.compare.close import assert_close
-    from parity.engine.direct import assert_parity, check
-    from parity.engine.replay import load_replay
-    from parity.engine.suite import Suite
-    from parity.errors import InvalidArgument, ParityError, ReplayError, Skip
-    from parity.results.model import ParityFailure, Result
-    from parity.running.backend import Backend
-    from parity.running.dump import Dump
-    from parity.running.local import Local
+    from parity.checks.backend import Backend
+    from parity.checks.dump import Dump
+    from parity.checks.local import Local
+    from parity.common.errors import InvalidArgument, ParityError, ReplayError, Skip
+    from parity.results.result import ParityFailure, Result
+    from parity.search.direct import assert_parity, check
+    from parity.search.replay import load_replay
+    from parity.search.suite import Suite
     from parity.suite.budgets import Noise, Tolerance
     from parity.suite.case import Case
     from parity.suite.dims import Dim
     from parity.suite.inputs import normal, padding_mask, token_ids, uniform
     from parity.suite.layouts import Partial, Replicated, Sharded
     from parity.suite.training import Training
+    from parity.verdict.close import assert_close
 
 __all__ = [
     "Backend", "Case", "Dim", "Dump", "InvalidArgument", "Local", "Noise", "ParityError", "ParityFailure", "Partial",
@@ -32,21 +32,21 @@ __all__ = [
 ]  # fmt: skip
 
 _HOMES = {
-    "running.backend": ("Backend",),
-    "running.dump": ("Dump",),
-    "running.local": ("Local",),
-    "compare.close": ("assert_close",),
-    "errors": ("InvalidArgument", "ParityError", "ReplayError", "Skip"),
-    "results.model": ("ParityFailure", "Result"),
-    "engine.direct": ("assert_parity", "check"),
-    "engine.replay": ("load_replay",),
+    "checks.backend": ("Backend",),
+    "checks.dump": ("Dump",),
+    "checks.local": ("Local",),
+    "verdict.close": ("assert_close",),
+    "common.errors": ("InvalidArgument", "ParityError", "ReplayError", "Skip"),
+    "results.result": ("ParityFailure", "Result"),
+    "search.direct": ("assert_parity", "check"),
+    "search.replay": ("load_replay",),
     "suite.budgets": ("Noise", "Tolerance"),
     "suite.case": ("Case",),
     "suite.dims": ("Dim",),
     "suite.inputs": ("normal", "padding_mask", "token_ids", "uniform"),
     "suite.layouts": ("Partial", "Replicated", "Sharded"),
     "suite.training": ("Training",),
-    "engine.suite": ("Suite",),
+    "search.suite": ("Suite",),
 }
 
 if not TYPE_CHECKING:

@@ -9,7 +9,7 @@ import torch
 
 import parity
 from parity.cli import main
-from parity.engine.item import Item, Settings
+from parity.search.item import Item, Settings
 
 # It builds environments of its own, so it runs only when it is named. The released suite is data for a test.
 # The tests in gpu/ need a GPU or the stand-in for one, and gpu/run.py runs them.

@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from parity.errors import InvalidArgument
+from parity.common.errors import InvalidArgument
 from parity.hf import pretrained
 from parity.hf.checkpoint import Checkpoint
 

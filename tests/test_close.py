@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import parity
-from parity.compare import close
+from parity.verdict import close
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 OTHERS = [torch.complex64, torch.complex128, torch.int64, torch.int8, torch.uint8, torch.bool, torch.float8_e4m3fn]

@@ -171,7 +171,7 @@ def test_the_candidate_is_really_compiled(parity, monkeypatch):
         return lambda *inputs: [out * 1.01 if out.is_floating_point() else out for out in graph(*inputs)]
 
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=scaling))
-    monkeypatch.setattr("parity.engine.failure.explain", lambda *args: [])
+    monkeypatch.setattr("parity.search.failure.explain", lambda *args: [])
     assert parity("check gpt2 --tiny --compile --checks forward --replay batch=1,seq=3").status == 1
 
 

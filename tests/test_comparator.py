@@ -8,9 +8,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from parity.compare.pair import Pair
-from parity.execution.observation import Replica
+from parity.common.keys import Key
+from parity.matching.pair import Pair
 from parity.reference import expected, norms
+from parity.trace.observation import Replica
+from parity.verdict.judge import judge as judge_pair
 
 REAL = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 
@@ -26,7 +28,9 @@ def truths(draw, smallest=0):
 
 
 def judge(actual, truth, dtype):
-    return Pair("forward", "output", Replica(actual), expected.Expected(truth.to(dtype), truth, None)).comparison()
+    return judge_pair(
+        Pair("forward", Key("output", "output"), Replica(actual), expected.Expected(truth.to(dtype), truth, None))
+    )
 
 
 def with_outlier(truth, dtype, flat):

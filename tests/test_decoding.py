@@ -6,7 +6,7 @@ import torch
 
 import parity
 from benchmarks.catalog.caches import CachingModel
-from parity.execution.stepping import schedules
+from parity.trace.stepping import schedules
 from parity_tp import TensorParallel
 
 IDS = parity.token_ids("batch seq")

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import parity
-from parity.engine import replay
+from parity.search import replay
 
 
 @pytest.fixture

@@ -149,10 +149,11 @@ def test_the_flag_is_refused_where_it_would_do_nothing(pytester, monkeypatch, va
 
 def test_messages_for_other_hosts_keep_ties_strides_and_kinds():
     weight, x = torch.nn.Parameter(torch.randn(2, 3)), torch.randn(3, 4, dtype=torch.bfloat16).T
-    sent = Observation({"x": x, "text": b"ab"}, weights={"a": weight, "b": weight}, dtypes={torch.float16})
+    sent = Observation(dtypes={torch.float16})
+    sent.outputs = {"x": x, "text": b"ab", "a": weight, "b": weight}
     got = named.loads([bytearray(frame) for frame in named.dumps(sent)[0]])
-    assert got.weights["a"] is got.weights["b"]
-    assert (type(got.weights["a"]), got.dtypes, got.outputs["text"]) == (torch.nn.Parameter, {torch.float16}, b"ab")
+    assert got.outputs["a"] is got.outputs["b"]
+    assert (type(got.outputs["a"]), got.dtypes, got.outputs["text"]) == (torch.nn.Parameter, {torch.float16}, b"ab")
     torch.testing.assert_close(got.outputs["x"], x, check_stride=True, rtol=0, atol=0)
 
 
@@ -160,8 +161,8 @@ def test_messages_for_other_hosts_keep_ties_strides_and_kinds():
     "node",
     [
         Tagged("ours", ("os", "getpid")),
-        Tagged("ours", ("parity.limits", "Path")),
-        Tagged("dataclass", (Tagged("ours", ("parity.errors", "Skip")), {})),
+        Tagged("ours", ("parity.common.limits", "Path")),
+        Tagged("dataclass", (Tagged("ours", ("parity.common.errors", "Skip")), {})),
     ],
 )
 def test_a_message_from_another_host_can_name_only_our_own_code(node):

@@ -14,8 +14,8 @@ transformers = pytest.importorskip("transformers")
 # The hub's address is read when huggingface_hub is imported, so the client is a process of its own.
 CLIENT = """
 import json, sys, parity
-from parity.engine.item import Item, Settings
-from parity.engine.scope import item_scope
+from parity.search.item import Item, Settings
+from parity.search.scope import item_scope
 from parity.hf import pretrained
 from parity.hf.checkpoint import Checkpoint
 for line in sys.stdin:

@@ -14,7 +14,7 @@ from torch import nn
 import parity
 import parity_ipu
 from parity import Sharded
-from parity.engine.item import Item, Settings
+from parity.search.item import Item, Settings
 from parity_ipu import IPU, Graph, Program
 
 SUITES = Path(__file__).parents[1] / "suites"

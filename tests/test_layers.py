@@ -14,11 +14,11 @@ from benchmarks.catalog.model import Experts
 from benchmarks.catalog.rewrites import split_linear
 from benchmarks.verdicts import ENTRIES, item_for
 from parity.adapter import Observation, load_candidate
-from parity.compare.pairing import is_private
-from parity.engine.item import Settings
-from parity.engine.trials import Trials
 from parity.examples.example import Example, Space
-from parity.execution.observation import Replica
+from parity.matching.boundaries import is_private
+from parity.search.example_runs import ExampleRuns
+from parity.search.item import Settings
+from parity.trace.observation import Replica
 from parity_moe import MoE
 from parity_swarm import Swarm
 from parity_tp import TensorParallel
@@ -47,7 +47,7 @@ def wrong(result):
     ],
 )
 def test_inputs_that_hide_a_moved_boundary_raise_no_false_alarm(name, dims, seed, variation):
-    trials = Trials(item_for(ENTRIES[name], torch.bfloat16), Settings(timeout=60), Space({}, {}))
+    trials = ExampleRuns(item_for(ENTRIES[name], torch.bfloat16), Settings(timeout=60), Space({}, {}))
     assert not trials.judged(Example(dims, seed), variation).mismatches
 
 

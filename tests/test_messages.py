@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 import parity
-from parity import progress
+from parity.common import progress
 from parity.reports.terminal import summary
-from parity.results.model import Result
+from parity.results.result import Result
 from parity.results.text import percent
 from parity_tp import TensorParallel
 
@@ -122,7 +122,7 @@ def test_progress_gives_a_count_and_the_time_left(monkeypatch, in_place, count):
 
 
 def test_an_item_tells_of_its_progress(pytester, project):
-    pytester.makeconftest("import parity.progress; parity.progress.SLOW_SECONDS = 0.0")
+    pytester.makeconftest("import parity.common.progress; parity.common.progress.SLOW_SECONDS = 0.0")
     pytester.makepyfile("""
         import torch, parity
         suite = parity.Suite([parity.Case("sin", lambda: torch.sin, lambda: torch.sin, parity.normal("4"))])

@@ -17,7 +17,7 @@ from parity.reports import page as pages
 from parity.reports.changes import changes
 from parity.reports.files import read_report
 from parity.reports.report import OUTCOMES, Report, merge
-from parity.results.model import Result
+from parity.results.result import Result
 from parity.results.text import percent
 
 ROOT = Path(__file__).parents[1]

@@ -9,7 +9,7 @@ from torch import nn
 
 import parity
 from parity.diagnosis import pictures
-from parity.results.model import MOST_POINTS, OFF_SCALE
+from parity.results.parts import MOST_POINTS, OFF_SCALE
 from parity_tp import TensorParallel
 
 

@@ -2,8 +2,9 @@
 
 import pytest
 
-from parity import InvalidArgument, readers
+from parity import InvalidArgument
 from parity.cli import _parser
+from parity.common import readers
 from parity.plugin.options import OPTIONS
 from parity.recipes.toml import load_suites
 

@@ -6,9 +6,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import parity
-from parity.execution.stepping import schedules_of
-from parity.paths import Inputs
+from parity.common.paths import Inputs
 from parity.reference.products import wide_product
+from parity.trace.stepping import schedules_of
 from parity_tp import TensorParallel
 
 

@@ -13,7 +13,7 @@ from parity.cli import main
 from parity.reports import markdown, page
 from parity.reports.files import read_report
 from parity.reports.matrix import arrange
-from parity.results.model import Result
+from parity.results.result import Result
 
 
 def result(case, status="passed", backend="tp", **fields):

@@ -14,12 +14,12 @@ from torch.utils.checkpoint import checkpoint
 
 import parity
 from parity.adapter import Observation, Workers
-from parity.engine.item import Item, Settings
-from parity.execution import model
-from parity.limits import limit
+from parity.common.limits import limit
 from parity.reference.cache import OracleCache
 from parity.reference.expected import Expected
 from parity.reference.oracle import Oracle
+from parity.search.item import Item, Settings
+from parity.trace import model
 from parity.workers.channel import SHARED_BYTES
 from parity_moe import MoE
 from parity_swarm import Swarm
@@ -41,7 +41,7 @@ def reordered(reference):
 @pytest.mark.parametrize("candidate", [reordered, lambda reference: lambda x: reference(x) * 1.2])
 def test_treating_tensors_as_large_changes_no_verdict(run, monkeypatch, dtype, candidate):
     # A matrix that is large enough to be spared a copy is also one whose terms get no simulated rounding.
-    monkeypatch.setattr("parity.reference.calls._LARGE", 1)
+    monkeypatch.setattr("parity.reference.twin_calls._LARGE", 1)
     small = run(mlp, candidate, dtype=dtype, examples=2)
     monkeypatch.setattr(model, "LARGE", 1)
     large = run(mlp, candidate, dtype=dtype, examples=2)

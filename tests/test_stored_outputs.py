@@ -7,7 +7,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 import parity
-from parity.paths import leaves
+from parity.common.paths import leaves
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 FORMATS = ["onnx", "npz", "safetensors"]
@@ -219,7 +219,7 @@ def test_a_saved_value_is_listed_also_where_no_layer_can_be_judged(dumped, x):
 
 @pytest.mark.parametrize("name", ["output[{}]", "output.head_{}"])
 def test_many_outputs_are_paired_without_comparing_each_with_all(dumped, monkeypatch, name):
-    from parity.compare import pairing
+    from parity.matching import boundaries as pairing
 
     calls, sample = [], pairing._sample
     monkeypatch.setattr(pairing, "_sample", lambda tensor: calls.append(1) or sample(tensor))

@@ -13,11 +13,11 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import parity
 from benchmarks.catalog.deep import scale_gradient, scale_output
-from parity.engine.streaming import candidates
-from parity.execution.lazy import LazyWeights
 from parity.hf import attention, pretrained
 from parity.hf.calling import outputs
-from parity.hf.shards import ShardReader
+from parity.hf.weight_files import ShardReader
+from parity.search.streaming import candidates
+from parity.trace.lazy import LazyWeights
 from parity_swarm import Swarm
 from parity_tp import TensorParallel
 

@@ -67,7 +67,7 @@ def test_no_witness_accuses_a_right_model(model_type, witness):
 
 
 def test_a_known_fault_is_found_and_confirmed(monkeypatch):
-    monkeypatch.setattr("parity.examples.search._SHRINK_RUNS", -1)
+    monkeypatch.setattr("parity.examples.shrinking._SHRINK_RUNS", -1)
     bart = next(a for a in architectures.FAMILIES["dense"] if a.fault)
     text, as_due = architectures.row("dense", bart)
     assert as_due, text

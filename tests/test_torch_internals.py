@@ -1,4 +1,4 @@
-"""What parity relies on in torch's private API. If a new torch breaks one of these, mend `parity.torch_internals`."""
+"""What parity relies on in the private API of torch. If a new torch breaks one of these, mend `torch_internals`."""
 
 import ast
 from pathlib import Path

@@ -13,8 +13,8 @@ from torch import nn
 
 import parity
 from parity.cli import main
-from parity.errors import without_secrets
-from parity.scratch import replay_folder
+from parity.common.errors import without_secrets
+from parity.common.scratch import replay_folder
 
 SOUND = "import parity, torch\ndef test_it():\n    parity.assert_parity(torch.sin, torch.sin, torch.ones(3))\n"
 RELEASED = Path(__file__).with_name("released") / "report.json"
@@ -85,7 +85,9 @@ def test_a_link_in_place_of_the_bundles_folder_is_not_followed(monkeypatch, tmp_
 
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGHUP])
 def test_a_scratch_folder_goes_with_a_process_that_is_terminated(tmp_path, ending):
-    code = "from parity.scratch import ScratchFolder; kept = ScratchFolder('weights'); print(flush=True); input()"
+    code = (
+        "from parity.common.scratch import ScratchFolder; kept = ScratchFolder('weights'); print(flush=True); input()"
+    )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", code], env=os.environ | {"TMPDIR": str(tmp_path)}, **pipes) as child:
         child.stdout.readline()

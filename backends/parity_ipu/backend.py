@@ -142,7 +142,7 @@ class IPU(Backend):
         try:
             self._call(workers, "attach", timeout=self._attach_timeout, doing="attaching")
         except RunError as error:
-            if error.mishap != "timeout":
+            if error.worker_ended_by != "timeout":
                 raise
             raise RunError(
                 f"No device for {self.shards} replica(s) could be attached within {self._attach_timeout:g} s. See who "

@@ -11,11 +11,11 @@ from unittest.mock import patch
 import jax
 import jax.numpy as jnp
 
-from parity.adapter import Boundary, Job, RunError, asks_for, build_candidate
+from parity.adapter import Boundary, Job, Key, RunError, asks_for, build_candidate
 from parity_jax.arrays import as_array, cast
 from parity_jax.weights import Weights
 
-Visit = Callable[[str, Any], Any]
+Visit = Callable[[Key, Any], Any]
 """Sees a value at the boundary of a module, under its key, and returns the value to go on with."""
 
 
@@ -139,7 +139,7 @@ def _watching(root: Any, visit: Visit) -> Iterator[None]:
             calls[name] += 1
 
             def see(tensor: str, value: Any) -> Any:
-                return visit(Boundary(name, number, tensor).key, value) if _is_activation(value) else value
+                return visit(Boundary(name, number, tensor), value) if _is_activation(value) else value
 
             active.add(name)
             output = call(module, *[see("input", arg) for arg in args[:1]], *args[1:], **kwargs)

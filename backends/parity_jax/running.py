@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 import torch
 
-from parity.adapter import Job, Observation, as_tensor, leaves, reference_weights, wants_gradient
+from parity.adapter import Job, Key, Observation, as_tensor, leaves, reference_weights, wants_gradient
 from parity_jax.arrays import as_array
 from parity_jax.programs import Program
 
-Arrays = dict[str, Any]
+Arrays = dict[Any, Any]
+"""By their paths, or at the boundaries of modules by their keys."""
 
 
 @contextlib.contextmanager
@@ -29,13 +30,13 @@ def observe(program: Program, job: Job, jit: bool) -> tuple[Observation, int]:
     inputs = {path: as_array(tensor) for path, tensor in tensors.items()}
     sources = {path: inputs.pop(path) for path, tensor in tensors.items() if wants_gradient(job, path, tensor)}
     plain: dict[str, Any] = {}
-    order: list[str] = []
+    order: list[Key] = []
 
     def forward(params: Arrays, sources: Arrays, nudges: Arrays, inputs: Arrays) -> tuple[Arrays, Arrays]:
         """The gradient of a zero that is added at a boundary is the gradient that passes it."""
         trace: Arrays = {}
 
-        def visit(key: str, value: Any) -> Any:
+        def visit(key: Key, value: Any) -> Any:
             trace[key] = value
             return value + nudges[key] if key in nudges else value
 
@@ -64,22 +65,25 @@ def observe(program: Program, job: Job, jit: bool) -> tuple[Observation, int]:
 
     incoming = {path: as_array(grad) for path, grad in job.output_grads.items()}
     outputs, trace, grads = (jax.jit(both) if jit else both)(program.params, sources, inputs, incoming)
-    observation = Observation(outputs=Observation.of(plain, own_names=True).outputs)
+    observation = Observation()
+    observation.outputs = Observation.of(plain, own_names=True).outputs
     # JAX's integers are int32 where torch's are int64.
-    observation.outputs |= {p: t.long() if t.dtype == torch.int32 else t for p, t in _tensors(outputs).items()}
-    observation.trace = {key: as_tensor(trace[key]) for key in order}
+    observation.outputs.update({p: t.long() if t.dtype == torch.int32 else t for p, t in _tensors(outputs).items()})
+    observation.trace |= {key: as_tensor(trace[key]) for key in order}
     if grads is not None:
         weight_grads, observation.input_grads, at_boundaries = map(_tensors, grads)
-        observation.trace |= {f"grad({key})": at_boundaries[key] for key in reversed(order) if key in at_boundaries}
+        observation.trace |= {
+            key.to("boundary_grad"): at_boundaries[key] for key in reversed(order) if key in at_boundaries
+        }
         if program.weights is not None:
             observation.weight_grads = program.weights.as_mapped(weight_grads)
             observation.parameters = list(observation.weight_grads)
         else:
             why = "a function gets gradients only for the weights that it takes as `params`"
             trained = [name for name, weight in reference_weights(job).items() if weight.requires_grad]
-            observation.uncompared = {f"grad({name})": why for name in trained}
+            observation.uncompared = {Key("grad", name): why for name in trained}
     return observation, max((len(array.devices()) for array in jax.tree.leaves((outputs, grads))), default=1)
 
 
-def _tensors(arrays: Arrays) -> dict[str, torch.Tensor]:
+def _tensors(arrays: Arrays) -> dict[Any, torch.Tensor]:
     return {name: as_tensor(array) for name, array in arrays.items()}

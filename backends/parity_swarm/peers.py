@@ -60,7 +60,7 @@ class Peers:
         try:
             return self._start(name, function, args)
         except RunError as error:
-            if error.mishap != "timeout":
+            if error.worker_ended_by != "timeout":
                 raise
         # Now and then a peer hangs as it starts. That says nothing about the candidate, so it gets a second try.
         self.members.pop().workers.close()

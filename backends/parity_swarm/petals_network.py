@@ -88,7 +88,7 @@ class PetalsNetwork(Peers):
             return self._client.call(f"petals_worker.py:{function}", *args, timeout=self.plan.timeout, doing=doing)
         except RunError as error:
             # A busy server may miss the check of its health, and must not be blamed for the client's own death.
-            for server in () if error.mishap == "death" else self.servers:
+            for server in () if error.worker_ended_by == "death" else self.servers:
                 if trouble := server.trouble():
                     raise RunError(f"{server} was lost in {doing}. {trouble.reason}", str(error)) from None
             # The error is raised as not shrinkable, since each further example would start the whole swarm again.

@@ -36,7 +36,7 @@ class RemoteExecution(Execution):
     ) -> None:
         super().__init__(*args, **kwargs)
         self._network, self._blocks, self._codec, self._calls = network, blocks, codec, calls
-        self.spared = [weight for block in blocks for weight in block.parameters() if weight.nbytes > _LARGE_WEIGHT]
+        self.read_only = [weight for block in blocks for weight in block.parameters() if weight.nbytes > _LARGE_WEIGHT]
         self.remote = [tensor for block in blocks for tensor in (*block.parameters(), *block.buffers())]
         self._limit = time.monotonic() + seconds
         self._stepping = False

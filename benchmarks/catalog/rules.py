@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch._dynamo.utils import same
 
+from parity.checks.trial import Trial
 from parity.reference.expected import Expected, ExpectedExactly
-from parity.running.trial import Trial
 
 Rule = Callable[[Tensor, Tensor, Tensor], bool]
 """Whether the candidate's tensor passes, given the reference's and the float64 truth."""

@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Sequence
 from importlib import import_module, metadata
 
-from parity.errors import ParityError, RunError, without_secrets
+from parity.common.errors import ParityError, RunError, without_secrets
 
 PASSED, FAILED, NO_VERDICT = 0, 1, 2
 

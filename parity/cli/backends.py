@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from importlib import metadata
 
 from parity.cli import PASSED
-from parity.dtypes import name_of
+from parity.common.dtypes import name_of
 from parity.recipes.options import backend_names
 
 _NAME_WIDTH = 8
@@ -30,9 +30,9 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _describe(name: str) -> Iterator[str]:
+    from parity.checks.backend import Backend
+    from parity.checks.registry import backend_class
     from parity.recipes.backends import options_of
-    from parity.running.backend import Backend
-    from parity.running.registry import backend_class
 
     kind = backend_class(name)
     try:

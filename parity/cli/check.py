@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from parity import readers
-from parity.errors import InvalidArgument
+from parity.common import readers
+from parity.common.errors import InvalidArgument
 from parity.recipes.options import READERS, Recipe
 
 _CANDIDATE = {

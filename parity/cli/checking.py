@@ -10,11 +10,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from parity.cli import FAILED, NO_VERDICT, PASSED
-from parity.engine.item import Item, Settings
-from parity.engine.replay import load_replay
-from parity.engine.scope import item_scope
-from parity.errors import InvalidArgument, ReplayError
-from parity.progress import on_stderr
+from parity.common.errors import InvalidArgument, ReplayError
+from parity.common.progress import on_stderr
 from parity.recipes.files import FileItem, is_file, write_inputs
 from parity.recipes.model_item import ModelItem
 from parity.recipes.models import model_suite
@@ -22,7 +19,10 @@ from parity.recipes.options import Recipe
 from parity.reports.autosave import Autosave
 from parity.reports.files import environment, require_writable, write_report
 from parity.reports.terminal import summary
-from parity.results.model import Result
+from parity.results.result import Result
+from parity.search.item import Item, Settings
+from parity.search.replay import load_replay
+from parity.search.scope import item_scope
 
 _SUITE = "check"
 

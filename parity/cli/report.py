@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from parity.errors import InvalidArgument
+from parity.common.errors import InvalidArgument
 from parity.reports import files, markdown
 from parity.reports.changes import KINDS, changes
 from parity.reports.page import render

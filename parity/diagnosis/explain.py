@@ -5,28 +5,29 @@ from collections.abc import Callable, Iterator, Mapping
 
 import torch
 
-from parity.compare.pair import Pair
+from parity.checks.backend import Backend
+from parity.checks.trial import Trial
+from parity.common.dtypes import name_of
+from parity.common.errors import RunError, Skip
+from parity.common.paths import grad_of
 from parity.diagnosis import pictures
 from parity.diagnosis.modules import module_findings, wrong_modules
 from parity.diagnosis.patterns import Mismatch
 from parity.diagnosis.reruns import lower_precision, unrepeatable_candidate, wrong_values
-from parity.diagnosis.training import training_findings
-from parity.dtypes import name_of
-from parity.errors import RunError, Skip
+from parity.diagnosis.wrong_step import training_findings
 from parity.examples.variations import FEATURES, conditions
 from parity.examples.weights import renamed
-from parity.paths import grad_of
+from parity.matching.pair import Pair
 from parity.reference.norms import as_real
-from parity.results.model import Failure, Finding
+from parity.results.parts import Failure, Finding
 from parity.results.text import example_text, listing, ranks_text
-from parity.running.trial import Trial
 
 _HALF = (torch.float16, torch.bfloat16)
 _MOST_TENSORS = 12
 # A kernel that reads the wrong elements exceeds its budget by far more than this.
 _NARROWLY = 2.0
 # Inputs with so many elements, such as an image's, show patterns as they are, and a larger example would be slow.
-_ROOMY_INPUTS = 2**16
+_LARGE_INPUTS = 2**16
 _NARROWING = {
     "values": "If it never meets such values, narrow the domain: give normal() a std or a mean, or say vary={}.",
     "strides": "Look for a kernel that ignores strides or offsets. If it gets only contiguous tensors, say vary={}.",
@@ -37,10 +38,10 @@ _NARROWING = {
 }
 
 
-def explain(failure: Failure, trial: Trial, roomy: Callable[[], Trial] | None) -> None:
+def explain(failure: Failure, trial: Trial, backend: Backend, enlarged: Callable[[], Trial] | None) -> None:
     """Add the findings and the pictures to `failure`.
 
-    `roomy` runs a somewhat larger example, in which patterns are easier to see than in the shrunk one.
+    `enlarged` runs a somewhat larger example, in which patterns are easier to see than in the shrunk one.
     """
     failure.held = pictures.closest_calls(trial)
     if trial.job.is_training:
@@ -57,11 +58,11 @@ def explain(failure: Failure, trial: Trial, roomy: Callable[[], Trial] | None) -
                 failure.findings.append(finding)
             else:
                 with contextlib.suppress(RunError, Skip):
-                    larger = roomy() if roomy and _input_size(trial) < _ROOMY_INPUTS else None
+                    larger = enlarged() if enlarged and _input_size(trial) < _LARGE_INPUTS else None
                 for finding in _from_reruns(trial, larger, failure):
                     failure.findings.append(finding)
     with contextlib.suppress(RunError, Skip):
-        failure.findings += trial.runner.backend.diagnose(trial)
+        failure.findings += backend.diagnose(trial)
     pictures.add_tensors(failure, larger if larger and pictures.drawable(larger) else trial)
 
 

@@ -4,24 +4,19 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from parity.compare.pair import Pair
+from parity.checks.layers import LayerVerdict
+from parity.checks.trial import Trial
 from parity.diagnosis.patterns import Mismatch
-from parity.paths import is_grad
+from parity.matching.pair import Pair
 from parity.reference.expected import Expected
-from parity.results.model import Finding
+from parity.results.parts import Finding
 from parity.results.text import listing, percent
-from parity.running.layers import LayerVerdict
-from parity.running.trial import Trial
 
 _MOST_DESCRIBED = 8
 
 
 def usage(pair: Pair) -> float:
     return math.inf if pair.structure else pair.excess()
-
-
-def goes_backward(layers: LayerVerdict, pair: Pair) -> bool:
-    return layers.boundaries[pair.path].is_gradient if pair.path in layers.boundaries else is_grad(pair.path)
 
 
 def wrong_modules(layers: LayerVerdict) -> dict[str, Pair]:
@@ -34,7 +29,7 @@ def wrong_modules(layers: LayerVerdict) -> dict[str, Pair]:
     within_wrong_spans: set[str] = set()
     wrong_forward: set[str] = set()
     right_somewhere, have_parted = {pair.path for pair in layers.pairs if usage(pair) <= 1}, False
-    for pair in sorted(layers.pairs, key=lambda pair: goes_backward(layers, pair)):
+    for pair in sorted(layers.pairs, key=lambda pair: pair.key.is_gradient):
         if have_parted and pair.path in right_somewhere:
             continue
         if (
@@ -42,14 +37,14 @@ def wrong_modules(layers: LayerVerdict) -> dict[str, Pair]:
             and usage(pair) > 1
             and (pair.structure or ("nonfinite",))[0] == "nonfinite"
         ):
-            owner, span = layers.owners[pair.path], layers.spans[pair.path]
-            if not goes_backward(layers, pair):
+            owner, span = layers.owners[pair.key], layers.spans[pair.key]
+            if not pair.key.is_gradient:
                 within_wrong_spans |= {*span, *(module.rpartition(".")[0] for module in span)}
                 wrong_forward.add(owner)
             elif owner in within_wrong_spans or wrong_forward.intersection(span):
                 continue
             found.setdefault(owner, pair)
-            have_parted |= pair.path in right_somewhere and pair.path in layers.boundaries
+            have_parted |= pair.path in right_somewhere and pair.key.is_boundary
     return found
 
 
@@ -60,14 +55,14 @@ def module_findings(trial: Trial, layers: LayerVerdict, explained: bool, rerun: 
     """
     wrong, directions = wrong_modules(layers), set()
     for owner, pair in list(wrong.items())[:_MOST_DESCRIBED]:
-        backward, boundary = goes_backward(layers, pair), layers.boundaries.get(pair.path)
+        backward, boundary = pair.key.is_gradient, pair.key if pair.key.is_boundary else None
         kind = type(trial.reference.modules.get(owner, trial.reference.target)).__name__
         name = f"{owner or 'the top-level module'}" + f" ({kind})" * (bool(owner) or not trial.reference.is_streamed)
-        if span := layers.spans[pair.path]:
+        if span := layers.spans[pair.key]:
             name += f", judged as one with {listing(span)}"
-        tensor = pair.path.removeprefix("grad(").removesuffix(")").removeprefix(f"{owner}.")
+        tensor = (pair.key.path if backward else pair.path).removeprefix(f"{owner}.")
         if boundary is not None:
-            tensor = boundary.tensor + f" in call {boundary.call + 1}" * (boundary.call > 0)
+            tensor = f"{boundary.path} in call {boundary.call + 1}" if boundary.call else boundary.path
         where = f"the {tensor} of {boundary.module}" if boundary and not boundary.is_leaving else f"its {tensor}"
         scale = pair.expected.size.rms
         size = "not finite" if pair.structure else f"off by {percent(pair.error.rms / scale)}" if scale else "not zero"
@@ -88,8 +83,8 @@ def module_findings(trial: Trial, layers: LayerVerdict, explained: bool, rerun: 
         else:
             yield Finding("first_forward", f"The first module whose output diverges is {name}: {what}")
         if names := layers.their_names:
-            before = list(itertools.takewhile(pair.path.__ne__, names))
-            if place := trial.runner.backend.locate(names.get(pair.path), [names[path] for path in before]):
+            before = list(itertools.takewhile(pair.key.__ne__, names))
+            if place := trial.runner.backend.locate(names.get(pair.key), [names[key] for key in before]):
                 yield Finding("place", place)
         if pattern is not None and apart:
             yield Finding(pattern.kind, f"There, the candidate's is {pattern.text}.")

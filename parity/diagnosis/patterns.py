@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 import torch
 
-from parity.execution.observation import Replica
 from parity.reference.expected import Expected
 from parity.reference.norms import as_real, size_of
-from parity.results.model import Finding
+from parity.results.parts import Finding
 from parity.results.text import listing, ranks_text
+from parity.trace.observation import Replica
 
 # What a pattern leaves unexplained must be within the budget, and at most this share of the error.
 _LEFT_OVER = 1 / 3

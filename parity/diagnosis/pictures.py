@@ -6,29 +6,28 @@ from dataclasses import replace
 
 import torch
 
-from parity.compare.pair import Pair
-from parity.diagnosis.modules import goes_backward
+from parity.checks.layers import LayerVerdict
+from parity.checks.trial import Trial
+from parity.common.dtypes import name_of
+from parity.common.keys import Role
 from parity.diagnosis.modules import usage as layer_usage
-from parity.dtypes import name_of
-from parity.execution.training.steps import AVERAGE, BUFFER, GRADIENT, LOSS, STATE, UPDATE, WEIGHT, Quantity
+from parity.matching.pair import Pair
 from parity.reference.expected import Expected, ExpectedExactly
 from parity.reference.norms import as_real, size_of
-from parity.results.model import OFF_SCALE, Comparison, Failure, HeatMap, Profile, shortened
-from parity.running.layers import LayerVerdict
-from parity.running.trial import Trial
-from parity.suite.case import TRAINING
+from parity.results.parts import OFF_SCALE, Comparison, Failure, HeatMap, Profile, shortened
+from parity.verdict.judge import judge
 
 MOST_ROWS, MOST_COLUMNS = 24, 48
 MOST_HELD = 50
 _NOT_COMPARED = -1.0
-_STAGES = {
-    LOSS: "loss",
-    GRADIENT: "gradients",
-    UPDATE: "updates",
-    AVERAGE: "averages",
-    STATE: "optimizer",
-    BUFFER: "buffers",
-    WEIGHT: "weights",
+_STAGES: dict[Role, str] = {
+    "loss": "loss",
+    "grad": "gradients",
+    "update": "updates",
+    "average": "averages",
+    "state": "optimizer",
+    "buffer": "buffers",
+    "weight": "weights",
 }
 
 
@@ -74,7 +73,7 @@ def add_layers(failure: Failure, trial: Trial, layers: LayerVerdict) -> None:
     for kind in ("forward", "backward"):
         usages: dict[str, float] = {}
         for pair in layers.pairs:
-            if goes_backward(layers, pair) == (kind == "backward"):
+            if pair.key.is_gradient == (kind == "backward"):
                 usages[pair.path] = max(layer_usage(pair), usages.get(pair.path, 0.0))
         if len(usages) > 1:
             _add_profile(failure, trial, kind, usages)
@@ -85,7 +84,7 @@ def _sizes(failure: Failure, trial: Trial) -> dict[str, int]:
 
 
 def _usage(pair: Pair) -> float:
-    comparison = pair.comparison()
+    comparison = judge(pair)
     return comparison.usage if comparison.usage is not None else 0.0 if comparison.passed else math.inf
 
 
@@ -156,11 +155,10 @@ def _add_profile(failure: Failure, trial: Trial, kind: str, usages: Mapping[str,
 def by_step_and_stage(comparisons: Iterable[Comparison]) -> list[Profile]:
     """The worst share of a budget in each stage of each training step, if there are any."""
     worst: dict[tuple[int, int], float] = {}
-    for comparison in [c for c in comparisons if c.check in TRAINING and " in step " in c.tensor]:
-        quantity = Quantity.of(comparison.tensor)
+    for comparison in [c for c in comparisons if c.key.step]:
         share = max(comparison.usage or 0.0, 0.0) if comparison.passed or (comparison.usage or 0) > 1 else OFF_SCALE
-        if quantity.stage in _STAGES:
-            place = quantity.step, list(_STAGES).index(quantity.stage)
+        if comparison.key.role in _STAGES:
+            place = comparison.key.step, list(_STAGES).index(comparison.key.role)
             worst[place] = max(worst.get(place, 0.0), share)
     titles = list(_STAGES.values())
     points = {f"step {step}: {titles[stage]}": shortened(worst[step, stage]) for step, stage in sorted(worst)}
@@ -171,5 +169,5 @@ def by_depth(comparisons: Iterable[Comparison]) -> list[Profile]:
     """For a pass, the share of its budget that each module's boundary used, in the order in which they ran."""
     usages: dict[str, dict[str, float]] = {"forward": {}, "backward": {}}
     for comparison in [c for c in comparisons if c.check == "layers" and c.usage is not None]:
-        usages["backward" if "grad(" in comparison.tensor else "forward"][comparison.tensor] = comparison.usage or 0.0
+        usages["backward" if comparison.key.is_gradient else "forward"][comparison.tensor] = comparison.usage or 0.0
     return [Profile.of(kind, shares) for kind, shares in usages.items() if len(shares) > 1]

@@ -6,16 +6,16 @@ from typing import Any
 
 import torch
 
-from parity.compare.pair import Pair
-from parity.dtypes import name_of, rounding_unit
+from parity.checks.example import CHECKS
+from parity.checks.runner import Runner
+from parity.checks.trial import Trial
+from parity.common.dtypes import name_of, rounding_unit
 from parity.examples.seeds import generator
+from parity.matching.pair import Pair
 from parity.reference.expected import Expected
 from parity.reference.norms import as_real
-from parity.results.model import Finding
+from parity.results.parts import Finding
 from parity.results.text import listing
-from parity.running.checks import CHECKS
-from parity.running.runner import Runner
-from parity.running.trial import Trial
 from parity.suite.budgets import Noise
 from parity.suite.case import PASSES
 
@@ -33,7 +33,8 @@ def wrong_values(trial: Trial) -> list[Pair]:
 def _rerun(runner: Runner, **changes: Any) -> dict[tuple[str, tuple[int, ...]], Pair]:
     """The outputs and gradients of another run of the candidate, by path and ranks. They are not judged."""
     observed = runner.observe(checks=(checks := tuple(c for c in runner.job.checks if c in PASSES)), **changes)
-    pairs = [item for name in checks for item in CHECKS[name](runner, observed) if isinstance(item, Pair)]
+    seen = runner.gather(observed)
+    pairs = [item for name in checks for item in CHECKS[name](runner, seen) if isinstance(item, Pair)]
     return {(pair.path, pair.replica.ranks): pair for pair in pairs if pair.structure is None}
 
 

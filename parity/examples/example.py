@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from parity.errors import InvalidArgument
+from parity.common.errors import InvalidArgument
 from parity.suite.dims import Sizes, allowed_values
 
 
@@ -49,7 +49,7 @@ class Space:
         """Dims that are not `given` take their smallest value."""
         return Example(self.pick(lambda values: values[0], given), given.get("seed", seed))
 
-    def roomy(self, example: Example) -> Example:
+    def enlarged(self, example: Example) -> Example:
         """`example` with each dim raised to a few elements, since a 1 x 1 tensor shows no pattern."""
         large = {name: value for name, value in example.dims.items() if value >= 6}
         try:

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from parity import dtypes
+from parity.common import dtypes
+from parity.common.limits import require_memory, require_within
+from parity.common.paths import Inputs, leaves
 from parity.examples.hard_values import hardened
 from parity.examples.seeds import generator, seeded
 from parity.examples.strides import laid_out, strided_like
 from parity.examples.variations import HARD_VALUES, Variation, strides_of
-from parity.limits import require_memory, require_within
-from parity.paths import Inputs, leaves
 from parity.suite.factories import call_by_name
 from parity.suite.inputs import Spec
 

@@ -2,9 +2,9 @@
 
 import torch
 
+from parity.common.paths import Inputs
 from parity.examples.inputs import is_mask
 from parity.examples.strides import strided_like
-from parity.paths import Inputs
 
 
 def other_values(inputs: Inputs) -> Inputs:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from parity.paths import Inputs
+from parity.common.paths import Inputs
 
 
 @dataclass(frozen=True)

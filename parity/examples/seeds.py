@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from parity.torch_internals import own_pending_cuda_seeds
+from parity.common.torch_internals import own_pending_cuda_seeds
 
 
 def generator(seed: int, purpose: str) -> torch.Generator:

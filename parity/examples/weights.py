@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import torch
 
-from parity.errors import RunError, as_run_error
+from parity.common.errors import RunError, as_run_error
 from parity.examples.seeds import generator
 from parity.suite.case import StateDict, WeightMapping
 

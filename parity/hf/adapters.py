@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from parity.errors import InvalidArgument, Skip
+from parity.common.errors import InvalidArgument, Skip
 from parity.hf.loading import import_transformers
 from parity.results.text import listing
 
@@ -66,8 +66,12 @@ class Adapter:
 
     def sizes_for(self, model: Any) -> dict[str, int]:
         """An adapter does not record that it was trained with more labels or tokens, but its own weights show it."""
-        due = {name: weight.shape for name, weight in model.state_dict().items() if weight.ndim}
-        rows = {due[name][0]: own[0] for name, own in self._shapes.items() if name in due and own[0] != due[name][0]}
+        wanted = {name: weight.shape for name, weight in model.state_dict().items() if weight.ndim}
+        rows = {
+            wanted[name][0]: own[0]
+            for name, own in self._shapes.items()
+            if name in wanted and own[0] != wanted[name][0]
+        }
         sizes = {field: getattr(model.config, field, None) for field in ("num_labels", "vocab_size")}
         return {field: rows[size] for field, size in sizes.items() if size in rows}
 

@@ -16,9 +16,8 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
-from parity.dtypes import name_of
-from parity.errors import InvalidArgument, Skip, suggest
-from parity.execution.lazy import blocks_of
+from parity.common.dtypes import name_of
+from parity.common.errors import InvalidArgument, Skip, suggest
 from parity.hf.adapters import Adapter
 from parity.hf.classes import CAUSAL, class_for
 from parity.hf.loading import (
@@ -31,10 +30,11 @@ from parity.hf.loading import (
     pretrained,
     quietly,
 )
-from parity.hf.shards import Stored, stored_in, wrong_shape
 from parity.hf.sizes import Fields, depth_of, kind_of, shallower
 from parity.hf.tiny import shrunk
+from parity.hf.weight_files import Stored, stored_in, wrong_shape
 from parity.results.text import listing
+from parity.trace.lazy import blocks_of
 
 EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
 MISSING = "is missing"

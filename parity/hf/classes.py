@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from parity.errors import InvalidArgument, suggest
+from parity.common.errors import InvalidArgument, suggest
 from parity.hf.loading import import_transformers
 
 CAUSAL, BARE = "AutoModelForCausalLM", "AutoModel"

@@ -8,16 +8,16 @@ from typing import Any
 
 import torch
 
-from parity.dtypes import name_of
-from parity.execution.lazy import LazyWeights
+from parity.common.dtypes import name_of
 from parity.hf.checkpoint import EAGER, Checkpoint
 from parity.hf.differences import Difference
 from parity.hf.loading import quietly
 from parity.hf.lookups import lookup_tables, wrong_rows
 from parity.hf.settings import config_differences, generation_differences, pooling_differences, processor_differences
-from parity.hf.shards import wrong_shape
 from parity.hf.tokenizing import tokenizer_differences
+from parity.hf.weight_files import wrong_shape
 from parity.results.coverage import Gap
+from parity.trace.lazy import LazyWeights
 
 _PIECE = 2**22
 
@@ -47,11 +47,11 @@ def changes(original: Checkpoint, converted: Checkpoint, lazy: bool) -> Changes:
 
 
 def _other_depths(before: Any, after: Any) -> dict[str, tuple[int, int]]:
-    due, own = (
+    wanted, own = (
         {name: len(module) for name, module in model.named_modules() if isinstance(module, torch.nn.ModuleList)}
         for model in (before, after)
     )
-    return {name: (depth, due[name]) for name, depth in own.items() if due.get(name, depth) != depth}
+    return {name: (depth, wanted[name]) for name, depth in own.items() if wanted.get(name, depth) != depth}
 
 
 def _differences(
@@ -63,24 +63,24 @@ def _differences(
     # Another architecture has its own names and layouts, but the same tokens.
     is_same_kind, names = type(before) is type(after), {_embedding_of(after): _embedding_of(before)}
     for name, value in _weights(after).items():
-        due = originals.get(names.get(name, name)) if is_same_kind or name in lookups else None
-        if name in faults or name in drawn or (due is not None and _are_equal(value, due)):
+        wanted = originals.get(names.get(name, name)) if is_same_kind or name in lookups else None
+        if name in faults or name in drawn or (wanted is not None and _are_equal(value, wanted)):
             continue
         if kinds := _not_finite([value]):
-            kinds -= _not_finite(originals.values() if due is None else [due])
-        is_alike = due is not None and due.shape == value.shape
+            kinds -= _not_finite(originals.values() if wanted is None else [wanted])
+        is_alike = wanted is not None and wanted.shape == value.shape
         if kinds:
             yield Difference(name, f"holds {' and '.join(kinds)} that the original lacks")
-        elif due is None:
+        elif wanted is None:
             yield from [Gap.unavailable(name, "the original has no weight of that name")] if name in lookups else ()
-        elif is_alike and value.ndim > 1 and _is_transposed(value, due):
+        elif is_alike and value.ndim > 1 and _is_transposed(value, wanted):
             yield Difference(name, "is transposed")
-        elif dtype := next((d for d in (torch.bfloat16, torch.float16) if _are_equal(value, due, d)), None):
+        elif dtype := next((d for d in (torch.bfloat16, torch.float16) if _are_equal(value, wanted, d)), None):
             yield Difference(name, f"is rounded to {name_of(dtype)}", fault=False)
-        elif name in lookups and (wrong := wrong_rows(name, value, due)):
+        elif name in lookups and (wrong := wrong_rows(name, value, wanted)):
             yield wrong
-        elif name in lookups and len(value) > len(due):
-            yield Difference(name, f"is padded from {len(due):,} rows to {len(value):,}", fault=False)
+        elif name in lookups and len(value) > len(wanted):
+            yield Difference(name, f"is padded from {len(wanted):,} rows to {len(value):,}", fault=False)
         elif is_alike:
             yield Difference(name, "has other values", fault=False)
 
@@ -98,10 +98,12 @@ def _weights(model: Any) -> dict[str, torch.Tensor]:
     return {name: weight.detach() for name, weight in (lazy.state() if lazy else model.state_dict()).items()}
 
 
-def _are_equal(value: torch.Tensor, due: torch.Tensor, rounded_to: torch.dtype | None = None) -> bool:
+def _are_equal(value: torch.Tensor, wanted: torch.Tensor, rounded_to: torch.dtype | None = None) -> bool:
     """The two may have different dtypes, and be too large to cast whole."""
-    pieces = zip(*(tensor.reshape(-1).split(_PIECE) for tensor in (value, due)), strict=True)
-    return value.shape == due.shape and all(_match(one, other.to(rounded_to or other.dtype)) for one, other in pieces)
+    pieces = zip(*(tensor.reshape(-1).split(_PIECE) for tensor in (value, wanted)), strict=True)
+    return value.shape == wanted.shape and all(
+        _match(one, other.to(rounded_to or other.dtype)) for one, other in pieces
+    )
 
 
 def _match(one: torch.Tensor, other: torch.Tensor) -> bool:
@@ -118,18 +120,18 @@ def _not_finite(weights: Iterable[torch.Tensor]) -> Counter[str]:
 
 def misfits(original: Checkpoint, converted: Checkpoint) -> list[Difference]:
     """Compare only the shapes in the files' headers, for a checkpoint that one odd expert keeps from loading."""
-    due, stored = ({name: weight.shape for name, weight in side.stored().items()} for side in (original, converted))
+    wanted, stored = ({name: weight.shape for name, weight in side.stored().items()} for side in (original, converted))
     # If the conversion renamed weights, we cannot tell which ones to compare.
-    if not (stored and stored.keys() <= due.keys()):
+    if not (stored and stored.keys() <= wanted.keys()):
         return []
     return [
         Difference(name, wrong_shape(stored[name], shape) if name in stored else "is missing")
-        for name, shape in due.items()
+        for name, shape in wanted.items()
         if stored.get(name) != shape
     ]
 
 
-def _is_transposed(value: torch.Tensor, due: torch.Tensor) -> bool:
-    """Whether each matrix of `value` either equals that of `due` or holds its elements in transposed order."""
-    pairs = zip(value.reshape(-1, *value.shape[-2:]), due.reshape(-1, *due.shape[-2:]), strict=True)
+def _is_transposed(value: torch.Tensor, wanted: torch.Tensor) -> bool:
+    """Whether each matrix of `value` either equals that of `wanted` or holds its elements in transposed order."""
+    pairs = zip(value.reshape(-1, *value.shape[-2:]), wanted.reshape(-1, *wanted.shape[-2:]), strict=True)
     return all(torch.equal(one, other) or torch.equal(one.flatten(), other.T.flatten()) for one, other in pairs)

@@ -13,5 +13,5 @@ class Difference:
     """False if it may be meant and the examples show its effect, as with a norm that was folded into a matrix."""
 
     @classmethod
-    def of(cls, subject: str, own: object, due: object) -> "Difference":
-        return cls(subject, f"is {own!r:.120} and not {due!r:.120}")
+    def of(cls, subject: str, own: object, wanted: object) -> "Difference":
+        return cls(subject, f"is {own!r:.120} and not {wanted!r:.120}")

@@ -8,16 +8,16 @@ from typing import Any
 
 import torch
 
-from parity.errors import InvalidArgument, suggest
+from parity.checks.runtime import Signature
+from parity.common.errors import InvalidArgument, suggest
+from parity.common.paths import Inputs
 from parity.hf.checkpoint import Checkpoint
 from parity.hf.classes import BARE, class_for
-from parity.hf.endings import pooled_output, with_endings
+from parity.hf.final_ops import pooled_output, with_final_ops
 from parity.hf.pooling import Pooling
 from parity.hf.samples import Samples
 from parity.hf.sides import Reference
-from parity.paths import Inputs
 from parity.results.text import listing
-from parity.running.backend import Signature
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class Exported:
         """Those that the candidate asks for, in the sizes that it has fixed, if any."""
         asked = self.signature.inputs
         first = next(iter(asked.values()), ())
-        fixed = (*(first if len(first) == 2 and self.samples.form.reads_text else first[:1]), None, None)
+        fixed = (*(first if len(first) == 2 and self.samples.layout.reads_text else first[:1]), None, None)
         inputs = self.samples(seed, fixed[0] or batch, fixed[1] or seq, padding * ("attention_mask" in asked), part)
         optional = ["attention_mask", "token_type_ids", *["decoder_input_ids"] * self._is_only_the_encoder]
         return {name: tensor for name, tensor in inputs.items() if name in asked or name not in optional}
@@ -123,4 +123,4 @@ class Exported:
         if "use_cache" in inspect.signature(model.forward).parameters:
             inputs["use_cache"] = any(name.startswith(("present", "past")) for name in self.signature.outputs)
         named = dict(zip(inspect.signature(model.forward).parameters, args, strict=False)) | inputs
-        return with_endings(model(*args, **inputs), named, self.signature, self.pooling)
+        return with_final_ops(model(*args, **inputs), named, self.signature, self.pooling)

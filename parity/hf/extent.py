@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from parity.common.paths import leaves
 from parity.hf.checkpoint import Checkpoint
 from parity.hf.loading import quietly
-from parity.paths import leaves
 
 
 class Extent(NamedTuple):

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
@@ -10,9 +11,9 @@ from typing import Any
 
 import torch
 
-from parity.errors import InvalidArgument, TooLarge
-from parity.limits import require_memory
-from parity.running import dump_files
+from parity.checks import dump_files
+from parity.common.errors import InvalidArgument, TooLarge
+from parity.common.limits import require_memory
 
 # A value is read, and then copied a few times on its way through a tokenizer or a processor.
 _BYTES_EACH = 8
@@ -103,8 +104,9 @@ def _require_room(file: Path, count: int, what: str) -> None:
 
 def _texts(file: Path) -> list[Any]:
     _require_room(file, file.stat().st_size, "bytes of text")
-    source, suffix = file.read_text(encoding="utf-8-sig"), file.suffix.lower()
-    texts: Any = [line.strip() for line in source.split("\n") if line.strip()]
+    data, suffix = file.read_bytes(), file.suffix.lower()
+    source = data.decode(json.detect_encoding(data))
+    texts: Any = [line.strip() for line in re.split(r"[\r\n]", source) if line.strip()]
     if suffix != ".txt":
         values = _json_or_lines(source, texts) if suffix == ".json" else list(map(json.loads, texts))
         texts = [

@@ -11,11 +11,11 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from parity.engine.scope import current_scope
-from parity.errors import InvalidArgument, ParityError, Skip, without_secrets
+from parity.common.errors import InvalidArgument, ParityError, Skip, without_secrets
 from parity.hf.offloading import load_lazily
-from parity.hf.shards import stored_in
+from parity.hf.weight_files import stored_in
 from parity.results.coverage import Gap
+from parity.search.scope import current_scope
 
 PRELOAD = ("transformers.modeling_utils",)
 """Workers start sooner from a process that has imported this."""

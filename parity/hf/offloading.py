@@ -10,12 +10,12 @@ from unittest import mock
 
 from torch import nn
 
-from parity.errors import InvalidArgument
-from parity.execution.lazy import LazyWeights
+from parity.common.errors import InvalidArgument
+from parity.common.scratch import ScratchFolder
 from parity.hf.attention import attend_in_pieces
-from parity.hf.shards import ShardReader, wrong_shape
+from parity.hf.weight_files import ShardReader, wrong_shape
 from parity.results.text import listing
-from parity.scratch import ScratchFolder
+from parity.trace.lazy import LazyWeights
 
 
 def load_lazily(load: Callable[..., Any], options: dict[str, Any]) -> Any:
@@ -55,9 +55,9 @@ def load_lazily(load: Callable[..., Any], options: dict[str, Any]) -> Any:
     if isinstance(loaded, tuple) and options.get("ignore_mismatched_sizes"):
         loaded[1]["mismatched_keys"] = [*loaded[1]["mismatched_keys"], *misfits]
     elif misfits:
-        name, stored, due = misfits[0]
+        name, stored, wanted = misfits[0]
         raise InvalidArgument(
-            f"{name} in {reader.index[name]['safetensors_file']} {wrong_shape(stored, due)}. Download or save the "
+            f"{name} in {reader.index[name]['safetensors_file']} {wrong_shape(stored, wanted)}. Download or save the "
             "model again."
         )
     names = {id(module): name for name, module in model.named_modules()}
@@ -106,7 +106,7 @@ def _let_go_of_absent_weights(model: nn.Module) -> list[str]:
 
 def _misfits(model: nn.Module, reader: ShardReader) -> Iterator[tuple[str, tuple[int, ...], tuple[int, ...]]]:
     """transformers does not look at the shape of a weight that it leaves on disk."""
-    due = {name: weight.shape for name, weight in model.named_parameters() if name in reader.index}
-    for name, stored in reader(due).items():
-        if stored.shape != due[name]:
-            yield name, tuple(stored.shape), tuple(due[name])
+    wanted = {name: weight.shape for name, weight in model.named_parameters() if name in reader.index}
+    for name, stored in reader(wanted).items():
+        if stored.shape != wanted[name]:
+            yield name, tuple(stored.shape), tuple(wanted[name])

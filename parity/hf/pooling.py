@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
-from parity.errors import InvalidArgument
+from parity.common.errors import InvalidArgument
 from parity.hf.checkpoint import Checkpoint
 
 # Each mode by the switch that older releases write for it, in the order in which several are concatenated.

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 
 from parity.examples.seeds import generator
-from parity.execution.stepping import TOKENS_AFTER_MEDIA
-from parity.hf.forms import IMAGE, Form, Tensors
 from parity.hf.given import Batch, Sound
+from parity.hf.input_layouts import IMAGE, InputLayout, Tensors
 from parity.hf.texts import TEXT
+from parity.trace.stepping import TOKENS_AFTER_MEDIA
 
 _RATE, _HEIGHT, _WIDTH = 16_000, 240, 320
 
 
-def made_up(form: Form, batch: int, seq: int, padding: int, seed: int) -> Batch:
+def made_up(layout: InputLayout, batch: int, seq: int, padding: int, seed: int) -> Batch:
     """The last row is shorter by so much `padding`. Lengths count words, or fortieths of a second."""
     stream, words = generator(seed, "media"), TEXT.split()
     lengths = [seq] * (batch - 1) + [seq - padding % seq]
@@ -26,9 +26,9 @@ def made_up(form: Form, batch: int, seq: int, padding: int, seed: int) -> Batch:
         for s, length in zip(starts, lengths, strict=True)
     ]
     return Batch(
-        texts=texts * form.reads_text,
-        images=[_image(stream) for _ in lengths if form.medium_name == IMAGE],
-        sounds=[_sound(0.4 + length / 40, stream) for length in lengths if form.medium_name not in (IMAGE, None)],
+        texts=texts * layout.reads_text,
+        images=[_image(stream) for _ in lengths if layout.medium_name == IMAGE],
+        sounds=[_sound(0.4 + length / 40, stream) for length in lengths if layout.medium_name not in (IMAGE, None)],
     )
 
 
@@ -51,25 +51,25 @@ def _sound(seconds: float, stream: torch.Generator) -> Sound:
     return Sound(0.1 * voice + 0.01 * torch.randn(len(time), generator=stream), _RATE)
 
 
-def tokenized(tokenizer: Any, texts: list[str], form: Form, most: int | None) -> Tensors:
+def tokenized(tokenizer: Any, texts: list[str], layout: InputLayout, most: int | None) -> Tensors:
     """Many tokenizers of causal LMs have no token to pad with, so the rows are padded here."""
     rows = tokenizer(texts, truncation=most is not None, max_length=most)["input_ids"]
-    side, tensors = "left" if form.generates else "right", [torch.tensor(row, dtype=torch.long) for row in rows]
+    side, tensors = "left" if layout.generates else "right", [torch.tensor(row, dtype=torch.long) for row in rows]
     return {
         name: torch.nn.utils.rnn.pad_sequence(parts, batch_first=True, padding_value=fill, padding_side=side)
         for name, parts, fill in (
-            ("input_ids", tensors, form.text.pad or 0),
+            ("input_ids", tensors, layout.text.pad or 0),
             ("attention_mask", [torch.ones_like(row) for row in tensors], 0),
         )
     }
 
 
-def processed(processor: Any, rows: Batch, form: Form) -> Tensors:
+def processed(processor: Any, rows: Batch, layout: InputLayout) -> Tensors:
     """All that has to do with the medium, which includes the text where tokens stand for the medium in it."""
     token = getattr(processor, "image_token" if rows.images else "audio_token", None)
-    if token is not None and form.reads_text:
+    if token is not None and layout.reads_text:
         if processor.tokenizer.pad_token is None:
-            processor.tokenizer.pad_token_id = form.text.pad or 0
+            processor.tokenizer.pad_token_id = layout.text.pad or 0
         texts = [text if str(token) in text else f"{token}{text}" for text in rows.texts]
         media = {"images": [[image] for image in rows.images]} if rows.images else {"audio": _waves(processor, rows)}
         return _tensors(processor(text=texts, **media, padding=True, padding_side="left", return_tensors="pt"))
@@ -81,7 +81,7 @@ def processed(processor: Any, rows: Batch, form: Form) -> Tensors:
         return _tensors(extractor([image.resize(rows.images[0].size) for image in rows.images], return_tensors="pt"))
     extractor, waves = getattr(processor, "feature_extractor", processor), _waves(processor, rows)
     options = {"sampling_rate": extractor.sampling_rate, "return_tensors": "pt"}
-    if getattr(extractor, "return_attention_mask", False) and "attention_mask" in form.takes:
+    if getattr(extractor, "return_attention_mask", False) and "attention_mask" in layout.takes:
         with contextlib.suppress(ValueError):
             return _tensors(extractor(waves, **options))
         return _tensors(extractor(waves, padding=True, **options))

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from parity.errors import InvalidArgument
+from parity.common.errors import InvalidArgument
 from parity.hf.checkpoint import Checkpoint
 from parity.hf.differences import Difference
 from parity.hf.loading import headline
@@ -32,11 +32,11 @@ _OF_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "top_h", "typical_p", 
 def config_differences(before: Any, after: Any) -> Iterator[Difference]:
     """`before` and `after` are the two models. A field counts unless it is known not to."""
     is_same_kind = type(before) is type(after)
-    due, own = (_flat(model.config.to_dict()) for model in (before, after))
+    wanted, own = (_flat(model.config.to_dict()) for model in (before, after))
     declared = {name for model in (before, after) for name in _declared_fields(model.config)}
-    for path in sorted(due.keys() | own.keys()):
+    for path in sorted(wanted.keys() | own.keys()):
         *parts, name = path.split(".")
-        values = [_comparable(path, fields) for fields in (own, due)]
+        values = [_comparable(path, fields) for fields in (own, wanted)]
         if values[0] == values[1] or any(map(_BOOKKEEPING.search, (*parts, name))) or _is_only_added(name, values[1]):
             continue
         if (_ALWAYS_AT_WORK.search(name) or kind_of(name) in _SIZES) and "rope" not in path:
@@ -46,10 +46,10 @@ def config_differences(before: Any, after: Any) -> Iterator[Difference]:
         if (
             is_read
             or _LIMITS.search(name)
-            or (path in due and path in own and name in declared)
+            or (path in wanted and path in own and name in declared)
             or "rope_param" in path
         ):
-            yield Difference.of(f"config.{path}", own.get(path), due.get(path))
+            yield Difference.of(f"config.{path}", own.get(path), wanted.get(path))
 
 
 def _flat(fields: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -88,9 +88,9 @@ def _comparable(path: str, fields: Mapping[str, Any]) -> Any:
     return None if value is False else [*value] if isinstance(value, tuple) else value
 
 
-def _is_only_added(name: str, due: object) -> bool:
+def _is_only_added(name: str, wanted: object) -> bool:
     """A conversion may name a token to pad with, or labels, where the original has none."""
-    return due is None and name in ("pad_token_id", "id2label")
+    return wanted is None and name in ("pad_token_id", "id2label")
 
 
 def generation_differences(before: Any, after: Any) -> Iterator[Difference]:
@@ -99,23 +99,23 @@ def generation_differences(before: Any, after: Any) -> Iterator[Difference]:
         return
     # transformers has no public way to ask what a setting that is left unset comes to.
     defaults: dict[str, Any] = getattr(before.generation_config, "_get_default_generation_params", dict)()
-    due, own = (
+    wanted, own = (
         defaults | {name: value for name, value in model.generation_config.to_dict().items() if value is not None}
         for model in (before, after)
     )
-    idle = () if due.get("do_sample") or own.get("do_sample") else _OF_SAMPLING
-    for name in sorted(due.keys() | own.keys()):
-        is_idle = name in idle or _OF_GENERATION_ONLY_HOW.search(name) or _is_only_added(name, due.get(name))
-        if not is_idle and _comparable(name, own) != _comparable(name, due):
-            yield Difference.of(f"generation_config.{name}", own.get(name), due.get(name))
+    idle = () if wanted.get("do_sample") or own.get("do_sample") else _OF_SAMPLING
+    for name in sorted(wanted.keys() | own.keys()):
+        is_idle = name in idle or _OF_GENERATION_ONLY_HOW.search(name) or _is_only_added(name, wanted.get(name))
+        if not is_idle and _comparable(name, own) != _comparable(name, wanted):
+            yield Difference.of(f"generation_config.{name}", own.get(name), wanted.get(name))
 
 
 def pooling_differences(original: Checkpoint, converted: Checkpoint) -> Iterator[Difference | Gap]:
-    due, own = Pooling.declared_by(original), Pooling.declared_by(converted)
-    if due is not None and own is None:
+    wanted, own = Pooling.declared_by(original), Pooling.declared_by(converted)
+    if wanted is not None and own is None:
         yield Gap.unavailable("pooling", "the candidate has no modules.json")
-    elif due is not None and own != due:
-        yield Difference("pooling", f"is {own}, and the original's is {due}")
+    elif wanted is not None and own != wanted:
+        yield Difference("pooling", f"is {own}, and the original's is {wanted}")
     ours, theirs = (side.read_json("sentence_bert_config.json") or {} for side in (original, converted))
     for name in [name for name in ("max_seq_length", "do_lower_case") if name in ours and name in theirs]:
         if theirs[name] != ours[name]:
@@ -139,10 +139,10 @@ def processor_differences(original: Checkpoint, converted: Checkpoint) -> Iterat
     if other is None:
         yield Gap.unavailable("processor", "the candidate has none")
         return
-    due, own = (_processor_settings(one) for one in (processor, other))
-    for name in sorted(due.keys() & own.keys()):
-        if _comparable(name, own) != _comparable(name, due) and not re.search(r"^_|_(type|class)$|^auto_map", name):
-            yield Difference.of(f"processor.{name}", own[name], due[name])
+    wanted, own = (_processor_settings(one) for one in (processor, other))
+    for name in sorted(wanted.keys() & own.keys()):
+        if _comparable(name, own) != _comparable(name, wanted) and not re.search(r"^_|_(type|class)$|^auto_map", name):
+            yield Difference.of(f"processor.{name}", own[name], wanted[name])
 
 
 def _processor_settings(processor: Any) -> dict[str, Any]:

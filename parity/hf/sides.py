@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from parity.errors import InvalidArgument
+from parity.common.errors import InvalidArgument
 from parity.examples.weights import redrawn
-from parity.execution.devices import CPU
-from parity.execution.shards import distributed_like, is_dtensor
 from parity.hf.attention import attend_in_pieces
 from parity.hf.checkpoint import EAGER, MISSING, Checkpoint, reloaded
 from parity.hf.loading import quietly
 from parity.results.text import listing
+from parity.trace.devices import CPU
+from parity.trace.shards import distributed_like, is_dtensor
 
 
 @dataclass(frozen=True)

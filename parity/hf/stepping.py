@@ -4,13 +4,13 @@ from typing import Any
 
 import torch
 
-from parity.errors import RunError
-from parity.execution import stepping
-from parity.execution.transformers_cache import step
+from parity.common.errors import RunError
+from parity.common.paths import Inputs
 from parity.hf.calling import outputs
 from parity.hf.loading import headline, import_transformers
-from parity.paths import Inputs
 from parity.suite.case import STEPPING
+from parity.trace import stepping
+from parity.trace.transformers_cache import step
 
 # Sums in another order may change the earlier logits, but by less than this share of the change in the later ones.
 _UNMOVED = 1e-4

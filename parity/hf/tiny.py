@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from parity.errors import InvalidArgument
-from parity.hf.forms import Form
+from parity.common.errors import InvalidArgument
+from parity.hf.input_layouts import InputLayout
 from parity.hf.loading import headline
 from parity.hf.sizes import Fields, Target, depth_of, narrowed, shallower
 from parity.hf.texts import Text
@@ -50,7 +50,7 @@ def _run_on_text(model: Any, cached: bool) -> None:
 
 
 def _run_on_anything(model: Any) -> None:
-    Form.of(model, Text.of(model.config, None, is_causal=False)).fitted(model)
+    InputLayout.of(model, Text.of(model.config, None, is_causal=False)).fitted(model)
 
 
 def _fewest_layers(fields: Fields, build: Build, least: int, trial: Callable[[Any], None]) -> Fields:

@@ -1,10 +1,11 @@
 """Compares the tokenizer of a converted checkpoint with the original's. The examples give both models the same ids."""
 
 import itertools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from parity.errors import InvalidArgument
+from parity.common.errors import InvalidArgument
 from parity.hf.checkpoint import Checkpoint
 from parity.hf.differences import Difference
 from parity.hf.loading import headline
@@ -44,7 +45,7 @@ _ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 
 
 def tokenizer_differences(original: Checkpoint, converted: Checkpoint) -> Iterator[Difference | Gap]:
-    if (due := original.tokenizer()) is None:
+    if (unconverted := original.tokenizer()) is None:
         return
     try:
         own = converted.tokenizer()
@@ -55,21 +56,21 @@ def tokenizer_differences(original: Checkpoint, converted: Checkpoint) -> Iterat
         yield Gap.unavailable("tokenizer", "the candidate has none")
         return
     for name in (*_SETTINGS, *(f"{role}_token_id" for role in _ROLES)):
-        if getattr(due, name) is not None and getattr(own, name) != getattr(due, name):
-            yield Difference.of(f"tokenizer.{name}", getattr(own, name), getattr(due, name))
-    if "attention_mask" in due.model_input_names and "attention_mask" not in own.model_input_names:
-        yield Difference.of("tokenizer.model_input_names", own.model_input_names, due.model_input_names)
-    yield from list(_other_ids(own, due))[:1]
-    yield from _other_chats(own, due)
+        if getattr(unconverted, name) is not None and getattr(own, name) != getattr(unconverted, name):
+            yield Difference.of(f"tokenizer.{name}", getattr(own, name), getattr(unconverted, name))
+    if "attention_mask" in unconverted.model_input_names and "attention_mask" not in own.model_input_names:
+        yield Difference.of("tokenizer.model_input_names", own.model_input_names, unconverted.model_input_names)
+    yield from list(_other_ids(own, unconverted))[:1]
+    yield from _other_chats(own, unconverted)
 
 
-def _other_ids(own: Any, due: Any) -> Iterator[Difference]:
-    special = sorted({*due.all_special_tokens, *due.get_added_vocab()})
+def _other_ids(own: Any, unconverted: Any) -> Iterator[Difference]:
+    special = sorted({*unconverted.all_special_tokens, *unconverted.get_added_vocab()})
     texts = [*AWKWARD_TEXTS, *(f"{token}a {token} b{token}\n{token}{token}" for token in special)]
-    ids = sorted(due.get_vocab().values())
+    ids = sorted(unconverted.get_vocab().values())
     # The text of every token reaches every merge.
-    words = due.batch_decode([[token] for token in ids])
-    encoded = due(texts)["input_ids"]
+    words = unconverted.batch_decode([[token] for token in ids])
+    encoded = unconverted(texts)["input_ids"]
     pairs = list(itertools.pairwise(AWKWARD_TEXTS[1:]))
     tests: list[tuple[str, Sequence[Any], Callable[[Any], Sequence[Any]]]] = [
         ("encodes", texts, lambda one: one(texts)["input_ids"]),
@@ -85,7 +86,7 @@ def _other_ids(own: Any, due: Any) -> Iterator[Difference]:
         ("decodes, less special tokens,", texts, lambda one: one.batch_decode(encoded, skip_special_tokens=True)),
     ]
     for verb, inputs, run in tests:
-        wanted, found = (_or_error(run, one) for one in (due, own))
+        wanted, found = (_or_error(run, one) for one in (unconverted, own))
         if isinstance(found, Exception) and not isinstance(wanted, Exception):
             yield Difference("tokenizer", f"raises where the original {verb} {inputs[0]!r} ({headline(found)})")
         elif not isinstance(wanted, Exception) and found != wanted:
@@ -94,14 +95,15 @@ def _other_ids(own: Any, due: Any) -> Iterator[Difference]:
             return
 
 
-def _other_chats(own: Any, due: Any) -> Iterator[Difference]:
-    if not due.chat_template:
+def _other_chats(own: Any, unconverted: Any) -> Iterator[Difference]:
+    if not unconverted.chat_template:
         return
     if not own.chat_template:
         yield Difference("tokenizer.chat_template", "is missing")
         return
     for chat in _CHATS:
-        wanted, found = (_or_error(lambda one: one.apply_chat_template(**chat, tokenize=False), t) for t in (due, own))  # noqa: B023
+        render = operator.methodcaller("apply_chat_template", **chat, tokenize=False)
+        wanted, found = (_or_error(render, one) for one in (unconverted, own))
         if isinstance(wanted, str) and found != wanted:
             how = _from_first_difference(found, wanted) if isinstance(found, str) else headline(found)
             yield Difference("tokenizer.chat_template", f"gives {how}")

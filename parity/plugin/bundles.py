@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from parity.scratch import ScratchFolder, replay_folder
+from parity.common.scratch import ScratchFolder, replay_folder
 
 Files = Mapping[str, bytes]
 UNSENT: pytest.StashKey[tuple[str, dict[str, bytes]]] = pytest.StashKey()

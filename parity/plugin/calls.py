@@ -10,10 +10,10 @@ from typing import Any
 
 import pytest
 
-from parity.current_test import PYTEST, Call, RunningTest
+from parity.common.current_test import PYTEST, Call, RunningTest
+from parity.common.progress import Progress
 from parity.plugin.options import FOR_WORKERS, OPTIONS
 from parity.plugin.session import REPORTER, RESULT
-from parity.progress import Progress
 
 _MOST_CAPTURED_LINES = 5
 _IGNORED = (

@@ -6,13 +6,13 @@ from typing import Any
 
 import pytest
 
-from parity.current_test import PYTEST
+from parity.common.current_test import PYTEST
 
 _DEEPEST = 4
 
 
 def _is_suite(value: object) -> bool:
-    suites = sys.modules.get("parity.engine.suite")
+    suites = sys.modules.get("parity.search.suite")
     return suites is not None and issubclass(type(value), suites.Suite)
 
 
@@ -20,7 +20,7 @@ def _suites_in(name: str, value: object, depth: int = _DEEPEST) -> Iterator[tupl
     """`value` if it is a suite, or else the suites in a list, tuple or dict, with names such as `ports.0`."""
     if _is_suite(value):
         yield name, value
-    elif depth and issubclass(type(value), list | tuple | dict) and "parity.engine.suite" in sys.modules:
+    elif depth and issubclass(type(value), list | tuple | dict) and "parity.search.suite" in sys.modules:
         entries: Any = value
         for number, (key, entry) in enumerate(entries.items() if isinstance(value, Mapping) else enumerate(entries)):
             # Ids must be the same in every process, and pytest gives brackets and colons a meaning.

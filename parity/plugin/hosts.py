@@ -7,9 +7,9 @@ from typing import Any
 
 import pytest
 
-from parity.errors import RunError
+from parity.checks.backend import Backend
+from parity.common.errors import RunError
 from parity.plugin.items import SuiteItem
-from parity.running.backend import Backend
 from parity.workers import named, torchrun
 
 

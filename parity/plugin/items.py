@@ -13,19 +13,19 @@ from typing import Any
 import pytest
 import torch
 
-from parity.dtypes import name_of
-from parity.engine.devices import require_device
-from parity.engine.item import Item, Settings
-from parity.engine.suite import Suite
-from parity.errors import InvalidArgument, ParityError
+from parity.checks.local import Local
+from parity.common.dtypes import name_of
+from parity.common.errors import InvalidArgument, ParityError
 from parity.plugin import bundles
 from parity.plugin.calls import command_for, progress_of
 from parity.plugin.options import FOR_WORKERS, OPTIONS
 from parity.plugin.session import NEXT_ITEM, REPORTER, RESULT
 from parity.recipes.toml import load_suites
 from parity.reference.cache import OracleCache
-from parity.results.model import ParityFailure
-from parity.running.local import Local
+from parity.results.result import ParityFailure
+from parity.search.device_log import require_device
+from parity.search.item import Item, Settings
+from parity.search.suite import Suite
 from parity.suite.factories import bound
 
 

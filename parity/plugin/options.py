@@ -10,8 +10,8 @@ from typing import Any, Literal
 
 import pytest
 
-from parity import limits, readers
-from parity.dtypes import canonical_name
+from parity.common import limits, readers
+from parity.common.dtypes import canonical_name
 from parity.plugin import bundles
 
 FOR_WORKERS = "parity"

@@ -13,15 +13,16 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from parity.errors import suggest
+from parity.common.errors import suggest
+from parity.common.progress import SLOW_SECONDS
 from parity.plugin import bundles
 from parity.plugin.options import FOR_WORKERS, OPTIONS
-from parity.progress import SLOW_SECONDS
 
 if TYPE_CHECKING:
-    from parity.engine.item import Item
     from parity.reports.autosave import Autosave
-    from parity.results.model import Failure, Result
+    from parity.results.parts import Failure
+    from parity.results.result import Result
+    from parity.search.item import Item
 
 RESULT: pytest.StashKey[Result] = pytest.StashKey()
 REPORTER = pytest.StashKey["Reporter"]()
@@ -172,7 +173,7 @@ class Reporter:
         self._has_started = True
         if not self._leads or not (data or calls) or self._only_lists_tests:
             return
-        from parity.results.model import Result
+        from parity.results.result import Result
 
         if data is not None:
             result = self._results[report.nodeid] = Result.from_dict(data)
@@ -189,7 +190,7 @@ class Reporter:
             self._config.workeroutput[_UNREPORTED_CALLS] = calls
             return
         for fields, bundle in calls:
-            from parity.results.model import Result
+            from parity.results.result import Result
 
             self._has_started = True
             result = self._results[fields["id"]] = Result.from_dict(fields)

@@ -3,12 +3,12 @@
 import inspect
 from typing import Any
 
-from parity.errors import InvalidArgument
+from parity.checks.backend import Backend
+from parity.checks.local import Local
+from parity.checks.registry import backend_class
+from parity.common.errors import InvalidArgument
 from parity.recipes.interpreter import OtherInterpreter
 from parity.recipes.options import Placement
-from parity.running.backend import Backend
-from parity.running.local import Local
-from parity.running.registry import backend_class
 
 
 def backends_of(placement: Placement, **wishes: Any) -> list[Backend]:

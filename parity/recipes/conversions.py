@@ -3,11 +3,12 @@
 import re
 from collections.abc import Sequence
 
+from parity.common.paths import covers
 from parity.hf.conversion import Changes
 from parity.hf.differences import Difference
-from parity.paths import covers
 from parity.results.coverage import Gap, account_for
-from parity.results.model import Failure, Finding, Result
+from parity.results.parts import Failure, Finding
+from parity.results.result import Result
 from parity.results.text import listing
 
 SETTINGS = ("config", "generation_config", "tokenizer", "processor", "pooling")

@@ -9,12 +9,12 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from parity.engine.suite import Suite
-from parity.errors import InvalidArgument, suggest
+from parity.common.errors import InvalidArgument, suggest
+from parity.common.readers import count, one_of, several, switch, text
 from parity.hf.loading import headline
-from parity.readers import count, one_of, several, switch, text
 from parity.recipes.backends import backends_of
 from parity.recipes.options import READERS, Placement
+from parity.search.suite import Suite
 from parity.suite import inputs
 from parity.suite.budgets import Noise
 from parity.suite.case import CHECK_NAMES, VARIED, Case

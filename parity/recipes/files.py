@@ -7,27 +7,27 @@ from typing import Any
 
 import torch
 
-from parity.engine.item import Item, Settings
-from parity.engine.scope import item_scope
-from parity.engine.suite import Suite
-from parity.errors import InvalidArgument, RunError, Skip
+from parity.checks import dump_files
+from parity.checks.backend import Backend
+from parity.checks.dump import Dump, Recorded
+from parity.checks.registry import backend_for
+from parity.checks.runtime import Signature
+from parity.common.errors import InvalidArgument, RunError, Skip
+from parity.common.paths import Inputs
 from parity.examples.inputs import require_room_for_inputs
 from parity.hf.checkpoint import EAGER, Checkpoint
 from parity.hf.exported import Exported
 from parity.hf.extent import extent_of
 from parity.hf.loading import quietly
 from parity.hf.samples import MOST_ROWS, Samples
-from parity.paths import Inputs
 from parity.recipes.backends import backends_of
 from parity.recipes.memory import require_room_beside_file
-from parity.recipes.model_item import reference_first
 from parity.recipes.options import Recipe
 from parity.recipes.sizes import drawn_sizes
-from parity.results.model import Result
-from parity.running import dump_files
-from parity.running.backend import Backend, Signature
-from parity.running.dump import Dump, Recorded
-from parity.running.registry import backend_for
+from parity.results.result import Result
+from parity.search.item import Item, Settings
+from parity.search.scope import item_scope
+from parity.search.suite import Suite
 from parity.suite.case import Case
 
 # These say how transformers is to run a candidate, which a file has no use for.
@@ -47,9 +47,6 @@ class FileCase(Case):
 
 class FileItem(Item):
     case: FileCase
-
-    def blank_result(self) -> Result:
-        return reference_first(super().blank_result())
 
     def prepare(self) -> None:
         """Raise for what cannot be checked as asked, and fetch the weights outside any time limit."""
@@ -111,7 +108,7 @@ def file_suite(recipe: Recipe, title: str) -> Suite:
 
     exported = Exported(_checkpoint(recipe), signature, recipe.inputs)
     case = FileCase(
-        f"{file.name} against {title}",
+        f"{title} vs {file.name}",
         exported.reference,
         lambda: file,
         _as_batch(backend.inputs) if isinstance(backend, Recorded) else exported.inputs,

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 import importlib
 import platform
 import sys
 from typing import Any
 
-from parity.errors import RunError
+from parity.common.errors import RunError
 
 _loaded: dict[str, Any] = {}
 
@@ -25,7 +26,7 @@ def versions(device: str) -> dict[str, str]:
             ) from None
     import torch
 
-    from parity.execution.devices import unavailable_device
+    from parity.trace.devices import unavailable_device
 
     if why := unavailable_device(torch.device(device)):
         raise RunError(f"In {sys.executable}, {why}.")
@@ -35,7 +36,7 @@ def versions(device: str) -> dict[str, str]:
 def load(described: dict[str, Any], dtype_name: str, seed: int, device: str) -> dict[str, str]:
     import torch
 
-    from parity.dtypes import resolve
+    from parity.common.dtypes import resolve
     from parity.examples.seeds import seeded
     from parity.hf.checkpoint import Checkpoint
     from parity.hf.sides import Candidate
@@ -50,16 +51,17 @@ def load(described: dict[str, Any], dtype_name: str, seed: int, device: str) -> 
 def run(fields: dict[str, Any], inputs: dict[str, Any], device: str) -> dict[str, Any]:
     import torch
 
-    from parity.dtypes import name_of
-    from parity.execution.execution import Execution
-    from parity.execution.job import Job
-    from parity.execution.model import Model
+    from parity.common.dtypes import name_of
+    from parity.common.paths import Inputs
     from parity.hf.calling import outputs
-    from parity.paths import Inputs
     from parity.suite.case import Case
+    from parity.trace.execution import Execution
+    from parity.trace.job import Job
+    from parity.trace.model import Model
 
     case = Case("guest", _loaded["candidate"], _loaded["candidate"], inputs, call=outputs)
     fields["earlier"] = fields["earlier"] and Inputs((), fields["earlier"])
     job = Job(case=case, dtype=_loaded["dtype"], inputs=Inputs((), inputs), **fields)
     observation = Execution(Model(_loaded.pop("model")), job, device=torch.device(device)).run()
-    return vars(observation) | {"dtypes": [name_of(dtype) for dtype in observation.dtypes]}
+    trace = [(dataclasses.astuple(key), value) for key, value in observation.trace.items()]
+    return vars(observation) | {"dtypes": [name_of(dtype) for dtype in observation.dtypes], "trace": trace}

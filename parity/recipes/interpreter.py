@@ -7,17 +7,17 @@ from typing import Any
 
 import torch
 
-from parity.dtypes import name_of
-from parity.errors import RunError
-from parity.execution.job import Job
-from parity.execution.observation import Observation
+from parity.checks.backend import Backend
+from parity.checks.local import Local
+from parity.common.dtypes import name_of
+from parity.common.errors import RunError
+from parity.common.keys import Key
 from parity.hf.loading import PRELOAD
 from parity.hf.sides import Candidate
-from parity.paths import grad_of
-from parity.results.model import Finding
+from parity.results.parts import Finding
 from parity.results.text import listing
-from parity.running.backend import Backend
-from parity.running.local import Local
+from parity.trace.job import Job
+from parity.trace.observation import Observation
 from parity.workers.deadline import start_seconds
 from parity.workers.plain import FileFunction
 from parity.workers.supervisor import Workers
@@ -82,6 +82,7 @@ class OtherInterpreter(Backend):
             "timeout",
             "output_grads",
             "shapes",
+            "changed",
             "attempt",
             "probe",
             "trace",
@@ -91,11 +92,13 @@ class OtherInterpreter(Backend):
         run = FileFunction(f"{_GUEST}:run")
         fields: Any
         fields = candidate.call(run, plain, job.inputs.kwargs, self._device, timeout=job.timeout, doing="its run")[0]
-        seen = Observation(**fields | {"dtypes": {getattr(torch, name) for name in fields["dtypes"]}})
+        fields["dtypes"] = {getattr(torch, name) for name in fields["dtypes"]}
+        fields["trace"] = {Key(*key): value for key, value in fields["trace"]}
+        seen = Observation(**fields)
         if seen.weight_grads:
             # A release may rename or fuse parameters. Gradients that flow through them are still compared.
             kept = {id(weight) for name, weight in job.weights.items() if name in (seen.parameters or ())}
-            renamed = [grad_of(name) for name, w in job.weights.items() if w.requires_grad and id(w) not in kept]
+            renamed = [Key("grad", name) for name, w in job.weights.items() if w.requires_grad and id(w) not in kept]
             seen.uncompared |= dict.fromkeys(renamed, "the other environment has no parameter of that name")
         return [seen]
 

@@ -3,14 +3,14 @@
 import itertools
 from dataclasses import replace
 
-from parity.dtypes import resolve
-from parity.engine.streaming.candidates import HEAD_LOGITS, HEAD_WEIGHTS
-from parity.errors import InvalidArgument
+from parity.common.dtypes import resolve
+from parity.common.errors import InvalidArgument
+from parity.common.limits import how_to_raise, limit
 from parity.hf.attention import WHOLE_SCORES
 from parity.hf.checkpoint import Outline
 from parity.hf.extent import Extent
-from parity.limits import how_to_raise, limit
 from parity.recipes.options import Recipe, command_of
+from parity.search.streaming.candidates import HEAD_LOGITS, HEAD_WEIGHTS
 from parity.suite.case import ON_REQUEST
 
 # Peak bytes per parameter of a whole model, without and with a backward pass: both sides, and the float64 twins.

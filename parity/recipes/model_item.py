@@ -1,21 +1,18 @@
 """A run of a named model: what is refused before it, and what is added to its result after it."""
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 
 import torch
 
-from parity.dtypes import name_of
-from parity.engine.item import Item
-from parity.engine.search import apply_known_fault
-from parity.errors import InvalidArgument, Skip
+from parity.checks.local import Local
+from parity.common.dtypes import name_of
+from parity.common.errors import InvalidArgument, Skip
+from parity.common.paths import Inputs
 from parity.examples.inputs import require_room_for_inputs
 from parity.examples.rows import Row
 from parity.examples.seeds import seeded
-from parity.execution.devices import unavailable_device
-from parity.execution.stepping import Prompts
 from parity.hf.checkpoint import EAGER, Outline, Unjoinable
 from parity.hf.conversion import Changes, changes, misfits
 from parity.hf.differences import Difference
@@ -24,15 +21,18 @@ from parity.hf.loading import headline, quietly
 from parity.hf.samples import MOST_ROWS
 from parity.hf.sides import Candidate, Reference, StandaloneCandidate
 from parity.hf.stepping import looks_ahead, unfit_checks
-from parity.paths import Inputs
 from parity.recipes.conversions import add_changes
 from parity.recipes.interpreter import OtherInterpreter
 from parity.recipes.memory import must_stream
 from parity.recipes.options import Recipe
-from parity.results.model import Failure, Result
+from parity.results.parts import Failure
+from parity.results.result import Result
 from parity.results.text import listing
-from parity.running.local import Local
+from parity.search.item import Item
+from parity.search.run import apply_known_fault
 from parity.suite.case import ON_REQUEST, STEPPING, Case
+from parity.trace.devices import unavailable_device
+from parity.trace.stepping import Prompts
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,9 +47,6 @@ class ModelItem(Item):
     _outline: Outline | None = None
     _not_checked: Mapping[str, str] = MappingProxyType({})
     _misfits: Sequence[Difference] = ()
-
-    def blank_result(self) -> Result:
-        return reference_first(super().blank_result())
 
     def prepare(self) -> Outline:
         """Raise for what cannot be checked as asked. Weights are fetched last, and outside any time limit."""
@@ -212,7 +209,7 @@ class ModelItem(Item):
             add_changes(result, Changes(self._misfits), ignore=())
             return result
         with quietly():
-            result = reference_first(search())
+            result = search()
         self._describe(result, outline)
         original, converted = self.case.reference.checkpoint, self.case.candidate.checkpoint
         if converted != original and result.status in ("passed", "inconclusive", "failed"):
@@ -264,8 +261,3 @@ class ModelItem(Item):
         same = candidate.checkpoint == self.case.reference.checkpoint and not candidate.compile
         same &= candidate.checkpoint.adapter is None
         return here and same and {outline.attention, outline.experts} <= {"eager", None}
-
-
-def reference_first(result: Result) -> Result:
-    """The id keeps "candidate against reference", which baselines and replay bundles go by."""
-    return replace(result, case=re.sub(r"^(.+?) against ([^,]+)", r"\2 vs \1", result.case))

@@ -5,10 +5,9 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
-from parity.engine.item import Item, Settings
-from parity.engine.scope import item_scope
-from parity.engine.suite import Suite
-from parity.errors import InvalidArgument
+from parity.checks.backend import Backend
+from parity.checks.local import Local
+from parity.common.errors import InvalidArgument
 from parity.hf.calling import outputs
 from parity.hf.checkpoint import Checkpoint
 from parity.hf.loading import PRELOAD
@@ -21,9 +20,10 @@ from parity.recipes.interpreter import OtherInterpreter
 from parity.recipes.model_item import ModelCase, ModelItem
 from parity.recipes.options import MODEL_CHECKS, Recipe
 from parity.recipes.sizes import drawn_sizes
-from parity.results.model import Result
-from parity.running.backend import Backend
-from parity.running.local import Local
+from parity.results.result import Result
+from parity.search.item import Item, Settings
+from parity.search.scope import item_scope
+from parity.search.suite import Suite
 from parity.suite.case import Case
 
 
@@ -80,7 +80,7 @@ def _case(recipe: Recipe, model: str, parts: int) -> Case:
     original = checkpoint(model)
     converted = checkpoint(recipe.candidate) if recipe.candidate else original
     words = [
-        f"{_title(recipe.candidate)} against {_title(model)}" if recipe.candidate else _title(model),
+        f"{_title(model)} vs {_title(recipe.candidate)}" if recipe.candidate else _title(model),
         *["tiny"] * recipe.tiny,
         *filter(None, [recipe.attn, recipe.experts]),
         *["compiled"] * recipe.compile,

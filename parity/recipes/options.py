@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from importlib import metadata
 from typing import Any
 
-from parity.dtypes import canonical_name
-from parity.errors import InvalidArgument
-from parity.readers import count, one_of, several, share, switch, text
+from parity.common.dtypes import canonical_name
+from parity.common.errors import InvalidArgument
+from parity.common.readers import count, one_of, several, share, switch, text
 
 MODEL_CHECKS = ("forward", "backward", "decode", "generate", "batch")
 

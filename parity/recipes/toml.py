@@ -2,19 +2,20 @@
 
 import codecs
 import dataclasses
+import json
 import re
 import tomllib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from parity.engine.suite import Suite
-from parity.errors import InvalidArgument, suggest
-from parity.readers import count, text
+from parity.common.errors import InvalidArgument, suggest
+from parity.common.readers import count, text
 from parity.recipes import factories
 from parity.recipes.files import is_file
 from parity.recipes.models import model_suite
 from parity.recipes.options import READERS, Recipe
+from parity.search.suite import Suite
 
 VERSION = 1
 _MARKS = {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
@@ -36,7 +37,7 @@ def load_suites(path: Path) -> dict[str, list[Suite]]:
 def _parse(path: Path) -> dict[str, Any]:
     try:
         data = path.read_bytes()
-        source = data.decode(_MARKS.get(data[:2], "utf-8-sig"))
+        source = data.decode(json.detect_encoding(data))
     except OSError as error:
         raise InvalidArgument(f"It cannot be read: {error.strerror}.") from None
     except UnicodeDecodeError as error:

@@ -1,18 +1,19 @@
 """Lets the backends of a suite share the reference's runs."""
 
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable
 from typing import Any
 
 import torch
 
+from parity.common.keys import RESULTS
+from parity.common.limits import limit
 from parity.examples.variations import CALL_BETWEEN, HARD_VALUES, TWO_PASSES
-from parity.execution.job import Job
-from parity.execution.model import Model, is_plain
-from parity.limits import limit
-from parity.reference.adoption import Adoption
 from parity.reference.oracle import Oracle
 from parity.suite.budgets import Noise
 from parity.suite.factories import asks_for
+from parity.trace.job import Job
+from parity.trace.model import Model, is_plain
+from parity.trace.pins import NO_PINS
 
 _SHARE_OF_MEMORY = 1 / 8
 # An example's weights and inputs are held with the gradient of each, and its truth.
@@ -33,27 +34,20 @@ class OracleCache:
     def clear(self) -> None:
         self._kept, self._bytes = {}, 0
 
-    def oracle(
-        self,
-        reference: Model,
-        job: Job,
-        noise: Noise,
-        proposals: Sequence[torch.Tensor] | None = None,
-        backend_sizes: Collection[str] = (),
-        adoption: Adoption | None = None,
-    ) -> Oracle:
+    def oracle(self, reference: Model, job: Job, noise: Noise, backend_sizes: Collection[str]) -> Oracle:
+        """One without pins, since a run that follows one candidate is of no use to the next."""
         key = _key(job, backend_sizes), noise.output_dtype, job.reference_device
         given = {f"weight {name}": t for name, t in reference.state().items()} | dict(job.inputs.leaves())
         given |= {f"earlier {path}": leaf for path, leaf in (job.earlier.leaves() if job.earlier else ())}
-        # A run that follows one candidate is of no use to the next.
-        shared = proposals is None and job.conventions is None and adoption is None
-        for values, oracle in self._kept.get(key, ()) if shared else ():
+        for values, oracle in self._kept.get(key, ()):
             if values.keys() == given.keys() and all(_same(values[name], given[name]) for name in given):
                 return oracle.for_candidate(reference, job, noise)
-        oracle = Oracle(reference, job, noise, proposals, adoption)
+        oracle = Oracle(reference, job, noise, NO_PINS).run()
         tensors = [value for value in given.values() if isinstance(value, torch.Tensor)]
-        if shared and self.keeping and all(map(is_plain, tensors)):
-            size = _HELD_PER_BYTE * sum(t.nbytes for t in (*tensors, *oracle.expected.output_tensors().values()))
+        if self.keeping and all(map(is_plain, tensors)):
+            size = _HELD_PER_BYTE * sum(
+                t.nbytes for t in (*tensors, *oracle.expected.tensors(*RESULTS, "update").values())
+            )
             if self._bytes + size <= _SHARE_OF_MEMORY * limit("memory"):
                 self._kept.setdefault(key, []).append((given, oracle))
                 self._bytes += size

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from parity.dtypes import rounding_unit
+from parity.common.dtypes import rounding_unit
 
 # Two scores are a near-tie when their gap is at most this many times the sum of their largest observed errors.
 _MARGIN = 2.5

@@ -47,8 +47,8 @@ class Decision:
             return None
         if len(self.choices) > 1:
             # Find the margin in the op whose pick the candidate lacks, against the experts that it took instead.
-            strays = [expert for expert in theirs if expert >= 0 and expert not in own] or theirs
-            experts = torch.tensor(strays[: ranked.mine.shape[1]]).expand(len(experts), -1)
+            unexpected = [expert for expert in theirs if expert >= 0 and expert not in own] or theirs
+            experts = torch.tensor(unexpected[: ranked.mine.shape[1]]).expand(len(experts), -1)
         found = (ranked.reversed() if self.last else ranked).difference(experts, row)
         return replace(found, reference=own, candidate=theirs)
 

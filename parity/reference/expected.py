@@ -4,10 +4,10 @@ import math
 
 import torch
 
-from parity.dtypes import rounding_unit
-from parity.execution.model import is_large
-from parity.reference.lines import SmallLines
-from parity.reference.norms import CHUNK, Size, as_real, line_sizes, size_of
+from parity.common.dtypes import rounding_unit
+from parity.reference.norms import CHUNK, Size, as_real, size_of, slice_sizes
+from parity.reference.slices import SmallSlices
+from parity.trace.model import is_large
 
 # The budget is the largest of these multiples. docs/verdict.md gives the measurements behind them.
 _ULP_MARGIN = 2.0
@@ -47,7 +47,7 @@ class Expected:
     """A floating tensor. `real` is what the reference gave at the tested dtype, and `truth` what it gave in float64.
 
     `valid` is False at padded positions. `dtype` is the one whose rounding is the least that must be allowed.
-    `number` says that the reference returned a Python float. `by_lines` judges small rows and channels at their own
+    `number` says that the reference returned a Python float. `by_slices` judges small rows and channels at their own
     scale. `finite_only` leaves out every element at which the reference has NaN or infinity. `weight` says how
     much the error of each element counts.
     """
@@ -59,7 +59,7 @@ class Expected:
         valid: torch.Tensor | None,
         dtype: torch.dtype | None = None,
         number: bool = False,
-        by_lines: bool = True,
+        by_slices: bool = True,
         finite_only: bool = False,
         weight: torch.Tensor | None = None,
     ) -> None:
@@ -85,9 +85,9 @@ class Expected:
             magnitude = self.truth.abs().nan_to_num(0.0, 0.0, 0.0) * weight
             fill = magnitude >= FILL_SIZE
             self._weigh(weight.where(~fill, size_of(magnitude[~fill]).rms / magnitude))
-        self.lines = SmallLines.of(self.truth, self.weight, self.size.rms, self.dtype) if by_lines else None
+        self.slices = SmallSlices.of(self.truth, self.weight, self.size.rms, self.dtype) if by_slices else None
         self.own = self.error_of(real)
-        self._allow_in_lines(self.own, _OWN_MARGIN)
+        self._allow_in_slices(self.own, _OWN_MARGIN)
         self.samples: tuple[Size, ...] = ()
         self.coarsened = False
         """Some of the samples rounded every op to `dtype`."""
@@ -119,9 +119,9 @@ class Expected:
         if math.isinf(error.peak):
             finite = (actual.isfinite() & terms[0].isfinite()).double()
             error = size_of(actual, terms, finite if self.weight is None else finite * self.weight)
-        if self.lines is None:
+        if self.slices is None:
             return error
-        return Size(error.rms, error.peak, line_sizes(actual, terms, self.weight)[self.lines.indices])
+        return Size(error.rms, error.peak, slice_sizes(actual, terms, self.weight)[self.slices.indices])
 
     def gaps(self, actual: torch.Tensor) -> torch.Tensor:
         """The error of each element, and 0 where it is not judged by size."""
@@ -132,8 +132,8 @@ class Expected:
         """False when both sides overflow nearly everywhere, which agrees but shows nothing."""
         if math.isfinite(float(as_real(actual).sum())):
             return True
-        due = self.truth.isfinite() if self.weight is None else self.weight != 0
-        return 2 * int((as_real(actual).isfinite() & due).sum()) >= int(due.sum())
+        wanted = self.truth.isfinite() if self.weight is None else self.weight != 0
+        return 2 * int((as_real(actual).isfinite() & wanted).sum()) >= int(wanted.sum())
 
     def misplaced(self, actual: torch.Tensor) -> torch.Tensor | None:
         """Where `actual` has a NaN or infinity that the reference lacks, or lacks one that it has. None if nowhere."""
@@ -199,7 +199,7 @@ class Expected:
         """A `coarse` sample widens the budget only where there is nothing but cancellation to judge."""
         if not coarse or self.is_zero_in_theory():
             self.samples += (Size(error.rms, error.peak),)
-        self._allow_in_lines(error, _SAMPLE_MARGIN)
+        self._allow_in_slices(error, _SAMPLE_MARGIN)
 
     def allow_saturation(self) -> None:
         """Where a function saturates, its gradient is often computed as a difference of nearly equal terms.
@@ -207,17 +207,17 @@ class Expected:
         They have the size of the incoming gradient, which is drawn at 1, and are kept in float32 at the least.
         """
         self._saturation = _SATURATION_UNITS * min(rounding_unit(self.dtype), rounding_unit(torch.float32))
-        if self.lines is not None:
-            self.lines = self.lines.allowing(torch.full_like(self.lines.noise, self._saturation))
+        if self.slices is not None:
+            self.slices = self.slices.allowing(torch.full_like(self.slices.noise, self._saturation))
 
-    def _allow_in_lines(self, error: Size, margin: float) -> None:
-        if self.lines is not None and error.lines is not None:
-            self.lines = self.lines.allowing(error.lines * margin)
+    def _allow_in_slices(self, error: Size, margin: float) -> None:
+        if self.slices is not None and error.slices is not None:
+            self.slices = self.slices.allowing(error.slices * margin)
 
     def excess(self, error: Size) -> float:
         """The error as a multiple of the budget, in the whole tensor or in its small rows and channels."""
-        in_lines = 0.0 if self.lines is None or error.lines is None else self.lines.excess(error.lines)
-        return max(error / self.allowed(), in_lines)
+        in_slices = 0.0 if self.slices is None or error.slices is None else self.slices.excess(error.slices)
+        return max(error / self.allowed(), in_slices)
 
     def exceeds(self, error: Size) -> bool:
         return self.excess(error) > 1

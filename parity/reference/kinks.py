@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from parity.execution.model import is_plain
-from parity.torch_internals import without_dispatch_modes
+from parity.common.torch_internals import without_dispatch_modes
+from parity.trace.model import is_plain
 
 SLOPES, TIES, FLIPS = ("left", "right", "between"), ("first", "last", "even"), ("flipped",)
 EVERY_KINK = "every kink"

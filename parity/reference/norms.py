@@ -17,7 +17,7 @@ class Size:
 
     rms: float = 0.0
     peak: float = 0.0
-    lines: torch.Tensor | None = None
+    slices: torch.Tensor | None = None
     """The RMS of each of those rows and channels that are judged at their own scale."""
 
     def __or__(self, other: Size) -> Size:
@@ -65,7 +65,7 @@ def size_of(values: torch.Tensor, minus: Sequence[torch.Tensor] = (), weight: to
     return Size(norm / math.sqrt(max(count, 1)), peak)
 
 
-def line_sizes(
+def slice_sizes(
     values: torch.Tensor, minus: Sequence[torch.Tensor] = (), weight: torch.Tensor | None = None
 ) -> torch.Tensor:
     """As `size_of`, the RMS of each row along the last dim, followed by that of each index of that dim.

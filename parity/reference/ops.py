@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from parity.torch_internals import schema_of
+from parity.common.torch_internals import schema_of
 
 
 def _names(text: str) -> frozenset[str]:

@@ -5,34 +5,34 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from parity import dtypes
-from parity.errors import RunError, TooLarge, as_run_error
-from parity.execution.job import Job
-from parity.execution.model import Model, is_large
-from parity.execution.observation import Observation
-from parity.execution.tracing import is_boundary
-from parity.paths import grad_of, is_grad
-from parity.reference.adoption import Adoption, TentativeAdoption, Twinned
-from parity.reference.calls import is_out_of_memory
+from parity.common import dtypes
+from parity.common.errors import RunError, TooLarge, as_run_error
+from parity.common.keys import BOUNDARIES, Key
+from parity.reference.blame import constant_inputs, require_not_our_fault
 from parity.reference.choices import Choices
-from parity.reference.errors import constant_inputs, require_not_our_fault
+from parity.reference.expectations import Expectations, Twinned
 from parity.reference.expected import MOST_SAMPLES, Expected, ExpectedExactly
 from parity.reference.padding import padding_masks, token_mask, token_positions, with_other_padding
 from parity.reference.products import QuickProducts
-from parity.reference.record import Expectations
 from parity.reference.rounding import RoundingSample
-from parity.reference.run import Reduce, ReferenceRun
+from parity.reference.run import Choose, Reduce, ReferenceRun
 from parity.reference.shadow import Shadow, Unfollowable
 from parity.reference.thresholds import Thresholds
+from parity.reference.twin_calls import is_out_of_memory
 from parity.reference.twins import is_inexact
 from parity.suite.budgets import Noise
+from parity.trace.job import Job
+from parity.trace.model import Model, is_large
+from parity.trace.observation import Observation
+from parity.trace.pins import Pins
+from parity.trace.trace import Trace
 
 # Each sample holds the model's activations and gradients in float64, so a large model gets one sample per run.
 _SAMPLED_ELEMENTS = 2**24
@@ -51,29 +51,17 @@ class _Sampled:
     moved: Any
 
 
-def _by_path(observation: Observation) -> dict[str, Any]:
-    grads = {grad_of(name): grad for name, grad in (observation.input_grads | observation.weight_grads).items()}
-    return observation.outputs | grads | observation.trace
+def run_reference(reference: Model, job: Job, noise: Noise, pins: Pins) -> Oracle:
+    return Oracle(reference, job, noise, pins).run().for_candidate(reference, job, noise)
 
 
 class Oracle:
-    """Runs the reference once for the truth and its own error, and again for rounding samples when those are needed.
+    """Runs the reference once for the truth and its own error, and again for rounding samples when those are needed."""
 
-    `proposals` are the candidate's discrete choices, which the reference follows at near-ties. Get an oracle from an
-    `OracleCache`.
-    """
-
-    def __init__(
-        self,
-        reference: Model,
-        job: Job,
-        noise: Noise,
-        proposals: Sequence[torch.Tensor] | None,
-        adoption: Adoption | None,
-    ) -> None:
-        self._reference, self._noise, self._adoption = reference, noise, adoption
+    def __init__(self, reference: Model, job: Job, noise: Noise, pins: Pins) -> None:
+        self._reference, self._noise, self._pins = reference, noise, pins
         self.job = dataclasses.replace(job, checks=tuple(check for check in job.checks if check != "round_trip"))
-        self._choices, self._thresholds = Choices(proposals or ()), Thresholds(proposals)
+        self._choices, self._thresholds = Choices(pins.choices or ()), Thresholds(pins.choices)
         self.samples = 0
         self.notes: list[str] = []
         self.unrepeatable: str | None = None
@@ -85,15 +73,19 @@ class Oracle:
         self._masks = padding_masks(job.inputs, job.padding)
         self._narrow: set[str] = set()
         self._shadowed = self._reduces_early = True
-        self._runs: dict[Hashable, tuple[dict[str, _Sampled], set[str], bool]] = {}
+        self._runs: dict[Hashable, tuple[dict[Key, _Sampled], set[str], bool]] = {}
         self._met_jumps = self.has_products = False
+
+    def run(self) -> Oracle:
+        """Make the first run, which gives `expected`."""
         self._other_padding = self._run_with_other_padding()
         # Judging a near-tie takes the noise of the scores, and so some rounding samples.
-        self.expected = self._record(self._first_run(samples=0 if proposals is None else 8))
-        elements = sum(e.real.numel() for e in self.expected.by_path.values() if isinstance(e, Expected))
-        weights = sum(weight.numel() for weight in reference.parameters.values())
+        self.expected = self._record(self._first_run(samples=0 if self._pins.choices is None else 8))
+        elements = sum(e.real.numel() for e in self.expected.trace.values() if isinstance(e, Expected))
+        weights = sum(weight.numel() for weight in self._reference.parameters.values())
         self.is_small = elements <= _MEASURED_ELEMENTS and weights <= _SAMPLED_ELEMENTS
         self._samples_per_run = max(1, min(8, _SAMPLED_ELEMENTS // max(elements, 1)))
+        return self
 
     def for_candidate(self, reference: Model, job: Job, noise: Noise) -> Oracle:
         """A copy with budgets of its own, so that one candidate cannot widen another's. Only the runs are shared."""
@@ -107,56 +99,47 @@ class Oracle:
             other.sample_rounding()
         return other
 
-    def plain_run(
-        self, conventions: Mapping[str, str]
-    ) -> tuple[dict[str, torch.Tensor], list[tuple[str, tuple[str, ...]]]]:
-        """The reference's real results under these conventions at kinks, and the sites that it met."""
-        run = ReferenceRun(
-            self._reference, dataclasses.replace(self.job, conventions=conventions), None, Noise(), self._adoption
-        )
+    def plain_run(self, job: Job, records_all: bool = False, **pins: Any) -> ReferenceRun:
+        """A finished run without twins, under these other `pins`. Its trace holds the real values."""
+        changed = dataclasses.replace(self._pins, **pins)
+        run = ReferenceRun(self._reference, job, None, Noise(), changed, records_all=records_all)
         with QuickProducts():  # type: ignore[no-untyped-call]
-            found = _by_path(run.observe(self._tokens))
-        return {path: value.real for path, value in found.items() if isinstance(value, Twinned)}, run.sites
+            trace = run.observe(self._tokens).trace
+        run.observation.trace = Trace({key: value.real for key, value in trace.items() if isinstance(value, Twinned)})
+        return run
 
-    def boundaries(self, adoption: Adoption) -> tuple[dict[str, torch.Tensor], list[tuple[str, int, str]]]:
-        """The reference's real values at its modules' boundaries, and who made each call."""
-        run = ReferenceRun(self._reference, dataclasses.replace(self.job, trace=True), None, Noise(), adoption)
-        with QuickProducts():  # type: ignore[no-untyped-call]
-            observation = run.observe(self._tokens)
-        return {key: value.real for key, value in observation.trace.items()}, observation.callers
+    def boundaries(self, **pins: Any) -> Observation:
+        """The real values at all the boundaries of modules, and who made each call."""
+        observation = self.plain_run(dataclasses.replace(self.job, trace=True), records_all=True, **pins).observation
+        return dataclasses.replace(observation, trace=observation.trace.having(*BOUNDARIES))
 
-    def try_out(self, adoption: TentativeAdoption, backward: bool) -> None:
-        """Run the reference under `adoption`, which keeps what it finds at the boundaries and at the outputs."""
+    def try_out(self, values: Trace, choose: Choose, backward: bool) -> None:
+        """Run once more with other `values` pinned. `choose` sees each such boundary, and each result among them."""
         job = self.job if backward else dataclasses.replace(self.job, checks=("forward",), output_grads={})
         self._choices.rewind()
         self._thresholds.rewind()
         shadow = Shadow([], self._choices, self._thresholds, may_narrow=bool(self._narrow)) if self._shadowed else None
+        pins = dataclasses.replace(self._pins, values=values)
         with _kernels_without(self._narrow):
-            run = ReferenceRun(self._reference, job, shadow, Noise(), adoption).observe(self._tokens, lambda *_: None)
-        for path, own in _by_path(run).items():
-            if (
-                isinstance(own, Twinned)
-                and path in adoption.values
-                and adoption.values[path].shape == own.twins[0].shape
-            ):
-                adoption.instead_of(path, own)
+            run = ReferenceRun(self._reference, job, shadow, Noise(), pins, choose=choose)
+            trace = run.observe(self._tokens, lambda *_: None).trace
+        for key, own in trace.items():
+            if isinstance(own, Twinned) and key in values and values[key].shape == own.twins[0].shape:
+                choose(key, own)
 
     def _record(self, run: Observation) -> Expectations:
         return Expectations(
-            outputs={path: self._expect(path, value) for path, value in run.outputs.items()},
-            input_grads={name: self._expect(grad_of(name), value) for name, value in run.input_grads.items()},
-            weight_grads={name: self._expect(grad_of(name), value) for name, value in run.weight_grads.items()},
-            trace={key: self._expect(key, value) for key, value in run.trace.items()},
+            trace=Trace({key: self._expect(key, value) for key, value in run.trace.items()}),
             overwritten=run.overwritten,
             aliases=run.aliases,
-            lasting=[*self.job.inputs.tensors(), *self._reference.lasting_state()],
+            visible=[*self.job.inputs.tensors(), *self._reference.persistent_state()],
             ties=run.ties,
             steps={step.number: step for step in run.steps},
             choices=self._choices,
             padding_masks=self._masks,
         )
 
-    def _run_with_other_padding(self) -> dict[str, Any]:
+    def _run_with_other_padding(self) -> dict[Key, Any]:
         if not self._masks or self.job.is_training:
             return {}
         inputs = with_other_padding(self.job.inputs, self._masks)
@@ -164,16 +147,16 @@ class Oracle:
             self.job, inputs=inputs, checks=("forward",), output_grads={}, earlier=None, trace=False
         )
         with contextlib.suppress(RunError), QuickProducts():  # type: ignore[no-untyped-call]
-            return _by_path(self._observe(job, None, Noise()))
+            return self._observe(job, None, Noise()).trace
         return {}
 
-    def _tokens(self, path: str, value: Twinned) -> torch.Tensor | None:
-        if is_boundary(path):
+    def _tokens(self, key: Key, value: Twinned) -> torch.Tensor | None:
+        if key.is_boundary:
             return token_mask(value.real.shape, self._masks)
-        other = self._other_padding.get(path)
+        other = self._other_padding.get(key)
         return token_positions(value.real, other.real, self._masks) if isinstance(other, Twinned) else None
 
-    def _expect(self, path: str, value: Any) -> Any:
+    def _expect(self, key: Key, value: Any) -> Any:
         if not isinstance(value, Twinned):
             return value
         if isinstance(value.real, float):
@@ -181,26 +164,26 @@ class Oracle:
             expected = Expected(real, value.twins[0], None, self.job.dtype or torch.float32, number=True)
             expected.constant = True
             return expected
-        valid = self._tokens(path, value)
+        valid = self._tokens(key, value)
         if not is_inexact(value.real):
             return ExpectedExactly(value.real, valid)
-        declared = None if is_grad(path) else self._noise.output_dtype
-        if self._adoption and path in self._adoption.values:
+        declared = None if key.is_gradient else self._noise.output_dtype
+        if key.is_boundary and key in self._pins.values:
             # Either side may keep a value inside the model in the wider dtype.
-            declared = self._adoption.values[path].dtype
+            declared = self._pins.values[key].dtype
         coarsest = max(filter(None, (value.real.dtype, declared)), key=dtypes.rounding_unit)
         # Looking at each row of a large weight's gradient would take as long as all the rest of the verdict.
-        by_lines = not (is_grad(path) and is_large(value.real) and not path.startswith("grad(input"))
+        by_slices = not (key.role == "grad" and is_large(value.real))
         # Ranks may add up a gradient inside the model in parts, whose rounding shows wherever the parts cancel.
-        by_lines &= not (is_grad(path) and is_boundary(path))
+        by_slices &= key.role != "boundary_grad"
         expected = Expected(
             *(value.real, value.twins[0], valid, coarsest),
-            by_lines=by_lines and value.weight is None,
+            by_slices=by_slices and value.weight is None,
             finite_only=self.job.has_hard_values,
             weight=value.weight,
         )
         expected.slack = value.slack
-        if self.job.has_hard_values and is_grad(path):
+        if self.job.has_hard_values and key.is_gradient:
             expected.allow_saturation()
         expected.spans_one_module = self.job.trace
         expected.constant = value.constant
@@ -233,29 +216,29 @@ class Oracle:
         if not self._shadowed:
             return
         noise = self._noise | Noise(arithmetic=only[0].dtype) if only else self._noise
-        paths = frozenset(
-            path
-            for path, expected in self.expected.by_path.items()
+        keys = frozenset(
+            key
+            for key, expected in self.expected.trace.items()
             if isinstance(expected, Expected | ExpectedExactly) and (not only or any(expected is e for e in only))
         )
-        if (key := (self.samples, noise, paths, bool(only))) not in self._runs:
-            self._runs[key] = self._sample(noise, paths, bool(only)), set(self.random), self._met_jumps
-        found, random, met_jumps = self._runs[key]
+        if (run := (self.samples, noise, keys, bool(only))) not in self._runs:
+            self._runs[run] = self._sample(noise, keys, bool(only)), set(self.random), self._met_jumps
+        found, random, met_jumps = self._runs[run]
         self.random |= random
         self._met_jumps |= met_jumps
-        for path, sampled in found.items():
-            expected = self.expected.by_path[path]
+        for key, sampled in found.items():
+            expected = self.expected.trace[key]
             for sample in sampled.samples:
                 expected.add_sample(sample, coarse=bool(only))
             if sampled.moved is None or (not self._noise.autocast and expected.exceeds(sampled.moved)):
-                self.unrepeatable = self.unrepeatable or path
+                self.unrepeatable = self.unrepeatable or str(key)
         self.samples += 0 if only else self._samples_per_run
 
-    def _sample(self, noise: Noise, paths: frozenset[str], coarse: bool) -> dict[str, _Sampled]:
-        def reduce(path: str, value: Any) -> _Sampled | None:
-            if path not in paths or not isinstance(value, Twinned):
+    def _sample(self, noise: Noise, keys: frozenset[Key], coarse: bool) -> dict[Key, _Sampled]:
+        def reduce(key: Key, value: Any) -> _Sampled | None:
+            if key not in keys or not isinstance(value, Twinned):
                 return value if isinstance(value, _Sampled) else None
-            expected, (truth, *samples) = self.expected.by_path[path], value.twins
+            expected, (truth, *samples) = self.expected.trace[key], value.twins
             if truth.shape != expected.real.shape:
                 return _Sampled([], None)
             again = torch.as_tensor(value.real, dtype=expected.real.dtype)
@@ -263,8 +246,8 @@ class Oracle:
                 return _Sampled(samples, again)
             return _Sampled([expected.error_of(sample, truth) for sample in samples], expected.error_of(again))
 
-        found = _by_path(self._run(self._samples_per_run, noise, reduce, coarse))
-        return {path: sampled for path, value in found.items() if (sampled := reduce(path, value))}
+        found = self._run(self._samples_per_run, noise, reduce, coarse).trace
+        return {key: sampled for key, value in found.items() if (sampled := reduce(key, value))}
 
     def _first_run(self, samples: int) -> Observation:
         try:
@@ -311,11 +294,11 @@ class Oracle:
         return observation
 
     def _observe(self, job: Job, shadow: Shadow | None, noise: Noise, reduce: Reduce | None = None) -> Observation:
-        run = ReferenceRun(self._reference, job, shadow, noise, self._adoption)
+        run = ReferenceRun(self._reference, job, shadow, noise, self._pins)
         try:
             observation = run.observe(self._tokens, reduce)
         except BaseException as error:
-            raise as_run_error(error, "The reference") from None
+            raise as_run_error(error, "The reference", of_reference=True) from None
         self.devices = observation.devices
         self._reduces_early &= not run.reduced_too_early
         self.job = dataclasses.replace(self.job, output_grads=self.job.output_grads or run.job.output_grads)
@@ -328,14 +311,14 @@ class Oracle:
         for dtype in (torch.float64, torch.float32):
             job = dataclasses.replace(self.job.in_dtype(dtype), cast_buffers=True)
             try:
-                wide = _by_path(self._observe(job, None, Noise()))
+                wide = self._observe(job, None, Noise()).trace
             except RunError as error:
                 if is_out_of_memory(error):
                     raise
                 continue
-            for path, value in _by_path(observation).items():
-                if isinstance(value, Twinned) and isinstance(wide.get(path), Twinned):
-                    value.twins = wide[path].twins
+            for key, value in observation.trace.items():
+                if isinstance(value, Twinned) and isinstance(wide.get(key), Twinned):
+                    value.twins = wide[key].twins
             widest = dtypes.name_of(dtype)
             break
         self.notes = [

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from parity.paths import Inputs
+from parity.common.paths import Inputs
 
 # Sums in another order may change the values at real tokens, but by less than this share of the change at the padding.
 _UNMOVED = 0.1

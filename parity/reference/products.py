@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
+from parity.common.torch_internals import DispatchMode, cpu_has_products_in
 from parity.reference import ops
-from parity.torch_internals import DispatchMode, cpu_has_products_in
 
 # For fewer elements than this, torch's own loop is quick enough.
 _FEWEST = 2**13

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
-from parity.dtypes import rounding_unit
+from parity.common.dtypes import rounding_unit
 from parity.reference.expected import FILL_SIZE
 from parity.suite.budgets import INTEGER_LEVELS, Noise
 

@@ -8,50 +8,78 @@ from typing import Any
 
 import torch
 
+from parity.common.keys import Key
+from parity.common.paths import grad_of
+from parity.common.torch_internals import without_dispatch_modes
 from parity.examples.inputs import incoming_gradient
 from parity.examples.variations import strides_of
-from parity.execution.execution import Execution
-from parity.execution.job import Job
-from parity.execution.model import Model, is_large
-from parity.execution.observation import Observation
-from parity.paths import grad_of
-from parity.reference.adoption import Adoption, Crossing, Twinned
+from parity.reference.expectations import Twinned
 from parity.reference.kinks import Conventions
+from parity.reference.pinned_training import ReferenceTrainer
 from parity.reference.rounding import RoundingSample
 from parity.reference.shadow import Shadow
-from parity.reference.training import ReferenceTrainer
 from parity.reference.wire import quantizing_inputs, wired
 from parity.suite.budgets import Noise
-from parity.torch_internals import without_dispatch_modes
+from parity.trace.execution import Execution
+from parity.trace.job import Job
+from parity.trace.model import Model, is_large, under_first_names
+from parity.trace.observation import Observation
+from parity.trace.pins import NO_PINS, Pins
 
-Reduce = Callable[[str, Twinned], Any]
+Reduce = Callable[[Key, Twinned], Any]
+Choose = Callable[[Key, Twinned], torch.Tensor | None]
+"""Takes the reference's own value at a pinned boundary, and gives the one to go on with, or None to keep it."""
+
+
+class _Crossing(torch.autograd.Function):
+    """Goes on with `cross(tensor)`, and going backward with `cross_back(gradient)`."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, cross: Callable[..., Any], cross_back: Callable[..., Any]) -> Any:
+        ctx.cross_back = cross_back
+        ctx.set_materialize_grads(False)
+        result = cross(tensor)
+        return tensor.clone() if result is tensor else result
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor | None) -> tuple[torch.Tensor | None, None, None]:
+        return None if grad is None else ctx.cross_back(grad), None, None
 
 
 class ReferenceRun(Execution):
     side = "reference"
 
     def __init__(
-        self, model: Model, job: Job, shadow: Shadow | None, noise: Noise, adoption: Adoption | None = None
+        self,
+        model: Model,
+        job: Job,
+        shadow: Shadow | None,
+        noise: Noise,
+        pins: Pins = NO_PINS,
+        *,
+        choose: Choose | None = None,
+        records_all: bool = False,
     ) -> None:
+        """With `records_all`, the trace has the real value at every boundary, and not only at those that are pinned."""
         super().__init__(model, job, device=torch.device(job.reference_device) if job.reference_device else None)
         self._shadow, self._noise = shadow, noise
-        self._adoption = adoption or Adoption()
+        self._pins, self._records_all = pins, records_all
+        self._choose: Choose = choose or (lambda key, _: pins.values[key])
         self._reduction: Reduce | None = None
         self._reduced: dict[str, Any] = {}
-        self._results: dict[str, Any] = {}
         self.sites: list[tuple[str, tuple[str, ...]]] = []
         self.reduced_too_early = False
         """A gradient came in several parts, as under reentrant checkpointing."""
         if shadow is not None and not job.is_training:
-            self.spared = [weight for weight in model.parameters.values() if is_large(weight)]
+            self.read_only = [weight for weight in model.parameters.values() if is_large(weight)]
 
-    def observe(self, tokens: Callable[[str, Any], torch.Tensor | None], reduce: Reduce | None = None) -> Observation:
+    def observe(self, tokens: Callable[[Key, Any], torch.Tensor | None], reduce: Reduce | None = None) -> Observation:
         """Both passes. The incoming gradients are drawn between them, once the outputs' shapes are known.
 
         A large weight's gradient is replaced by what `reduce` makes of it as soon as it is there, so that the twins of
         only one are held at a time.
         """
-        shadowed = self._shadow.sparing(self.spared) if self._shadow else contextlib.nullcontext()
+        shadowed = self._shadow.not_writing(self.read_only) if self._shadow else contextlib.nullcontext()
         # The stance comes first, since a traced run sets one too, and each restores what it found.
         with torch.compiler.set_stance("force_eager"), self, shadowed:
             self._reduction = reduce
@@ -68,7 +96,7 @@ class ReferenceRun(Execution):
                             output,
                             path,
                             self.job.seed,
-                            tokens(path, self.observation.outputs[path]),
+                            tokens(Key("output", path), self.observation.outputs[path]),
                             how if how == "expanded" else None,
                         )
                         for path, output in self._outputs.items()
@@ -77,42 +105,31 @@ class ReferenceRun(Execution):
                 self.job = dataclasses.replace(self.job, output_grads=grads)
             if self._shadow is not None:
                 self._shadow.going_backward = True
-            for name, weight in {id(p): (name, p) for name, p in reversed(self.subject.parameters.items())}.values():
+            for name, weight in under_first_names(self.subject.parameters).items():
                 if reduce and self._passes == 1 and is_large(weight) and weight.is_leaf and weight.requires_grad:
                     hook = functools.partial(self._reduce, reduce, name)
                     self._stack.enter_context(weight.register_post_accumulate_grad_hook(hook))
-            self.backward().weight_grads.update(self._reduced)
+            self.backward().trace.add("grad", self._reduced)
             return self.observation
 
     def _call_between(self) -> None:
         with self._shadow.choosing_freely() if self._shadow else contextlib.nullcontext():
             super()._call_between()
 
-    def _train(self) -> Observation:
-        observation = super()._train()
-        observation.outputs = self._results
-        return observation
-
     def _trainer(self) -> ReferenceTrainer:
-        trainer = ReferenceTrainer(
-            *(self.subject, self.job, self.side, self._feed, self._export),
-            shadow=self._shadow,
-            adoption=self._adoption,
-            noisy=self._with_declared_noise,
-        )
-        self._results = trainer.results
-        return trainer
+        arguments = self.subject, self.job, self.side, self._feed, self._export
+        return ReferenceTrainer(*arguments, shadow=self._shadow, pins=self._pins, noisy=self._with_declared_noise)
 
     def _reduce(self, reduce: Reduce, name: str, weight: torch.Tensor) -> None:
         self.reduced_too_early |= name in self._reduced
         if weight.grad is not None:
             with without_dispatch_modes():
-                self._reduced[name] = reduce(grad_of(name), self._snapshot(weight.grad, copy=False))
+                self._reduced[name] = reduce(Key("grad", name), self._snapshot(weight.grad, copy=False))
             weight.grad = None
 
     def _take_weights(self) -> None:
         """Go on from the candidate's dequantized weights, and simulate the format for those that it did not show."""
-        parameters, adopted = self.subject.parameters, self._adoption.weights
+        parameters, adopted = self.subject.parameters, self._pins.weights
         taken: dict[int, torch.Tensor] = {}
         for name, value in adopted.items():
             weight, (owner, _, leaf) = parameters[name], name.rpartition(".")
@@ -127,18 +144,18 @@ class ReferenceRun(Execution):
             for weight in {id(p): p for p in parameters.values() if p.ndim > 1 and id(p) not in taken}.values():
                 self._shadow.disturb(weight, RoundingSample.quantize)
 
-    def _trace(self, key: str, tensor: torch.Tensor) -> torch.Tensor:
-        cross, cross_back = (functools.partial(self._cross, name) for name in (key, grad_of(key)))
+    def _trace(self, key: Key, tensor: torch.Tensor) -> torch.Tensor:
+        cross, cross_back = (functools.partial(self._cross, one) for one in (key, key.to("boundary_grad")))
         if not (tensor.requires_grad and torch.is_grad_enabled()):
             return cross(tensor)
-        result: torch.Tensor = Crossing.apply(tensor, cross, cross_back)  # type: ignore[no-untyped-call]
+        result: torch.Tensor = _Crossing.apply(tensor, cross, cross_back)  # type: ignore[no-untyped-call]
         return result
 
-    def _cross(self, key: str, tensor: torch.Tensor) -> torch.Tensor:
-        """Note what is expected at a boundary, and then adopt the candidate's value. With none, note all boundaries."""
-        trace, values, shadow = self.observation.trace, self._adoption.values, self._shadow
+    def _cross(self, key: Key, tensor: torch.Tensor) -> torch.Tensor:
+        """Record what is expected at a pinned boundary, and then go on from the candidate's value."""
+        trace, values, shadow = self.observation.trace, self._pins.values, self._shadow
         with without_dispatch_modes():
-            if not values or self._adoption.notes_all:
+            if self._records_all:
                 trace.setdefault(key, Twinned(tensor.detach().to("cpu", copy=True), []))
             if key not in values or values[key].shape != tensor.shape:
                 return tensor
@@ -148,7 +165,7 @@ class ReferenceRun(Execution):
             own = self._snapshot(tensor)
             if key not in trace:
                 trace[key] = own if self._reduction is None else self._reduction(key, own)
-            if (value := self._adoption.instead_of(key, own)) is None:
+            if (value := self._choose(key, own)) is None:
                 return tensor
             # Padding may hold anything.
             finite = value if value.sum().isfinite() else value.where(value.isfinite(), own.real.to(value.dtype))
@@ -159,9 +176,9 @@ class ReferenceRun(Execution):
             return adopted
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self.job.conventions is None:
+        if self._pins.conventions is None:
             return self._call_with_noise(args, kwargs)
-        with Conventions(self.job.conventions) as conventions:
+        with Conventions(self._pins.conventions) as conventions:
             self.sites = conventions.sites
             return self._call_with_noise(args, kwargs)
 

@@ -13,18 +13,18 @@ from typing import Any
 import psutil
 import torch
 
-from parity.errors import RunError
-from parity.execution.devices import require_gpu_memory
-from parity.execution.model import is_large, is_plain
-from parity.limits import require_memory
+from parity.common.errors import RunError
+from parity.common.limits import require_memory
+from parity.common.torch_internals import DispatchMode, without_dispatch_modes
 from parity.reference import ops
-from parity.reference.calls import Call, tensors_in
 from parity.reference.choices import Choices
 from parity.reference.products import run_op
 from parity.reference.rounding import RoundingSample
 from parity.reference.thresholds import COMPARISONS, Ranking, Threshold, Thresholds
+from parity.reference.twin_calls import Call, tensors_in
 from parity.reference.twins import Twins, TwinStore, is_inexact, widest
-from parity.torch_internals import DispatchMode, without_dispatch_modes
+from parity.trace.devices import require_gpu_memory
+from parity.trace.model import is_large, is_plain
 
 _HUGE = 2**22
 
@@ -55,7 +55,7 @@ class Shadow(DispatchMode):
         """The dtype that the latest cast came from, if that was one to a wider dtype."""
 
     @contextlib.contextmanager
-    def sparing(self, weights: Sequence[torch.Tensor]) -> Iterator[None]:
+    def not_writing(self, weights: Sequence[torch.Tensor]) -> Iterator[None]:
         """Be active, and afterwards undo what any op wrote into these `weights`."""
         self._spared = dict.fromkeys(weight.untyped_storage() for weight in weights)
         try:

@@ -4,15 +4,15 @@ from typing import Any
 
 import torch
 
+from parity.common.paths import Inputs
+from parity.common.torch_internals import DispatchMode
 from parity.examples.hard_values import with_minus_infinity
-from parity.execution.execution import Execution
-from parity.execution.job import Job
-from parity.execution.model import Model, is_plain
-from parity.paths import Inputs
 from parity.reference import ops
-from parity.reference.calls import tensors_in
 from parity.reference.products import run_op
-from parity.torch_internals import DispatchMode
+from parity.reference.twin_calls import tensors_in
+from parity.trace.execution import Execution
+from parity.trace.job import Job
+from parity.trace.model import Model, is_plain
 
 _SOFTMAXES = frozenset({"_softmax", "_safe_softmax", "_log_softmax", "logsumexp", "logcumsumexp"})
 _COPIES = frozenset({"_to_copy", "clone"})

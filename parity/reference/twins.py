@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
-from parity.execution.model import is_plain
-from parity.torch_internals import negated_view
+from parity.common.torch_internals import negated_view
+from parity.trace.model import is_plain
 
 Twins = list[torch.Tensor]
 

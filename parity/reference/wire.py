@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from parity.errors import RunError, suggest
-from parity.execution.model import Model
-from parity.paths import Inputs, leaves, map_tensors
+from parity.common.errors import RunError, suggest
+from parity.common.paths import Inputs, leaves, map_tensors
 from parity.reference.rounding import RoundingSample
 from parity.reference.shadow import Shadow
 from parity.suite.budgets import Noise
+from parity.trace.model import Model
 
 
 def wired(

@@ -10,7 +10,7 @@ from typing import Any
 from parity.reports.files import DATA, PAGE, as_json, as_line, write_files
 from parity.reports.page import render
 from parity.reports.report import Report
-from parity.results.model import Result
+from parity.results.result import Result
 
 # If rendering the page takes longer than _QUICK_SECONDS, the next rendering waits for _PAUSE times as long as it took.
 _QUICK_SECONDS, _PAUSE = 0.05, 100

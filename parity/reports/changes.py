@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from parity.reports.report import OUTCOMES, outcome, severity
-from parity.results.model import Result
-from parity.results.text import gist, percent
+from parity.results.result import Result
+from parity.results.text import percent
 
 KINDS = {
     "failure": "New failures",
@@ -54,7 +54,7 @@ def _counterpart(result: Result, olds: Sequence[Result]) -> Result | None:
 def _differences(new: Result, old: Result | None) -> Iterator[tuple[str, str]]:
     was = "Not in the baseline." if old is None else f"Before: {OUTCOMES[outcome(old)]}."
     if new.fails and (old is None or not old.fails):
-        yield "failure", f"{was} Now {new.status}: {gist(new)}"
+        yield "failure", f"{was} Now {new.status}: {new.gist}"
     elif old is None:
         return
     elif new.status != old.status and (new.status == "skipped" or (old.passed and not new.passed)):

@@ -10,8 +10,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from parity.results.model import OFF_SCALE, Comparison, HeatMap, Profile, Result
-from parity.results.text import floor_tensor, ranks_text, title
+from parity.results.parts import OFF_SCALE, Comparison, HeatMap, Profile
+from parity.results.result import Result
+from parity.results.text import ranks_text, title
 
 # A heat map's colours change at these shares of the budget.
 _COLOUR_BOUNDS = (0.1, 0.5, 1, 10, 100, 1e3, 1e4, OFF_SCALE / 10)
@@ -77,7 +78,7 @@ def weakest_first(result: Result) -> list[Comparison]:
 
     def place(tensor: Comparison) -> tuple[bool, bool, float]:
         own = min(tensor.allowed or 0.0, 1.0)
-        return not floor_tensor(result).endswith(tensor.tensor), own > floor, -own
+        return not result.floor_at.endswith(tensor.tensor), own > floor, -own
 
     return sorted(result.tensors, key=place)
 

@@ -16,12 +16,13 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from parity.errors import InvalidArgument
+from parity.common.errors import InvalidArgument
+from parity.common.scratch import make_private, replay_folder
 from parity.reports.page import render
 from parity.reports.report import Report
-from parity.results.model import Result
+from parity.results.migrations import upgraded_result
 from parity.results.plain import from_plain, to_plain
-from parity.scratch import make_private, replay_folder
+from parity.results.result import Result
 
 SCHEMA = 1
 DATA, PAGE = "report.json", "index.html"
@@ -136,7 +137,7 @@ def _finite(text: str) -> float | None:
 
 def read_report(path: Path) -> Report:
     try:
-        data = json.loads(path.read_text(encoding="utf-8-sig"), parse_float=_finite, parse_constant=_finite)
+        data = json.loads(path.read_bytes(), parse_float=_finite, parse_constant=_finite)
     except OSError as error:
         raise InvalidArgument(
             f"{path} cannot be read: {error.strerror}. Give the {DATA} that pytest --parity-report wrote."
@@ -158,7 +159,7 @@ def read_report(path: Path) -> Report:
         where = "results: "
         for number, result in enumerate(from_plain(list[Any], data.get("results")), start=1):
             where = f"result {number}: "
-            report.results.append(Result.from_dict(result))
+            report.results.append(Result.from_dict(upgraded_result(result)))
     except ValueError as error:
         raise InvalidArgument(f"{path} is damaged ({where}{error}). Run its job again.") from None
     return report

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from parity.reports.changes import KINDS, Change
 from parity.reports.matrix import arrange, short
 from parity.reports.report import Report, counted, severity, tally
-from parity.results.model import BLIND_FLOOR, Result
-from parity.results.text import command_without_bundle, example_text, gist, percent
+from parity.results.result import BLIND_FLOOR, Result
+from parity.results.text import command_without_bundle, example_text, percent
 
 MOST_CHARACTERS = 65_000
 """GitHub refuses a comment of more than 65,536."""
@@ -70,7 +70,7 @@ def _counts(results: Sequence[Result]) -> str:
 
 
 def _failure(result: Result) -> str:
-    lines = [f"{_MARKS[result.status]} {_name(result)}", f"**{result.status}:** {_plain(gist(result))}"]
+    lines = [f"{_MARKS[result.status]} {_name(result)}", f"**{result.status}:** {_plain(result.gist)}"]
     failure = result.failure
     if failure and set(failure.example) - {"seed"}:
         lines.append(f"Smallest example: {_code(example_text(failure.example))}")

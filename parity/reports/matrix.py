@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from parity.reports.report import OUTCOMES, outcome, severity
-from parity.results.model import Result
+from parity.results.result import Result
 
 Column = tuple[str, str]
 """Backend and dtype."""

@@ -31,7 +31,8 @@ from parity.reports.report import (
     where_it_ran,
 )
 from parity.results import text
-from parity.results.model import BLIND_FLOOR, Failure, Result
+from parity.results.parts import Failure
+from parity.results.result import BLIND_FLOOR, Result
 
 # The worst results are plain HTML, which any viewer shows. After MOST_PLAIN characters the rest are compressed, and the
 # page unpacks one when it is opened. After MOST_PACKED compressed bytes, pictures and tables are left out too.
@@ -79,9 +80,11 @@ def render(report: Report, changes: Mapping[str, Sequence[Change]] | None = None
     )
 
 
-def render_alone(result: Result) -> str:
-    """One result with its diagnosis and pictures, as a fragment whose styles stay inside it."""
-    return _templates().get_template("alone.html").render(result=result)
+class DisplayedResult(Result):
+    """What `check` returns, which a notebook shows with its diagnosis and its pictures."""
+
+    def _repr_html_(self) -> str:
+        return _templates().get_template("alone.html").render(result=self)
 
 
 @functools.cache
@@ -98,12 +101,10 @@ def _templates() -> jinja2.Environment:
         "example": text.example_text,
         "tensor": text.title,
         "without_bundle": text.command_without_bundle,
-        "gist": text.gist,
         "times": charts.times,
         "of_budget": charts.of_budget,
         "short": short,
         "breakable": _breakable,
-        "floor_tensor": text.floor_tensor,
         "tally": tally,
         "where_it_ran": where_it_ran,
         "outcome": outcome,

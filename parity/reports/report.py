@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from parity.results.model import Result
+from parity.results.result import Result
 
 # The statuses as a reader sees them, the worst first. A pass in emulation is kept apart from a real one.
 OUTCOMES = {

@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from parity.reports.matrix import arrange, short
 from parity.reports.report import by_backend, counted, reasons_to_skip, severity, tally, where_it_ran
-from parity.results.model import Result
-from parity.results.text import gist, weakness
+from parity.results.result import Result
 
 _MOST_FAILURES, _MOST_OTHERS = 10, 5
 
@@ -33,12 +32,12 @@ def summary(results: Sequence[Result], width: int, verbose: bool = False) -> Ite
 
     failing = sorted((r for r in results if r.fails), key=lambda r: (severity(r), r.id))
     causes = [
-        f"{r.status.upper()} {r.id}: {textwrap.shorten(gist(r), max(width, 100), placeholder='...')}" for r in failing
+        f"{r.status.upper()} {r.id}: {textwrap.shorten(r.gist, max(width, 100), placeholder='...')}" for r in failing
     ]
     yield from some(causes, _MOST_FAILURES, "failed")
     if weak := sorted((r for r in results if r.is_blind), key=lambda r: (-(r.detection_floor or 0), r.id)):
         yield [(f"{counted('weak', len(weak))}, where a large error could have gone unnoticed:", "inconclusive")]
-        yield from some([f"  {result.id}: {weakness(result)}" for result in weak], _MOST_OTHERS, None)
+        yield from some([f"  {result.id}: {result.weakness}" for result in weak], _MOST_OTHERS, None)
     if partial := sorted((r for r in results if r.is_partial), key=lambda r: r.id):
         yield [(f"{counted('partial', len(partial))}, where something could not be checked:", "inconclusive")]
         yield from some([f"  {r.id}: {'; '.join(r.not_checked)}" for r in partial], _MOST_OTHERS, None)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, Self
 
-from parity.results.model import Result
+from parity.results.result import Result
 from parity.results.text import listing
 
 

@@ -10,7 +10,7 @@ import types
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeVar, cast, get_args, get_origin, get_type_hints
 
-from parity.errors import without_secrets
+from parity.common.errors import without_secrets
 
 T = TypeVar("T")
 _Reader = Callable[[Any], Any]
@@ -29,7 +29,9 @@ def to_plain(value: Any) -> Any:
     if isinstance(value, dict | Mapping):
         return {to_plain(str(key)): to_plain(item) for key, item in value.items()}
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: to_plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        return {
+            field.name: to_plain(getattr(value, field.name)) for field in dataclasses.fields(value) if field.compare
+        }
     return without_secrets(str(value).encode(errors="replace").decode())
 
 

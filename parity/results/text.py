@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
 
-from parity.results.model import BLIND_FLOOR, Comparison, Failure, Result
+from parity.results.parts import Comparison, Failure
 
 
 def percent(share: float | None) -> str:
@@ -32,27 +32,7 @@ def title(comparison: Comparison) -> str:
     return comparison.tensor + (f" on {ranks_text(comparison.ranks)}" if comparison.ranks else "")
 
 
-def gist(result: Result) -> str:
-    """The one sentence that says most about a result that did not pass."""
-    findings = result.failure.findings if result.failure and result.status == "failed" else []
-    # That a fault is one of logic only prepares the finding that says which.
-    return next((finding.text for finding in findings if finding.kind != "logic"), result.reason)
-
-
 def command_without_bundle(failure: Failure) -> str | None:
     """The command for a reader on another machine, who can draw the example again from its sizes and seed."""
     option = f"--parity-replay={shlex.quote(failure.replay or '')}"
     return failure.command and failure.command.replace(option, f"--parity-replay={example_text(failure.example)}")
-
-
-def floor_tensor(result: Result) -> str:
-    """The tensor or span that sets the floor of a pass. The first release stored only each tensor's own."""
-    setters = [t for t in result.tensors if t.allowed and min(t.allowed, 1.0) == result.detection_floor]
-    return result.floor_at or (min(setters, key=lambda tensor: tensor.allowed or 0).tensor if setters else "")
-
-
-def weakness(result: Result) -> str:
-    """Why a pass is weak, in a few words."""
-    if (result.detection_floor or 0) > BLIND_FLOOR:
-        return f"floor {percent(result.detection_floor)}" + f" in {floor_tensor(result)}" * bool(floor_tensor(result))
-    return f"{listing(result.unseen, 2)} could have been all zeros"

@@ -4,7 +4,7 @@ import sys
 from dataclasses import dataclass, field
 from typing import Any
 
-from parity.results.model import Result
+from parity.results.result import Result
 
 
 @dataclass
@@ -23,7 +23,7 @@ class Looks:
 def watched(result: Result, looks: Looks) -> Result:
     """A copy of `result` that tells `looks` of its use."""
 
-    class Watched(Result):
+    class Watched(type(result)):  # type: ignore[misc]
         def __getattribute__(self, name: str) -> Any:
             looks.has_read |= name in Result.__dataclass_fields__
             return super().__getattribute__(name)
@@ -45,4 +45,5 @@ def watched(result: Result, looks: Looks) -> Result:
             looks.has_read = True
             return Result.from_dict, (result.to_dict(),)
 
-    return Watched(**vars(result))
+    copy: Result = Watched(**vars(result))
+    return copy

@@ -6,8 +6,8 @@ from dataclasses import dataclass, fields, replace
 
 import torch
 
-from parity import dtypes
-from parity.errors import InvalidArgument, suggest
+from parity.common import dtypes
+from parity.common.errors import InvalidArgument, suggest
 
 # The largest code of each symmetric integer weight format.
 INTEGER_LEVELS = {"int8": 127, "int7": 63, "int4": 7}

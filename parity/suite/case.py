@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 import torch
 
-from parity.errors import InvalidArgument, suggest
-from parity.paths import covers
+from parity.common.errors import InvalidArgument, suggest
+from parity.common.paths import covers
 from parity.suite.budgets import Noise, Tolerance, as_tolerances
 from parity.suite.factories import Factory
 from parity.suite.layouts import Layout, validate_layouts

@@ -10,11 +10,11 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 
-from parity import dtypes as dtype_names
-from parity.current_test import PYTEST
-from parity.errors import InvalidArgument, suggest
-from parity.limits import limit, require_within
-from parity.paths import leaves
+from parity.common import dtypes as dtype_names
+from parity.common.current_test import PYTEST
+from parity.common.errors import InvalidArgument, suggest
+from parity.common.limits import limit, require_within
+from parity.common.paths import leaves
 from parity.suite.case import Case
 from parity.suite.dims import Dim, allowed_values, as_sizes, is_size
 from parity.suite.factories import require_provided, unprovided

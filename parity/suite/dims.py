@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from parity.errors import InvalidArgument
+from parity.common.errors import InvalidArgument
 
 _MOST_LISTED = 10**6
 

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from parity.errors import InvalidArgument, suggest
+from parity.common.errors import InvalidArgument, suggest
 
 Factory = Callable[..., Any]
 

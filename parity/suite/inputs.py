@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import torch
 
-from parity.errors import InvalidArgument
+from parity.common.errors import InvalidArgument
 
 Shape = str | Sequence[int | str]
 _OPERATORS: dict[type, Callable[[int, int], int]] = {

@@ -6,8 +6,8 @@ from typing import Literal
 
 import torch
 
-from parity.errors import InvalidArgument
-from parity.paths import grad_of, is_grad, lookup
+from parity.common.errors import InvalidArgument
+from parity.common.paths import grad_of, is_grad, lookup
 
 PADDING = -1
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import torch
 
-from parity.errors import InvalidArgument
+from parity.common.errors import InvalidArgument
 
 Side = Literal["reference", "candidate"]
 Call = Callable[..., Any] | Mapping[Side, Callable[..., Any]]

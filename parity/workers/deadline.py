@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from types import FrameType
 
-from parity.errors import RunError
+from parity.common.errors import RunError
 
 RAISE_THE_LIMIT = "If it is only slow, raise --parity-timeout (or timeout= of parity.check)."
 # Imports are no fault of a candidate, and are slow on a busy machine, so starting gets more time than a phase does.

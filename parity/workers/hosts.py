@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from parity.errors import RunError
-from parity.execution.job import Job
+from parity.common.errors import RunError
+from parity.trace.job import Job
 from parity.workers import channel, named
 from parity.workers.deadline import start_seconds
 

@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from parity.errors import RunError
+from parity.common.errors import RunError
 from parity.workers import channel
 from parity.workers.deadline import RAISE_THE_LIMIT, start_seconds
 

@@ -20,8 +20,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from parity.codec import Tagged
-from parity.dtypes import name_of
+from parity.common.codec import Tagged
+from parity.common.dtypes import name_of
 from parity.examples.strides import is_packed, strided
 from parity.workers import plain, shipping
 

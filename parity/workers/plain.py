@@ -18,8 +18,8 @@ from pathlib import Path
 from types import CodeType
 from typing import TYPE_CHECKING, Any
 
-from parity.codec import Tagged, decode_tree, encode_tree
-from parity.errors import ExpectedFailure, InvalidArgument, RunError, Skip, TooLarge, suggest
+from parity.common.codec import Tagged, decode_tree, encode_tree
+from parity.common.errors import ExpectedFailure, InvalidArgument, RunError, Skip, TooLarge, suggest
 
 if TYPE_CHECKING:
     from parity.workers.channel import Frames

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from parity.errors import RunError, is_plumbing
+from parity.common.errors import RunError, is_plumbing
 from parity.workers import channel, named, plain, shipping
 from parity.workers.deadline import RAISE_THE_LIMIT, start_seconds
 from parity.workers.hosts import Host, HostConnection, RemoteProcesses
@@ -222,20 +222,22 @@ class Workers:
             done = [worker.name for worker in self._workers if worker not in waiting]
             names = ", ".join(worker.name for worker in waiting)
             places += [f"{', '.join(done)} had finished."] if done else []
-            return RunError(f"{names} timed out after {late}", "\n".join(places), mishap="timeout")
+            return RunError(f"{names} timed out after {late}", "\n".join(places), worker_ended_by="timeout")
         _, first, error = failures[0]
         if error is None:
             code = first.processes.end(first.number)
             how = f"was killed by {signal.Signals(-code).name}" if code and code < 0 else f"exited with code {code}"
             how = "was lost with the process or the host that started it" if code is None else how
             place = f"{first.name} was at:\n{_stack(first)}"
-            error = RunError(f"{first.name} died in {doing}: it {how}.", place, mishap="death")
+            error = RunError(f"{first.name} died in {doing}: it {how}.", place, worker_ended_by="death")
         if not isinstance(error, RunError):
             return error
         if others := [worker.name for _, worker, _ in failures[1:]]:
             places.append(f"{', '.join(others)} failed after that.")
         detail = "\n".join(filter(None, [error.detail, *places]))
-        return RunError(error.reason, detail, error.shrinkable, mishap=error.mishap, refuses=error.refuses)
+        return RunError(
+            error.reason, detail, error.shrinkable, worker_ended_by=error.worker_ended_by, refuses=error.refuses
+        )
 
     def logs(self) -> dict[str, str]:
         """The end of what each worker has printed since `clear_logs`."""

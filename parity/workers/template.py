@@ -22,11 +22,11 @@ import time
 import traceback
 from typing import Any, NoReturn
 
-from parity.errors import as_run_error
+from parity.common.errors import as_run_error
 from parity.workers import channel
 
 # Workers import the user's test file, which most often imports pytest.
-_PRELOAD = ("parity.adapter", "parity.engine.suite", "torch._dynamo", "torch.distributed.tensor.parallel", "pytest")
+_PRELOAD = ("parity.adapter", "parity.search.suite", "torch._dynamo", "torch.distributed.tensor.parallel", "pytest")
 _PR_SET_PDEATHSIG = 1
 _POLL_SECONDS = 0.1
 # After a call whose messages exceed this size, the garbage collector runs, to free tensors in reference cycles.

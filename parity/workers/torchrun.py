@@ -14,7 +14,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from parity.errors import RunError
+from parity.common.errors import RunError
 from parity.workers import channel, hosts, named
 from parity.workers.hosts import ANSWER_SECONDS, INTERFACE_VARIABLES, Host, HostConnection, Listener
 from parity.workers.processes import LocalProcesses

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 import parity
 from parity import Local
-from parity.execution.devices import cuda_is_emulated, dead_context
+from parity.trace.devices import cuda_is_emulated, dead_context
 from parity_moe import MoE
 
 CUDA = Local("cuda")

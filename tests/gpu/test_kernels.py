@@ -8,8 +8,8 @@ import transformers
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import parity
-from parity.execution.devices import cuda_is_emulated
 from parity.hf.checkpoint import reloaded
+from parity.trace.devices import cuda_is_emulated
 
 EMULATED = cuda_is_emulated()
 IDS = {"input_ids": parity.token_ids("batch seq", 96)}

@@ -1,0 +1,1 @@
+"""The adapter, and one example on one backend. Start reading at `example.py`."""

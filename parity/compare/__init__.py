@@ -1,1 +1,0 @@
-"""Records and observations go in, and comparisons come out. Nothing here runs a model."""

@@ -1,1 +1,0 @@
-"""The candidate's training steps against the reference's."""

@@ -1,1 +1,0 @@
-"""Build one side of an example, run it, and record what it did."""

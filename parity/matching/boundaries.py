@@ -1,0 +1,191 @@
+"""Pairs the tensors at the boundaries of the reference's modules with the candidate's: by name, and then by value."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import torch
+
+from parity.common.keys import BOUNDARIES, Key
+from parity.examples.weights import renamed
+from parity.reference.padding import token_mask
+from parity.trace.observation import Observation, Replica, keys_in, replicas_of
+from parity.trace.trace import Trace
+
+Call = tuple[str, int]
+Pairing = dict[Key, list[Replica]]
+"""For each of the reference's boundaries, the candidate's whole values in the reference's shape."""
+# A value of another name counts as the same tensor only within this relative distance.
+NEAR = 0.3
+_SAMPLED = 4096
+_DEEPEST_PREFIX = 4
+
+
+def pair_boundaries(
+    ours: Mapping[Key, torch.Tensor],
+    observed: Sequence[Observation],
+    renames: Mapping[str, str],
+    masks: Sequence[torch.Tensor],
+) -> Pairing:
+    """`ours` holds the reference's values from a plain run, and `renames` the names that the case maps."""
+    mine, theirs = _by_call(ours), _by_call(keys_in(observed, *BOUNDARIES))
+    renames = renames or _rebased({module for module, _ in mine}, {module for module, _ in theirs})
+    pairing: Pairing = {}
+
+    def pair(call: Call, other: Call, most: float) -> Pairing:
+        """The tensors of two calls. One that is further away than `most` does not pair."""
+        found: Pairing = {}
+        for key in mine[call]:
+            # The two sides may take further inputs in another order, so only their values can pair them.
+            if key.is_further_input and key.is_gradient:
+                primal = found.get(key.to("boundary"), [Replica(None)])[0].key
+                same = alike = [own for own in theirs[other] if own.is_gradient and own.to("boundary") == primal]
+            else:
+                # A module may return its result alone on one side, and in a tuple on the other.
+                alike = [own for own in theirs[other] if _place(own) == _place(key)]
+                same = [own for own in alike if own.path == key.path and not key.is_further_input]
+            real, valid = ours[key], token_mask(ours[key].shape, masks)
+            options = [
+                [replace(replica, key=own) for replica in option]
+                for own in same or alike
+                for option in _layouts(replicas_of(observed, own), real.shape)
+            ]
+            if len(options) > 1 or (options and (most < math.inf or not same)):
+                gap, best = min(((distance(o[0].value, real, valid), o) for o in options), key=lambda d: d[0])
+                is_main = key.path in ("input", "output", "output[0]")
+                options = [best] if gap <= (most if same or is_main else NEAR) else []
+            if options:
+                found[key] = options[0]
+        return found
+
+    taken = set()
+    for call in mine:
+        if (other := (renamed(call[0], renames), call[1])) in theirs and (found := pair(call, other, math.inf)):
+            pairing |= found
+            taken.add(other)
+    unpaired = {call: keys for call, keys in mine.items() if not any(key in pairing and key.is_leaving for key in keys)}
+    untaken = {call: keys for call, keys in theirs.items() if call not in taken}
+    for call, others in _nearest_calls(unpaired, untaken, ours, observed[0].trace, masks):
+        fullest = max([pair(call, other, NEAR) for other in others], key=len)
+        pairing |= fullest
+    return {key: pairing[key] for key in ours if key in pairing}
+
+
+def is_private(replicas: Sequence[Replica]) -> bool:
+    """Whether each rank works on something else here, as on the tokens of its own experts."""
+    return any(distance(other.value, replicas[0].value, None) > NEAR for other in replicas[1:])
+
+
+def whole_values(found: list[Replica], shape: torch.Size) -> list[Replica]:
+    """What the ranks hold, taken as replicas or else as shards of a tensor of `shape`. Empty if it is neither."""
+    return next(_layouts(found, shape), [])
+
+
+def _place(key: Key) -> tuple[bool, bool, bool]:
+    return key.is_gradient, key.is_leaving, key.is_further_input
+
+
+def _by_call(keys: Iterable[Key]) -> dict[Call, list[Key]]:
+    calls = defaultdict(list)
+    for key in keys:
+        calls[key.module, key.call].append(key)
+    return dict(calls)
+
+
+def _rebased(mine: set[str], theirs: set[str]) -> dict[str, str]:
+    """The prefix that a wrapper such as PEFT has put before the names of either side."""
+
+    def prefixes(names: set[str]) -> list[str]:
+        return sorted({".".join(name.split(".")[:depth]) for name in names for depth in range(1, _DEEPEST_PREFIX)})
+
+    if 2 * len(mine & theirs) >= min(len(mine), len(theirs)) and len(mine & theirs) > 1:
+        return {}
+    options = [{}, *({"": prefix} for prefix in prefixes(theirs)), *({prefix: ""} for prefix in prefixes(mine))]
+    return max(options, key=lambda option: len({renamed(name, option) for name in mine} & theirs))
+
+
+def _layouts(found: list[Replica], shape: torch.Size) -> Iterator[list[Replica]]:
+    """Each way in which what the ranks hold can make a tensor of `shape`. Inside a model nothing declares a layout."""
+    if not all(isinstance(r.value, torch.Tensor) and r.value.is_floating_point() for r in found):
+        return
+    distinct: list[Replica] = []
+    for replica in found:
+        if not any(replica.value.shape == r.value.shape and torch.equal(replica.value, r.value) for r in distinct):
+            distinct.append(replica)
+    values, ranks = [r.value for r in distinct], tuple(rank for r in found for rank in r.ranks)
+    wholes = [distinct if len(distinct) > 1 else [Replica(values[0], ranks, distinct[0].dtype)]]
+    if len(found) > 1 and len({value.shape for value in values}) == 1:
+        total = torch.stack([r.value for r in found]).double().sum(0)
+        wholes += [[Replica(whole, ranks, values[0].dtype)] for whole in (total, total / len(found))[: len(values)]]
+    for parts in {len(parts): parts for parts in (values, [r.value for r in found]) if len(parts) > 1}.values():
+        for dim in range(parts[0].ndim):
+            fits = len({(*part.shape[:dim], *part.shape[dim + 1 :]) for part in parts}) == 1
+            if fits and sum(part.numel() for part in parts) == math.prod(shape):
+                wholes.append([Replica(torch.cat(parts, dim), ranks, values[0].dtype)])
+    for whole in wholes:
+        sizes = {r.value.shape for r in whole}
+        if len(sizes) == 1 and (size := sizes.pop()).numel() == math.prod(shape):
+            # Leading axes may have been flattened, or the sequence may come before the batch.
+            if size == shape or size[-1:] == shape[-1:] or len(size) == 1:
+                yield [Replica(r.value.reshape(shape), r.ranks, r.dtype) for r in whole]
+            if len(shape) > 2 and size == (shape[1], shape[0], *shape[2:]) and min(shape[:2]) > 1:
+                yield [Replica(r.value.transpose(0, 1).contiguous(), r.ranks, r.dtype) for r in whole]
+
+
+def _sample(tensor: torch.Tensor) -> torch.Tensor:
+    step = tensor.numel() // _SAMPLED
+    # An odd step does not keep to a few channels.
+    return tensor.reshape(-1)[:: step | 1].double().nan_to_num(0.0, 0.0, 0.0)
+
+
+def distance(value: torch.Tensor, real: torch.Tensor, valid: torch.Tensor | None) -> float:
+    weight = 1 if valid is None else _sample(valid)
+    return float(((_sample(value) - _sample(real)) * weight).norm() / (_sample(real) * weight).norm().clamp(min=1e-300))
+
+
+def distances(
+    values: Sequence[torch.Tensor], reals: Sequence[torch.Tensor], valid: Sequence[torch.Tensor | None]
+) -> torch.Tensor:
+    """The `distance` of every value from every real, which all have one size. There is a row for each real."""
+    others, rows = torch.stack([_sample(value) for value in values]), []
+    for real, mask in zip(reals, valid, strict=True):
+        weight = 1 if mask is None else _sample(mask)
+        own = _sample(real) * weight
+        rows.append((others * weight - own).norm(dim=1) / own.norm().clamp(min=1e-300))
+    return torch.stack(rows)
+
+
+def _nearest_calls(
+    mine: Mapping[Call, list[Key]],
+    theirs: Mapping[Call, list[Key]],
+    ours: Mapping[Key, torch.Tensor],
+    seen: Trace,
+    masks: Sequence[torch.Tensor],
+) -> Iterator[tuple[Call, list[Call]]]:
+    """The calls whose first outputs are near, and nearer to each other than to any other.
+
+    This is not one to one, since a module often returns the very tensor that its last child did.
+    """
+
+    def outputs(calls: Mapping[Call, list[Key]], trace: Mapping[Key, object]) -> dict[int, dict[Call, torch.Tensor]]:
+        by_size: dict[int, dict[Call, torch.Tensor]] = defaultdict(dict)
+        for call, held in calls.items():
+            first = next((trace.get(key) for key in held if key.is_leaving and not key.is_gradient), None)
+            if isinstance(first, torch.Tensor) and first.numel() > 1:
+                by_size[first.numel()][call] = first
+        return by_size
+
+    candidates = outputs(theirs, seen)
+    for size, reals in outputs(mine, ours).items():
+        if not candidates[size]:
+            continue
+        valid = [token_mask(real.shape, masks) for real in reals.values()]
+        table = distances(list(candidates[size].values()), list(reals.values()), valid)
+        # Zeros are like any other zeros, and so pair with nothing.
+        table[[not real.any() for real in reals.values()]] = math.inf
+        mutual = (table <= table.amin(0, True)) & (table <= table.amin(1, True)) & (table <= NEAR)
+        for call, row in zip(reals, mutual.tolist(), strict=True):
+            if found := list(itertools.compress(candidates[size], row)):
+                yield call, found

@@ -1,0 +1,226 @@
+"""Repeat one op of the reference in float64: once exactly, and once for each rounding sample."""
+
+import math
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from parity.common.dtypes import rounding_unit
+from parity.common.errors import TooLarge
+from parity.reference import ops
+from parity.reference.products import wide_product
+from parity.reference.rounding import RoundingSample
+from parity.reference.twins import Twins, is_inexact, widest
+from parity.trace.model import is_plain
+
+Operands = dict[int, torch.Tensor]
+"""One twin of each operand of a call, by the id of the real operand."""
+# Only the rare large error crosses a jump, such as that in a ReLU's gradient. A sample's error is multiplied by this
+# where it meets one, so that a few samples cross every jump that a correct candidate might cross.
+_REACH = 3.0
+# A softmax's error grows faster than that of its scores once that is above this, so the rest is multiplied too.
+_LINEAR_SCORES = 0.25
+# From this input on, a sigmoid is 1 in float32.
+_OPEN_GATE = 17.0
+_LARGE = 2**16
+_WIDENINGS: dict[str, Callable[[torch.dtype], torch.dtype]] = {
+    "float64": widest,
+    "float32": lambda dtype: dtype if widest(dtype) == dtype else torch.promote_types(dtype, torch.float32),
+    "its own dtype": lambda dtype: dtype,
+}
+
+
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from tensors_in(item)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory", str(error)) is not None
+
+
+def _substitute(value: Any, change: Callable[[Any], Any]) -> Any:
+    if isinstance(value, list | tuple):
+        return [_substitute(item, change) for item in value]
+    return change(value) if isinstance(value, torch.Tensor | torch.dtype) else value
+
+
+@dataclass
+class Call:
+    """One op as the real run called it. `may_narrow` allows narrower dtypes if the op has no float64 kernel."""
+
+    func: Any
+    op: ops.Op
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    bound: dict[str, Any]
+    operands: list[torch.Tensor]
+    written: list[torch.Tensor]
+    results: list[torch.Tensor]
+    may_narrow: bool
+    narrow_weight: torch.Tensor | None = None
+    """An operand whose twins have been left in its own dtype."""
+    controls: Sequence[torch.Tensor] = ()
+    """Arguments that have no twins, since the kernel takes them in one dtype only."""
+    updates: Sequence[torch.Tensor] = ()
+    """The weights that this op of an optimizer adds to. That rounds them once, however inexact its other work is."""
+
+    @property
+    def jumps(self) -> bool:
+        to_integer = self.op.name == "_to_copy" and not is_inexact(self.results[0])
+        return self.op.jumps or to_integer or self.op.name == "relu"
+
+    def repeat(self, values: Operands, is_truth: bool = False) -> tuple[Twins, str]:
+        """The results for these `values`, and the widest dtype that the op accepted. Without one there are none."""
+        name = self.op.name
+        for label in _WIDENINGS if self.may_narrow else ["float64"]:
+            args, kwargs = self._arguments(_WIDENINGS[label], values)
+            # On CUDA the op would not raise, but fail an assert that no later op of this process survives.
+            if self.op.takes_probabilities and not all(((t >= 0) & (t <= 1)).all() for t in args[:2]):
+                continue
+            try:
+                results = list(tensors_in(self._run(args, kwargs))) or [values[id(t)] for t in self.written]
+            except (RuntimeError, TypeError, ValueError, AssertionError) as error:
+                if is_out_of_memory(error):
+                    raise TooLarge(
+                        f"There is no memory for the reference's {name} in float64. Use smaller dims."
+                    ) from None
+                # An op that fails in its own dtype too does not lack a kernel. A matrix may be singular by rounding.
+                if is_truth and label == "its own dtype" and "LinAlgError" not in type(error).__name__:
+                    raise
+                continue
+            if [t.shape for t in results] == [t.shape for t in self.results] or "attention" in name or "norm" in name:
+                results = [t.to(widest(t.dtype)) for t in results]
+                return self._within_domain(results) if self.op.partial else results, label
+        return [], "its own dtype"
+
+    def _run(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self.narrow_weight is None or not self.op.product:
+            return self.func(*args, **kwargs)
+        product = wide_product(*args[-2:])
+        return product.add_(args[0]) if self.op.name == "addmm" else product
+
+    def _arguments(self, widen: Callable[[torch.dtype], torch.dtype], values: Operands) -> tuple[Any, dict[str, Any]]:
+        def change(value: Any) -> Any:
+            if any(value is control for control in self.controls):
+                return value.clone()
+            if isinstance(value, torch.dtype):
+                return widen(value)
+            is_followed = id(value) in values and value is not self.narrow_weight
+            return values[id(value)].to(widen(value.dtype)) if is_followed else value
+
+        args = _substitute(self.args, change)
+        if self.bound.get("half_to_float"):
+            args[-1] = False
+        return args, {name: _substitute(value, change) for name, value in self.kwargs.items()}
+
+    def _within_domain(self, twins: Twins) -> Twins:
+        """Where only the twin has left the op's domain, as with the root of -1e-17, it takes the real value."""
+        (twin,), (real,) = twins, self.results
+        if not is_plain(real) or twin.sum().isfinite():
+            return twins
+        return [twin.where(twin.isfinite() | ~real.isfinite(), real.to(twin.dtype))]
+
+    def with_rounding(
+        self,
+        samples: Sequence[RoundingSample],
+        twins: dict[int, Twins],
+        truths: Operands,
+        exact: Twins,
+        kept_in: Callable[[torch.Tensor], torch.dtype],
+    ) -> Iterator[Twins]:
+        """The results in each sample. `truths` are the true operands, and `exact` are the true results."""
+        op, results = self.op, self.results
+        rounds = [self.rounds(real, truth) for real, truth in zip(results, exact, strict=True)]
+        floats = [t for t in self.operands if is_inexact(t)]
+        sums = bool(floats) and not (op.exact or op.elementwise) and any(map(is_inexact, results))
+        terms = ops.terms(op, floats, results, self.bound) if sums else 1.0
+        perturbed = [(t, kept_in(t)) for t in self._terms_to_perturb(floats)] if sums else []
+        for index, sample in enumerate(samples, start=1):
+            given = {key: held[index] for key, held in twins.items()}
+            values = dict(given)
+            # The error of a sum depends on the size of its terms and not of its result, so the terms are rounded too.
+            for t, dtype in perturbed:
+                unit = sample.unit(dtype, terms, op.product) / math.sqrt(min(len(perturbed), 2))
+                values[id(t)] = sample.round(values[id(t)], dtype, unit)
+            if self.jumps:
+                self._reach_jumps(truths, values, -1 if index % 2 else 1)
+            elif op.normalizes:
+                scores = id(floats[0])
+                error = (values[scores] - truths[scores]).nan_to_num(0.0, 0.0, 0.0)
+                values[scores] = values[scores] + (_REACH - 1) * torch.nn.functional.softshrink(error, _LINEAR_SCORES)
+            # An op may refuse perturbed operands, such as a probability above 1.
+            found = self.repeat(values)[0] or self.repeat(given)[0] or exact
+            if op.name == "_log_softmax":
+                found = [found[0] + sample.of_normalizer(values[id(floats[0])], self.bound["dim"], results[0].dtype)]
+            elif op.normalizes:
+                # A kernel keeps its logsumexp in float32 at the least.
+                kept = torch.promote_types(results[0].dtype, torch.float32)
+                found = [found[0] * sample.of_normalizer(values[id(floats[0])], self.bound["dim"], kept).exp()]
+            found = [
+                sample.round(value, real.dtype, self._unit_of(real, sample, terms)) if rounded else value
+                for real, value, rounded in zip(results, found, rounds, strict=True)
+            ]
+            if op.gated and op.name.endswith("backward") and results[0].element_size() > 2:
+                # These multiply the input by 1 - gate, which keeps the gate's rounding error as the gate nears 1.
+                with sample.without_declared_noise():
+                    error = sample.of_saturation(found[0], results[0].dtype)
+                found[0] = found[0] * (1 + error * given[id(floats[1])].clamp(0, _OPEN_GATE))
+            if sample.coarse and (op.saturates or op.gated) and found[0].is_floating_point():
+                scale = given[id(floats[0])].abs() if op.gated else 1.0
+                found[0] = found[0] + sample.of_saturation(found[0], results[0].dtype) * scale
+            for statistic in self.written:
+                if is_inexact(statistic) and not any(statistic is result for result in results):
+                    twin = given[id(statistic)]
+                    twin.copy_(sample.round(twin, statistic.dtype, sample.unit(statistic.dtype)))
+            yield [_within_one(value, mirrored=bool(index % 2)) for value in found] if op.bounded else found
+
+    def _unit_of(self, result: torch.Tensor, sample: RoundingSample, terms: float) -> float:
+        is_update = any(result is weight for weight in self.updates)
+        return rounding_unit(result.dtype) if is_update else sample.unit(result.dtype, terms)
+
+    def _terms_to_perturb(self, floats: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Either factor of a product can carry the error of its terms, so a large weight matrix is left alone."""
+        read = [t for t in floats if not any(t is target for target in self.written)]
+        largest = max(read, key=torch.Tensor.numel, default=None)
+        if self.op.product and len(read) > 1 and largest is not None and largest.numel() > _LARGE:
+            return [t for t in read if t is not largest] or read
+        return read
+
+    def _reach_jumps(self, truths: Operands, values: Operands, sign: int) -> None:
+        """Enlarge a sample's error in the operands that decide on which side of a jump an element falls."""
+        for operand in self.operands[1:] if self.op.name.endswith("backward") else self.operands:
+            if operand.is_floating_point():
+                truth, value = truths[id(operand)], values[id(operand)]
+                far = torch.lerp(truth, value, sign * _REACH).where(value != truth, value)
+                # A ReLU's gradient reads its output, so the sign must change here, and nothing else should.
+                values[id(operand)] = value.abs() * far.sign() if self.op.name == "relu" else far
+
+    def rounds(self, real: torch.Tensor, truth: torch.Tensor) -> bool:
+        """Whether this result of the call carries a rounding error of its own."""
+        if not is_inexact(real):
+            return False
+        if self.op.exact:
+            accumulates = bool(self.bound.get("accumulate"))
+            narrows = any(
+                is_inexact(t) and torch.finfo(t.dtype).eps < torch.finfo(real.dtype).eps for t in self.operands
+            )
+            if not (accumulates or narrows):
+                return False
+        # Arithmetic on positions, masks and powers of two comes out exact. A few elements may do so by chance.
+        exact = self.op.elementwise and torch.equal(real.to(truth.dtype), truth) and real.dtype != truth.dtype
+        return not (exact and (real.numel() >= 16 or (not real.is_complex() and torch.equal(truth, truth.round()))))
+
+
+def _within_one(values: torch.Tensor, mirrored: bool) -> torch.Tensor:
+    """Errors that lead past 1 in size end there, as when a kernel saturates, or are `mirrored` and keep their size."""
+    if values.is_complex():
+        return values
+    inside = values.clamp(-1, 1)
+    return inside + (inside - values) if mirrored else inside

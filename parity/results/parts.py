@@ -1,0 +1,110 @@
+"""The parts of a result: comparisons, findings, and the numbers behind its pictures."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from parity.common.keys import Key
+
+OFF_SCALE = 1e30
+"""In a picture, the share of the budget of an error that has no size, such as a NaN."""
+MOST_POINTS = 64
+
+
+def shortened(share: float) -> float:
+    """Three digits, which never turn an error beyond its budget into one within."""
+    rounded = float(f"{min(share, OFF_SCALE):.3g}")
+    return max(rounded, 1.01) if share > 1 else rounded
+
+
+@dataclass(kw_only=True)
+class Comparison:
+    """One tensor, as one set of ranks held it, against what was expected."""
+
+    check: str
+    tensor: str
+    ranks: list[int] = field(default_factory=list)
+    problem: str | None = None
+    detail: str = ""
+    error: float | None = None
+    """The RMS error, relative to the truth's RMS."""
+    allowed: float | None = None
+    """The largest relative RMS error that would have passed."""
+    usage: float | None = None
+    """The share of the budget that was used: above 1 fails."""
+    informative: bool = False
+    """An all-zero candidate would have failed."""
+    key: Key = field(default=Key("other", ""), compare=False, repr=False)
+    """What `tensor` stands for. It is not stored."""
+
+    @classmethod
+    def of(cls, check: str, key: Key, ranks: Sequence[int] = (), problem: str | None = None, detail: str = "") -> Self:
+        return cls(check=check, tensor=str(key), key=key, ranks=list(ranks), problem=problem, detail=detail)
+
+    @property
+    def passed(self) -> bool:
+        return self.problem is None
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One statement of a diagnosis. `kind` is a stable code, and `text` is for people."""
+
+    kind: str
+    text: str
+
+
+@dataclass(kw_only=True)
+class HeatMap:
+    """Where in a tensor the error lies. Its last dim runs across, and all the others down."""
+
+    tensor: str
+    ranks: list[int] = field(default_factory=list)
+    example: dict[str, int] = field(default_factory=dict)
+    shape: list[int]
+    block: list[int]
+    """How many rows and columns of the tensor one cell stands for."""
+    cells: list[list[float | None]]
+    """The largest share of an element's budget in each block, and None where nothing was compared."""
+
+
+@dataclass(kw_only=True)
+class Profile:
+    """The share of the budget that was used along the model (`forward`, `backward`), by `rank` or by `step`.
+
+    In one of the kind `training`, each point is named like `step 1: loss`.
+    """
+
+    kind: str
+    tensor: str = ""
+    example: dict[str, int] = field(default_factory=dict)
+    dtype: str = ""
+    points: dict[str, float]
+    pooled: int = 1
+    """Each point is the worst of this many, and is named after the first of them that exceeds its budget."""
+
+    @classmethod
+    def of(cls, kind: str, usages: Mapping[str, float], **fields: Any) -> Self:
+        """With at most `MOST_POINTS` of these shares."""
+        names, pooled, points = list(usages), max(-(-len(usages) // MOST_POINTS), 1), {}
+        for start in range(0, len(names), pooled):
+            group = names[start : start + pooled]
+            name = next((name for name in group if usages[name] > 1), max(group, key=usages.__getitem__))
+            points[name] = shortened(max(usages[name] for name in group))
+        return cls(kind=kind, points=points, pooled=pooled, **fields)
+
+
+@dataclass(kw_only=True)
+class Failure:
+    example: dict[str, int] = field(default_factory=dict)
+    comparisons: list[Comparison] = field(default_factory=list)
+    held: list[Comparison] = field(default_factory=list)
+    """Of the same example's comparisons that held, those that came closest to failing."""
+    findings: list[Finding] = field(default_factory=list)
+    modules: list[str] = field(default_factory=list)
+    """Every module whose own code is wrong, in the order in which they ran. The top-level one has an empty name."""
+    heat_maps: list[HeatMap] = field(default_factory=list)
+    profiles: list[Profile] = field(default_factory=list)
+    traceback: str = ""
+    command: str | None = None
+    replay: str | None = None

@@ -1,0 +1,170 @@
+"""Judges one example under its variations, and finds out which features a refusal or a mismatch depends on."""
+
+import contextlib
+import gc
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from parity.checks.first_run import start_runner
+from parity.checks.layers import would_help
+from parity.checks.trial import Trial
+from parity.common.errors import RunError, Skip
+from parity.common.limits import require_within
+from parity.examples.example import Example, Space
+from parity.examples.variations import (
+    FEATURES,
+    HARSH,
+    NO_GRADIENTS,
+    OTHER_VALUES,
+    REPEATED_CALLS,
+    TWO_PASSES,
+    Variation,
+    conditions,
+    without,
+)
+from parity.results.coverage import Gap
+from parity.search.item import Item, Settings
+from parity.search.replay import Replay
+from parity.suite.case import PASSES, TRAINING
+from parity.trace.job import Job
+
+# The smallest example may be too small to pair anything by value.
+_MOST_IDLE_TRIES = 3
+
+
+class _CallsOnce(Exception):
+    """The backend made none of the job's earlier calls."""
+
+
+class ExampleRuns:
+    def __init__(self, item: Item, settings: Settings, space: Space) -> None:
+        self._item, self._settings, self._space = item, settings, space
+        self._refused: set[str] = set()
+        self._large = self._has_layers = False
+        self._tried_layers, self._forecasts = 0, True
+        self.notes: dict[str, str] = {}
+        """What could not be tried, and why."""
+        self.gaps: dict[str, Gap] = {}
+        """The features that the candidate has refused."""
+
+    def free(self) -> None:
+        """Python's collector counts objects, and is blind to the size of the tensors that a trial has left."""
+        if self._large:
+            gc.collect()
+        self._large = False
+
+    def of(self, example: Example, variations: Sequence[Variation], stored: Replay | None = None) -> Iterator[Trial]:
+        """A judged trial for each distinct variation. Features that a side refuses with an exception are left out."""
+        done: set[Variation] = set()
+        for variation in variations if self._item.plain_checks else ():
+            job = self._job(example, without(variation, self._refused))
+            if job.variation not in done:
+                # Decoding, reading weights back and judging layers are done once for each example.
+                if later := bool(done):
+                    job = replace(job, checks=tuple(check for check in job.checks if check in PASSES) or job.checks)
+                done.add(job.variation)
+                yield self._tolerantly(
+                    example, job if stored is None else stored.applied_to(job), stored is None, not later
+                )
+        for check in [check for check in self._item.checks if check in TRAINING]:
+            self._make_room()
+            job = replace(self._item.training_job(example, self._settings.timeout, check), forecasts=self._forecasts)
+            trial = self._judged(job if stored is None else stored.applied_to(job))
+            self._forecasts &= bool(trial.mismatches)
+            yield trial
+            del trial
+
+    def judged(self, example: Example, variation: Variation) -> Trial:
+        return self._judged(self._job(example, variation))
+
+    def simplest(self, example: Example, failed: Trial) -> Trial:
+        """The same mismatch with as few features as it needs."""
+        for dropped in [failed.job.variation, *([feature] for feature in failed.job.variation)]:
+            if (fewer := without(failed.job.variation, dropped)) != failed.job.variation and (
+                fewer or dropped == failed.job.variation
+            ):
+                with contextlib.suppress(RunError, Skip):
+                    trial = self.judged(example, fewer)
+                    failed = trial if trial.mismatches else failed
+        return failed
+
+    def _job(self, example: Example, variation: Variation) -> Job:
+        self._make_room()
+        return self._item.job(example, self._settings.timeout, variation, self._space)
+
+    def _make_room(self) -> None:
+        backend = self._item.backend
+        size = backend.sizes.get("world_size", 1)
+        require_within("ranks", size, f"The backend {backend.label} has {size:,} ranks", "Use fewer")
+        self.free()
+
+    def _wants_layers(self, trial: Trial) -> bool:
+        asked = self._item.case.layers
+        if asked is False or not {*PASSES} & {*trial.job.checks}:
+            return False
+        # Such inputs hide what a module's error does further on, which is what tells it from a moved boundary.
+        if HARSH.intersection(trial.job.variation):
+            return False
+        hopeless = self._tried_layers >= _MOST_IDLE_TRIES and not self._has_layers
+        helps = self._item.always_tries_layers or would_help(trial.runner, trial.verdict.comparisons)
+        return asked or (helps and not hopeless)
+
+    def _judged(self, job: Job, layers: bool = True) -> Trial:
+        backend = self._item.backend
+        trial = Trial(start_runner(backend, job, self._settings.shared), backend.compare)
+        self._large = trial.runner.is_large
+        with contextlib.closing(trial.runner):
+            observed = trial.runner.observe()
+            if job.earlier is not None and observed[0].calls == 1:
+                raise _CallsOnce
+            trial.judge(observed)
+            if layers and not trial.mismatches and self._wants_layers(trial):
+                self._has_layers |= bool(trial.judge_layers().pairs)
+                self._tried_layers += 1
+        return trial
+
+    def _tolerantly(self, example: Example, job: Job, drawn: bool, layers: bool) -> Trial:
+        try:
+            return self._judged(job, layers)
+        except _CallsOnce:
+            self._refused |= REPEATED_CALLS | {OTHER_VALUES}
+            self.notes["calls"] = "No second call was tried, since this backend calls each candidate only once."
+            return self._tolerantly(example, self._job(example, without(job.variation, self._refused)), drawn, layers)
+        except RunError as error:
+            if not (drawn and error.shrinkable and job.variation):
+                raise
+        trial = self.judged(example, ())
+        for feature in job.variation:
+            if trial.mismatches:
+                break
+            try:
+                trial = self.judged(example, (*trial.job.variation, feature))
+            except _CallsOnce:
+                continue
+            except RunError as error:
+                self._note_refusal(feature, error)
+        return trial
+
+    def _note_refusal(self, feature: str, error: RunError) -> None:
+        by_candidate = not error.of_reference
+        if not error.shrinkable or (by_candidate and not _is_refusal(feature, error)):
+            reason = f"{error.reason.rstrip('.')}, {conditions((feature,))}."
+            if error.shrinkable and feature not in (TWO_PASSES, NO_GRADIENTS):
+                reason += " If it is not meant for that, have it raise a ValueError of its own there, or narrow vary=."
+            raise RunError(reason, error.detail, error.shrinkable)
+        if by_candidate:
+            why = f"it refuses them ({error.reason.rstrip('.')})"
+            self.gaps.setdefault(feature, Gap.unavailable(f"calls {FEATURES[feature][1]}", why))
+        else:
+            self.notes.setdefault(feature, f"Nothing was compared {FEATURES[feature][1]}. {error.reason}")
+        if by_candidate or feature == NO_GRADIENTS:
+            self._refused.add(feature)
+
+
+def _is_refusal(feature: str, error: RunError) -> bool:
+    """A candidate that turns an input down on purpose has told no lie. One that crashes on it is broken."""
+    if feature == TWO_PASSES:  # The same call made twice is no other input.
+        return False
+    if feature == NO_GRADIENTS:
+        return "grad" in error.reason.lower()
+    return error.refuses == "input" or (error.refuses == "layout" and FEATURES[feature][0] == "strides")

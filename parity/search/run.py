@@ -1,0 +1,56 @@
+"""Runs one item: example by example, or stage by stage if its reference turns out to be lazy."""
+
+import time
+from collections.abc import Callable
+
+from parity.checks.backend import Backend
+from parity.checks.first_run import LazyReference
+from parity.common.errors import RunError
+from parity.examples.example import Space
+from parity.results.parts import Failure
+from parity.results.result import Result
+from parity.search.item import Item, Settings
+from parity.search.scope import item_scope
+from parity.search.search import Attempt, Search
+from parity.search.streaming.stream import Stream
+
+
+@item_scope()
+def run_item(item: Item, settings: Settings, space: Space, explore: Callable[[Attempt], object]) -> Result:
+    """`explore` calls its argument with each example."""
+    started, result = time.monotonic(), item.blank_result()
+    try:
+        result = _searched(item, settings, space, explore)
+        apply_known_fault(result, item.case.known_fault)
+    finally:
+        _finish(item.backend, result)
+    result.seconds = time.monotonic() - started
+    return result
+
+
+def _searched(item: Item, settings: Settings, space: Space, explore: Callable[[Attempt], object]) -> Result:
+    """Only what a factory returns shows that a reference is lazy, and the first example is under way by then."""
+    search = Search(item, settings, space)
+    try:
+        return search.summary.completed(search.run(explore))
+    except LazyReference as lazy:
+        reference = lazy.model
+    return Stream(item, settings, reference).run(explore)
+
+
+def _finish(backend: Backend, result: Result) -> None:
+    try:
+        backend.finish()
+    except RunError as error:
+        if result.status in ("passed", "known_fault"):
+            result.status, result.reason, result.failure = "error", error.reason, Failure(traceback=error.detail)
+        else:
+            result.notes.append(f"Afterwards: {error.reason}")
+
+
+def apply_known_fault(result: Result, known_fault: str | None) -> None:
+    if known_fault and result.status == "failed":
+        result.status, result.reason = "known_fault", f"{known_fault.rstrip('.')}. {result.reason}"
+    elif known_fault and result.status == "passed":
+        result.status = "failed"
+        result.reason = f"The case passed, but is marked known_fault={known_fault!r}. If it is mended, remove the mark."

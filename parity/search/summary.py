@@ -1,0 +1,232 @@
+"""Sums up the examples of one item, or of all its stages, and decides whether they showed anything."""
+
+from dataclasses import replace
+from typing import Any, Self
+
+from parity.checks.layers import NO_LAYERS, LayerVerdict, would_help
+from parity.checks.trial import Trial
+from parity.diagnosis import pictures
+from parity.examples.variations import FEATURES
+from parity.results.coverage import account_for
+from parity.results.parts import Comparison
+from parity.results.result import Result
+from parity.results.text import listing, percent
+from parity.search.floors import Floors
+from parity.search.gaps import Gaps
+from parity.search.remarks import Remarks
+from parity.suite.case import ON_REQUEST, TRAINING, Case
+
+_AGAINST_THE_REFERENCE = ("forward", "backward", "decode", "generate", "batch", *TRAINING)
+_NOTHING_SHOWN = {
+    "forward": "the reference's outputs hold no tensor that differs from zero by more than its noise",
+    "backward": "no input or parameter of the reference gets a gradient that differs from zero by more than its noise",
+    "replicas": "no tensor that several ranks hold is both other than zeros and the same from run to run",
+    "round_trip": "the reference has no weights to read back",
+    "decode": "no example had two or more tokens and an output other than zeros",
+    "generate": "no token was generated",
+    "batch": "no example had two or more rows, with an output other than zeros for each",
+    "training": "no step had a loss, a gradient or an update that differs from zero by more than its noise",
+    "resume": "no step after loading had a loss, a gradient or an update that differs from zero by more than its noise",
+}
+_MOST_BOUNDARIES, _MOST_SPANS = 40, 100
+
+
+class Summary:
+    def __init__(self, case: Case, checks: tuple[str, ...], max_floor: float | None, tries_layers: bool) -> None:
+        """`tries_layers` says that layers count even where the floor is low without them."""
+        self._case, self.checks = case, checks
+        self._max_floor = min(filter(None, (case.max_floor, max_floor)), default=None)
+        self._layered, self._plain = Floors(with_layers=True), Floors(with_layers=False)
+        self._tries_layers = self._needs_layers = tries_layers
+        self._features: set[str] = set()
+        self._layers: dict[str, Any] = {}
+        self._no_layers = ""
+        self._quantization: dict[str, Any] = {}
+        self.remarks, self.gaps = Remarks(case), Gaps()
+
+    @property
+    def _floors(self) -> Floors:
+        """An odd example may call for layers where the others are sharp without. Its spans then set no floor."""
+        return self._layered if self._needs_layers else self._plain
+
+    def add(self, trial: Trial) -> None:
+        self.remarks.add(trial)
+        self.gaps.add(trial)
+        if trial.mismatches:
+            return
+        self._layered.add(trial)
+        if not self._tries_layers:
+            self._plain.add(trial)
+            self._needs_layers = would_help(trial.runner, list(self._plain.tensors.values()))
+        self._features |= {*trial.job.variation}
+        if trial.layers is not None:
+            self._no_layers = trial.layers.why_not or self._no_layers
+            if trial.layers.paired + bool(trial.layers.pairs) > self._layers.get("paired", -1) + 1:
+                self._layers = _facts_of(trial.layers)
+        if trial.layers or not self._quantization.get("layers_that_lose_most"):
+            found = trial.quantization
+            self._quantization = max(found, self._quantization, key=lambda facts: (len(facts), facts.get("tokens", 0)))
+
+    def measure_floors(self) -> None:
+        """This runs the reference, so it is only for an item whose examples have all passed."""
+        self._floors.measure()
+
+    def forget_trials(self) -> None:
+        self._layered.forget_trials()
+        self._plain.forget_trials()
+
+    def absorb(self, stage: Self) -> None:
+        """Take in a later stage of the same streamed model."""
+        self.remarks.absorb(stage.remarks)
+        self.gaps.extend(stage.gaps)
+        self._needs_layers |= stage._needs_layers
+        for floors in (self._layered, self._plain):
+            floors.absorb(stage._floors)
+        self._no_layers = stage._no_layers or self._no_layers
+        if stage._needs_layers and stage._layers:
+            layers = {
+                name: self._layers[name] + facts if self._layers else facts for name, facts in stage._layers.items()
+            }
+            self._layers = layers | {"spans": layers["spans"][:_MOST_SPANS]}
+
+    def completed(self, outcome: Result) -> Result:
+        """`outcome` counts as passed if no example failed. This adds all that the examples have shown, or left out."""
+        result = replace(
+            outcome, notes=[*self.remarks.sentences(), *outcome.notes], not_checked={**outcome.not_checked}
+        )
+        if result.passed:
+            self._conclude(result)
+        account_for(result, self.gaps)
+        return result
+
+    def _conclude(self, result: Result) -> None:
+        """Every example passed. That is a pass only if it would have noticed a candidate that gives zeros."""
+        tensors = list(self._floors.tensors.values())
+        result.checks = [check for check in self.checks if any(t.informative for t in tensors if t.check == check)]
+        result.not_checked |= {check: _NOTHING_SHOWN[check] for check in self.checks if check not in result.checks}
+        self._describe_layers(result)
+        self._describe_quantization(result)
+        core = [check for check in self.checks if check in _AGAINST_THE_REFERENCE] or list(self.checks)
+        if why := self._why_nothing_shown(result, core):
+            result.status, result.reason = "inconclusive", why
+            return
+        result.variations = [feature for feature in FEATURES if feature in self._features]
+        result.budget_used = max((tensor.usage or 0.0 for tensor in tensors), default=0.0)
+        result.tensors = [tensor for tensor in tensors if tensor.check in core]
+        silent = [t for t in result.tensors if not t.informative and t.usage is not None and t.check in result.checks]
+        # A frozen weight, or one in a skipped step, was due to stay exactly as it was, and did.
+        silent = [t for t in silent if not (t.check in TRAINING and t.allowed is None)]
+        if unmoved := [tensor.tensor for tensor in silent if tensor.key.role == "update"]:
+            result.notes.append(
+                f"These show nothing, since the reference moves the weight too little to tell from its rounding: "
+                f"{listing(unmoved)}."
+            )
+        if others := [tensor.tensor for tensor in silent if tensor.tensor not in unmoved]:
+            result.notes.append(f"Zero, or no larger than its noise, in every example: {listing(others)}.")
+        result.unseen = [tensor.tensor for tensor in silent if self._floors.has_floor(tensor)]
+        result.profiles = [*pictures.by_depth(self._floors.boundaries.values()), *pictures.by_step_and_stage(tensors)]
+        self._state_floor(result)
+
+    def _why_nothing_shown(self, result: Result, core: list[str]) -> str | None:
+        empty = [check for check in core if check not in result.checks]
+        if len(empty) == len(core) or {*empty} & {*(self._case.checks or ())} & {*_AGAINST_THE_REFERENCE}:
+            why = _NOTHING_SHOWN[empty[0]]
+            return f"Nothing was shown by {empty[0]}: {why}, so a candidate that gives zeros would pass too."
+        outputs = [
+            t for t in self._floors.tensors.values() if t.check == "forward" and t.tensor in self._floors.must_be_seen
+        ]
+        if unseen := [output.tensor for output in outputs if not output.informative]:
+            return (
+                f"Nothing was shown of {listing(unseen)}: in every example it was zero or no larger than its noise, so "
+                "a candidate that gives zeros there would pass too. Test a wider dtype or other inputs, or leave it "
+                "out with ignore=."
+            )
+        for check in [check for check in self.checks if check in TRAINING]:
+            updates = [t for t in self._floors.tensors.values() if t.check == check and t.key.role == "update"]
+            if not any(update.informative for update in updates):
+                return _why_no_update(updates, result.dtype)
+        if self._case.layers and not self._layers:
+            return (
+                f"layers=True asks for a verdict layer by layer, but there was nothing to pair: {self._no_layers}. "
+                "Map the modules' names with modules=, or leave layers out."
+            )
+        return None
+
+    def _state_floor(self, result: Result) -> None:
+        boundaries = [t for t in self._floors.tensors.values() if t.check == "layers" and self._floors.has_floor(t)]
+        result.tensors += sorted(boundaries, key=lambda tensor: -(tensor.allowed or 0))[:_MOST_BOUNDARIES]
+        floors = [tensor for tensor in result.tensors if self._floors.has_floor(tensor)]
+        # Cached steps and single rows are judged at the model's end only, which would hide what the layers have shown.
+        for check in sorted(ON_REQUEST) if self._floors.places else ():
+            if own := [tensor.allowed or 0 for tensor in floors if tensor.check == check]:
+                result.notes.append(
+                    f"{check} is not judged layer by layer. Its own floor is {percent(min(max(own), 1))}."
+                )
+                floors = [tensor for tensor in floors if tensor.check != check]
+        worst = max(floors, key=lambda tensor: tensor.allowed or 0, default=None)
+        result.detection_floor = min(worst.allowed or 0.0, 1.0) if worst else 0.0
+        if worst and worst.allowed:
+            place = self._floors.places.get(worst.tensor)
+            is_elsewhere = place and not worst.tensor.startswith(f"{place}:")
+            result.floor_at = f"{place}, at {worst.tensor}" if is_elsewhere else worst.tensor
+        if self._max_floor is not None and result.detection_floor > self._max_floor:
+            result.status = "inconclusive"
+            result.reason = (
+                f"No mismatch was found, but an error of {percent(result.detection_floor)} in {result.floor_at} could "
+                f"have gone unnoticed, and the most that was asked for is {percent(self._max_floor)}. Test a wider "
+                "dtype, or raise the maximum floor."
+            )
+
+    def _describe_layers(self, result: Result) -> None:
+        if not self._needs_layers:
+            return
+        if not (facts := self._layers):
+            if self._no_layers not in ("", NO_LAYERS):
+                result.notes.append(f"Not judged layer by layer: {self._no_layers}.")
+            return
+        result.checks.append("layers")
+        result.layers = facts
+        spans = f" Judged as one: {listing(facts['spans'], 3)}." if facts["spans"] else ""
+        result.notes.append(
+            f"Judged layer by layer, with {facts['paired']} of {facts['modules']} modules paired.{spans}"
+        )
+        if not self._floors.places:
+            result.notes.append(
+                "With hooks the candidate gave other bits, as a compiled, an optimized or a nondeterministic one does. "
+                "So its modules passed as they run with hooks, and the floor is still that of the run without."
+            )
+
+    def _describe_quantization(self, result: Result) -> None:
+        result.quantization = facts = self._quantization
+        if "kl_divergence" in facts:
+            result.notes.append(
+                f"Against the original weights, on {facts['tokens']} tokens: the KL divergence is "
+                f"{facts['kl_divergence']:.3g}, and {percent(facts['top_token_agreement'])} of the top tokens agree."
+            )
+        if losses := facts.get("layers_that_lose_most"):
+            most = ", ".join(f"{name} ({percent(loss)})" for name, loss in losses.items())
+            result.notes.append(f"The layers whose outputs lose most to quantization: {most}.")
+
+
+def _why_no_update(updates: list[Comparison], dtype: str) -> str:
+    if any(update.allowed for update in updates):
+        return (
+            f"Nothing was shown of the updates: in {dtype} the reference does not move its weights by more than their "
+            "rounding, so an optimizer that does nothing would pass too. Raise the learning rate, or keep float32 "
+            "master weights."
+        )
+    return (
+        "Nothing was shown of the updates: the reference did not change a weight in any step that was compared. If a "
+        "gradient scaler skipped them all, lower its init_scale or take more steps. Otherwise see that the step "
+        "function calls optimizer.step(), with a learning rate above 0."
+    )
+
+
+def _facts_of(layers: LayerVerdict) -> dict[str, Any]:
+    forward = [key for key, span in layers.spans.items() if span and not key.is_gradient]
+    spans = list(
+        dict.fromkeys(
+            f"{' + '.join(layers.spans[key])} in {layers.owners[key] or 'the top-level module'}" for key in forward
+        )
+    )
+    return {"paired": layers.paired, "modules": layers.modules, "spans": spans[:_MOST_SPANS]}

@@ -1,0 +1,1 @@
+"""Builds one side, runs it, and records its tensors in a `Trace`."""

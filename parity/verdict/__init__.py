@@ -1,0 +1,1 @@
+"""Pairs go in, and comparisons come out. Nothing here runs a model."""
