@@ -199,3 +199,34 @@ def test_a_bad_bundle_is_refused_with_the_cause(bundle, harm, message):
     harm(bundle)
     with pytest.raises(parity.ReplayError, match=message):
         parity.load_replay(bundle)
+
+
+def test_a_half_precision_failure_that_stays_in_float32_is_one_of_logic():
+    wrong = findings(parity.check(torch.sigmoid, torch.tanh, X, dtype="bfloat16"))
+    assert ("logic" in wrong, "precision_only" in wrong) == (True, False)
+    coarse = findings(
+        parity.check(lambda x: (x.float() + 100 - 100).to(x.dtype), lambda x: x + 100 - 100, X, dtype="bf16")
+    )
+    assert ("logic" in coarse, "precision_only" in coarse) == (False, True)
+
+
+def test_a_python_number_that_fails_is_said_to_have_left_torch():
+    def total(x):
+        return sum(x.flatten().tolist())
+
+    assert "Return the tensor" in findings(parity.check(total, lambda x: 1.01 * total(x), X))["number"]
+    assert "number" not in findings(parity.check(torch.sum, lambda x: 1.01 * x.sum(), X))
+
+
+def test_a_tie_that_the_candidate_settles_out_of_sight_is_pointed_out():
+    values = torch.arange(4.0)
+
+    def last_of_the_best(scores):
+        return values[3 - torch.from_numpy(scores.detach().numpy()[:, ::-1].argmax(1))]
+
+    def check(scores, candidate):
+        return findings(parity.check(lambda s: values[s.argmax(1)], candidate, scores, checks=["forward"], vary=[]))
+
+    tied, apart = torch.tensor([[0.0, 2.0, 2.0, 1.0]] * 3), torch.tensor([[0.0, 2.0, 3.0, 1.0]] * 3)
+    assert "Return the indices" in check(tied, last_of_the_best)["unseen_choice"]
+    assert "unseen_choice" not in check(apart, lambda scores: 2 * last_of_the_best(scores))

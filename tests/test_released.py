@@ -1,7 +1,7 @@
 """Programs and files from a released version keep working.
 
 The files in `released/` were written by the first release, and must never be written again. A later release adds
-files of its own beside them.
+files of its own beside them. `surface.json` lists only the names that the manual showed.
 """
 
 import json
@@ -14,6 +14,7 @@ import torch
 import parity
 from parity.adapter import Observation, load_candidate
 from parity.cli import main
+from parity.reports.files import read_report
 from released import surface
 
 RELEASED = Path(__file__).with_name("released")
@@ -51,7 +52,9 @@ def test_every_released_name_takes_its_released_arguments():
     # These are still the defaults, unless pytest is given others.
     released = {"seed=None": "seed=0", "timeout=None": "timeout=120.0"}
     now["parity.check"] = [released.get(text, text) for text in now["parity.check"]]
-    assert [name for name, before in OFFERED["names"].items() if name not in now or breaks(before, now[name])] == []
+    assert OFFERED["names"].keys() - now.keys() == set()
+    # The manual names some classes without showing how to make one. Those have no parameters here.
+    assert [name for name, before in OFFERED["names"].items() if before is not None and breaks(before, now[name])] == []
 
 
 def test_every_released_flag_and_entry_point_is_still_there():
@@ -95,6 +98,30 @@ def test_a_released_report_opens_whole(tmp_path):
     before, now = (json.loads((folder / "report.json").read_text()) for folder in (RELEASED, tmp_path))
     assert is_kept([before["results"], before["environment"]], [now["results"], now["environment"]])
     assert "The first module whose output diverges is down" in (tmp_path / "index.html").read_text()
+
+
+def test_a_released_pass_gets_the_tensor_that_sets_its_floor():
+    passes = [result for result in read_report(RELEASED / "report.json").results if result.passed]
+    floors = [{tensor.tensor: tensor.allowed for tensor in result.tensors}[result.floor_at] for result in passes]
+    assert floors == [result.detection_floor for result in passes] != []
+
+
+@pytest.mark.parametrize(
+    ("case", "name", "upgraded"),
+    [
+        ("gpt2 vs out/gpt2, sdpa", "out/gpt2 against gpt2, sdpa", "gpt2 vs out/gpt2, sdpa"),
+        ("gpt2 vs model.onnx", "model.onnx against gpt2", "gpt2 vs model.onnx"),
+        ("fused against plain", "fused against plain", "fused against plain"),
+    ],
+)
+def test_the_id_of_a_conversion_is_upgraded_in_reports_and_bundles(tmp_path, case, name, upgraded):
+    old, new = (f"a.parity.toml::models::{title}[local-float32]" for title in (name, upgraded))
+    report = json.loads((RELEASED / "report.json").read_text())
+    report["results"] = [report["results"][0] | {"id": old, "case": case}]
+    (tmp_path / "report.json").write_text(json.dumps(report))
+    index = shutil.copytree(RELEASED / "bundle", tmp_path / "bundle") / "replay.json"
+    index.write_text(json.dumps(json.loads(index.read_text()) | {"id": old, "message": f"FAILED: {case} [local]"}))
+    assert (read_report(tmp_path / "report.json").results[0].id, parity.load_replay(index).id) == (new, new)
 
 
 def test_a_released_bundle_opens_whole():

@@ -79,7 +79,7 @@ class IPU(Backend):
 
     @property
     def label(self) -> str:
-        return f"ipu{self.shards}-{self.device}" + "-half_partials" * (self._partials == "half")
+        return f"ipu{self.shards}-{self.device}" + ("-half_partials" if self._partials == "half" else "")
 
     def noise_for(self, job: Job, modules: object) -> Noise:
         return Noise(accumulate=job.dtype) if (self._partials, job.dtype) == ("half", torch.float16) else Noise()

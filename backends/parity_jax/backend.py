@@ -42,7 +42,11 @@ class Jax(Backend):
 
     @property
     def label(self) -> str:
-        return self.name + f"-{self._precision}" * (self._precision != "highest") + "-eager" * (not self._jit)
+        return (
+            self.name
+            + (f"-{self._precision}" if self._precision != "highest" else "")
+            + ("-eager" if not self._jit else "")
+        )
 
     def unavailable(self) -> str | None:
         if importlib.util.find_spec("jax") is None:

@@ -193,7 +193,7 @@ class OnnxRuntime(Backend):
         graph = self._latest.graph
         nodes = graph.nodes_before([value] if value else graph.outputs, set(before) - {value})
         names = [f"{node.name or node.output[0]} ({node.op_type})" for node in nodes]
-        more = f" and {len(names) - _MOST_NODES} more" * (len(names) > _MOST_NODES)
+        more = f" and {len(names) - _MOST_NODES} more" if len(names) > _MOST_NODES else ""
         return f"In the graph, that is {', '.join(names[:_MOST_NODES])}{more}." if names else None
 
     def diagnose(self, trial: Trial) -> Iterator[Finding]:

@@ -40,7 +40,7 @@ def feeds_for(
     filled = {name: _converted(graph, name, d) for name, d in defaults.items() if name not in chosen and d is not None}
     unused = [path for path in tensors if path not in chosen.values()]
     kinds = dict.fromkeys(name.split(".")[0] for name in filled)
-    notes = [f"The graph's {', '.join(kinds)} got the default, as for a first pass over whole rows."] * bool(kinds)
+    notes = [f"The graph's {', '.join(kinds)} got the default, as for a first pass over whole rows."] if kinds else []
     return feeds | filled, notes, unused
 
 

@@ -87,8 +87,12 @@ class Quantization:
 
     def __str__(self) -> str:
         words = {"int7": "int8 (reduced to 7 bits)"}.get(self.format or "", self.format)
-        parts = [f"{len(self.weights)} weights in {words}"] * bool(self.weights)
-        parts += [f"{'static' if self.is_static else 'dynamic'} int8 activations"] * (self.is_static or self.is_dynamic)
+        parts = [f"{len(self.weights)} weights in {words}"] if self.weights else []
+        parts += (
+            [f"{'static' if self.is_static else 'dynamic'} int8 activations"]
+            if self.is_static or self.is_dynamic
+            else []
+        )
         return ", ".join(parts + ["float16 arithmetic"] * self.is_half)
 
     def dequantized(self, modules: Mapping[str, torch.nn.Module]) -> dict[str, torch.Tensor]:

@@ -59,7 +59,7 @@ class Swarm(Backend):
 
     @property
     def label(self) -> str:
-        return f"swarm{self.sizes['world_size']}" + f"-{self._codec}" * (self._codec != "none")
+        return f"swarm{self.sizes['world_size']}" + (f"-{self._codec}" if self._codec != "none" else "")
 
     def unavailable(self) -> str | None:
         return None if importlib.util.find_spec("hivemind") else "needs hivemind: pip install 'pytest-parity[swarm]'"

@@ -65,7 +65,7 @@ class Petals(Backend):
         self._python = os.fspath(python or os.environ.get("PARITY_PETALS_PYTHON", ""))
         self._servers, self._prefix, self._failover = world_size, dht_prefix, failover
         # Petals' servers have no float16 on the CPU, and no float64 anywhere.
-        self.dtypes = (torch.bfloat16, torch.float32, *[torch.float16] * bool(self._peers))
+        self.dtypes = (torch.bfloat16, torch.float32, *([torch.float16] if self._peers else []))
         self._network: PetalsNetwork | None = None
         self._left_out: dict[str, str] = {}
         self._findings: list[Finding] = []

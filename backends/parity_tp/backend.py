@@ -148,7 +148,7 @@ class TensorParallel(Backend):
             rank.backward,
             all(ready),
             timeout=job.timeout,
-            doing="the backward pass" + " or decoding" * bool({"decode", "generate"} & {*job.checks}),
+            doing="the backward pass" + (" or decoding" if {"decode", "generate"} & {*job.checks} else ""),
         )
         candidate.out_of_step = candidate.disagreement()
         self._out_of_step = self._out_of_step or candidate.out_of_step

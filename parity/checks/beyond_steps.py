@@ -10,6 +10,7 @@ from parity.checks.example import Matches, match_example
 from parity.checks.runner import Runner
 from parity.checks.training import UNBROKEN, end_of_comparable_steps
 from parity.checks.training_settings import hyperparameters, schedules
+from parity.common import margins
 from parity.common.errors import RunError
 from parity.common.keys import Key
 from parity.matching.match import Found
@@ -27,8 +28,6 @@ _BACKOFF, _MOST_TRIES = 2.0**-6, 10
 _HEADROOM = 4
 # Factors on the loss that take its gradients past any usual limit. The second is for those that overflow at the first.
 _AMPLIFICATIONS = (2.0**14, 2.0**7)
-# The change of an average shows too little if so large a share of it could go unnoticed.
-_FAINT = 0.01
 _WAIVER = "say ignore=['grad(*)']"
 
 
@@ -91,7 +90,7 @@ def _beyond_clipping(runner: Runner) -> Found:
 
 def _slow_averages(runner: Runner, pairs: Sequence[Pair]) -> Found:
     """An average may move by less than its rounding, as in a warm-up. From half its value it has far to go."""
-    is_faint = any((judge(pair).allowed or 1.0) > _FAINT for pair in pairs if pair.key.role == "average")
+    is_faint = any((judge(pair).allowed or 1.0) > margins.FAINT_AVERAGE for pair in pairs if pair.key.role == "average")
     if is_faint and runner.job.forecasts:
         pairs = match_example(*_train(runner, len(runner.job.later_inputs) + 1, displaces_averages=True)).pairs
         yield from (_described(pair, " from half its value") for pair in pairs if pair.key.role == "average")

@@ -10,6 +10,7 @@ from parity.checks.moved_boundaries import moved_boundaries
 from parity.checks.quantized import is_quantized
 from parity.checks.realignment import realigned
 from parity.checks.runner import Runner
+from parity.common import margins
 from parity.common.dtypes import narrowest, rounding_unit
 from parity.common.errors import RunError, as_run_error
 from parity.common.keys import BOUNDARIES, RESULTS, Key
@@ -28,10 +29,6 @@ from parity.suite.case import PASSES, Case
 from parity.trace.observation import Observation, keys_in
 from parity.trace.trace import Trace
 
-# Layers are worth their cost if the plain floor is above this.
-_LOW_FLOOR = 0.005
-# A model of this few modules cannot hide much behind a floor of a few rounding units. A residual stream can.
-_FEW_MODULES, _LOW_FLOOR_UNITS = 8, 6
 _MOST_LOSSES = 5
 NO_LAYERS = "the candidate showed no module and no intermediate value"
 
@@ -69,12 +66,14 @@ def would_help(runner: Runner, comparisons: Sequence[Comparison]) -> bool:
     if runner.job.case.tolerance is not None or len(runner.reference.modules) < 2:
         return False
     floors = [
-        c.allowed for c in comparisons if c.check in PASSES and c.allowed and (c.allowed < 100 or not c.key.is_gradient)
+        c.allowed
+        for c in comparisons
+        if c.check in PASSES and c.allowed and (c.allowed < margins.ZERO_IN_THEORY or not c.key.is_gradient)
     ]
     quantized = runner.noise.weights or runner.noise.activations
     # A candidate that needed rounding samples to pass is one to look at more closely, whatever floor they gave.
-    is_simple = len(runner.reference.modules) <= _FEW_MODULES and not runner.oracle.samples
-    low = max(_LOW_FLOOR, is_simple * _LOW_FLOOR_UNITS * rounding_unit(runner.dtype))
+    is_simple = len(runner.reference.modules) <= margins.FEW_MODULES and not runner.oracle.samples
+    low = max(margins.LOW_FLOOR, is_simple * margins.LOW_FLOOR_UNITS * rounding_unit(runner.dtype))
     return bool(quantized) or max(floors, default=0.0) > low
 
 

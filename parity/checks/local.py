@@ -42,7 +42,7 @@ class Local(Backend):
     @property
     def label(self) -> str:
         where = "" if self.device is None else f"-{self.device}".replace(":", "")
-        return self.name + where + "-isolated" * self.isolated
+        return self.name + where + ("-isolated" if self.isolated else "")
 
     def unavailable(self) -> str | None:
         return unavailable_device(self.device or CPU)

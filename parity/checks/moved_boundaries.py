@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from parity.checks.runner import Runner
+from parity.common import margins
 from parity.common.dtypes import rounding_unit
 from parity.common.keys import Key
 from parity.examples.seeds import generator
@@ -25,8 +26,6 @@ from parity.trace.trace import Trace
 
 # Once a module is known to be wrong, further runs only sharpen the diagnosis.
 _MOST_RUNS_AFTER_A_FAULT, _MOST_TRIES_TO_END_A_SPAN = 4, 6
-# With this many elements, an error that grows by this factor has not done so by chance.
-_STEADY_ELEMENTS, _WORSE, _MUCH_WORSE = 256, 1.25, 3.0
 # A difference is shown to have no effect by amplifying it until it is large, and by trying a part of that at random.
 _LARGE, _MOST_AMPLIFIED, _FRACTION = 0.5, 8.0, 0.25
 
@@ -154,12 +153,13 @@ def _does_harm(
     """Whether going on from `key` made a later boundary worse that is otherwise right, or only slightly wrong."""
     values, later = current.values, [other for other in suspects if order.index(other) > order.index(key)]
     closing = next((other for other in later if other not in tested), None)
-    if closing and forced.errors.get(closing, 0.0) > _MUCH_WORSE * current.errors[closing]:
+    if closing and forced.errors.get(closing, 0.0) > margins.MUCH_WORSE * current.errors[closing]:
         return True
     return any(
         other in forced.differing
         or (
-            values[other].numel() >= _STEADY_ELEMENTS and forced.errors.get(other, 0.0) > _WORSE * current.errors[other]
+            values[other].numel() >= margins.STEADY_ELEMENTS
+            and forced.errors.get(other, 0.0) > margins.WORSE * current.errors[other]
         )
         for other in _following(key, tested, order, current)
     )
@@ -187,7 +187,7 @@ def _without_effect(
         and amplified.differing.isdisjoint(later)
         and (
             any(other in slight.differing for other in later)
-            or any(slight.errors[o] > _MUCH_WORSE * max(amplified.errors[o], current.errors[o]) for o in later)
+            or any(slight.errors[o] > margins.MUCH_WORSE * max(amplified.errors[o], current.errors[o]) for o in later)
             or all(huge.errors.get(other) == current.errors[other] for other in later)
         )
     ]

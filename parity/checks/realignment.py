@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from parity.checks.runner import Runner
+from parity.common import margins
 from parity.common.keys import Key
 from parity.matching.boundaries import Pairing, distance, whole_values
 from parity.reference.padding import token_mask
@@ -15,8 +16,6 @@ from parity.trace.observation import Observation, Replica
 from parity.trace.trace import Trace
 
 _MOST_FAULTS, _MOST_GUESSES, _MOST_BLIND_GUESSES = 3, 12, 48
-# Two values this close are the same tensor, whereas neighbours in a residual stream are merely near.
-_SAME = 0.05
 # A guess that makes this many more values match is not one to improve on.
 _CONVINCING = 3
 
@@ -31,11 +30,11 @@ def realigned(runner: Runner, observation: Observation, ours: Trace, pair: Calla
     def matching(values: Trace, pairing: Pairing) -> set[Key | None]:
         """The candidate's values that are the reference's. Its output may be all that comes after a fault."""
         last = [real for key, real in values.items() if not key.is_gradient][-3:]
-        return {found[0].key for key, found in pairing.items() if gap(found[0].value, values[key]) <= _SAME} | {
+        return {found[0].key for key, found in pairing.items() if gap(found[0].value, values[key]) <= margins.SAME} | {
             path
             for path, output in observation.trace.having("output").items()
             for real in last
-            if torch.is_tensor(output) and output.shape == real.shape and gap(output, real) <= _SAME
+            if torch.is_tensor(output) and output.shape == real.shape and gap(output, real) <= margins.SAME
         }
 
     pairing, anchors = pair(ours), Pairing()

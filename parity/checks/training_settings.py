@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from parity.checks.runner import Runner
+from parity.common import margins
 from parity.common.keys import Key
 from parity.matching.match import Found
 from parity.matching.rules import Rules
@@ -14,9 +15,6 @@ from parity.results.coverage import Gap
 from parity.results.parts import Comparison
 from parity.trace.training.steps import RATE
 from parity.verdict.hyperparameters import differences, parting
-
-# An update shows for certain an error that is so many times its budget.
-_PLAIN_TO_SEE = 10
 
 
 def hyperparameters(runner: Runner, seen: Seen) -> Found:
@@ -35,7 +33,7 @@ def hyperparameters(runner: Runner, seen: Seen) -> Found:
     for setting, texts in found.items():
         first = next(iter(texts))
         effect = _effect_of(runner, {key: seen.steps[key.step].settings[key.path][setting] for key in texts})
-        if effect > _PLAIN_TO_SEE:
+        if effect > margins.PLAIN_TO_SEE:
             yield f"The candidate's optimizer has {texts[first]} for {first.path}, and makes up for that elsewhere."
         elif not effect:
             yield Gap.unavailable(f"{setting}({first.path})", f"the candidate has {texts[first]}, to no effect here")

@@ -40,7 +40,7 @@ class RunningTest:
         """The first call without a name has the test's own id, and later ones are numbered."""
         self.names.append(name or "")
         count = self.names.count(name or "")
-        label = " ".join(filter(None, [name, f"#{count}" * (count > 1)]))
+        label = " ".join(filter(None, [name, (f"#{count}" if count > 1 else "")]))
         return f"{self.id}::{label.replace('::', ':')}" if label else self.id
 
 

@@ -33,7 +33,7 @@ class Progress:
         if now < self._due:
             return
         left = f", about {duration((now - self._started) * (1 - done) / done)} left" if done else ""
-        line, gap = f"{name}: {what}{left}", "\n" * (self._is_mid_line and not self._is_shown)
+        line, gap = f"{name}: {what}{left}", ("\n" if self._is_mid_line and not self._is_shown else "")
         if self._in_place:
             self._write(f"{gap}{_ERASE}{line[1 - shutil.get_terminal_size().columns :]}")
         else:

@@ -147,8 +147,11 @@ def _plain_facts(trial: Trial) -> Iterator[Finding]:
             yield Finding(
                 "first_step",
                 f"{pair.path} first diverges at position {int(beyond.nonzero()[0])}."
-                + " The full forward pass is right, so look at the cache and at the positions of cached tokens."
-                * right,
+                + (
+                    " The full forward pass is right, so look at the cache and at the positions of cached tokens."
+                    if right
+                    else ""
+                ),
             )
     if numbers := [pair.path for pair in wrong_values(trial) if pair.expected.number and not pair.expected.own.rms]:
         yield Finding(

@@ -57,7 +57,9 @@ def module_findings(trial: Trial, layers: LayerVerdict, explained: bool, rerun: 
     for owner, pair in list(wrong.items())[:_MOST_DESCRIBED]:
         backward, boundary = pair.key.is_gradient, pair.key if pair.key.is_boundary else None
         kind = type(trial.reference.modules.get(owner, trial.reference.target)).__name__
-        name = f"{owner or 'the top-level module'}" + f" ({kind})" * (bool(owner) or not trial.reference.is_streamed)
+        name = f"{owner or 'the top-level module'}" + (
+            f" ({kind})" if bool(owner) or not trial.reference.is_streamed else ""
+        )
         if span := layers.spans[pair.key]:
             name += f", judged as one with {listing(span)}"
         tensor = (pair.key.path if backward else pair.path).removeprefix(f"{owner}.")
@@ -66,7 +68,7 @@ def module_findings(trial: Trial, layers: LayerVerdict, explained: bool, rerun: 
         where = f"the {tensor} of {boundary.module}" if boundary and not boundary.is_leaving else f"its {tensor}"
         scale = pair.expected.size.rms
         size = "not finite" if pair.structure else f"off by {percent(pair.error.rms / scale)}" if scale else "not zero"
-        size += f" {rerun}" * bool(rerun)
+        size += f" {rerun}" if rerun else ""
         if scale and not pair.structure and pair.error.rms > (allowed := pair.expected.allowed().rms):
             size += f", where {percent(allowed / scale)} is allowed"
         pattern = (

@@ -162,7 +162,7 @@ def by_step_and_stage(comparisons: Iterable[Comparison]) -> list[Profile]:
             worst[place] = max(worst.get(place, 0.0), share)
     titles = list(_STAGES.values())
     points = {f"step {step}: {titles[stage]}": shortened(worst[step, stage]) for step, stage in sorted(worst)}
-    return [Profile(kind="training", points=points)] * bool(points)
+    return [Profile(kind="training", points=points)] if points else []
 
 
 def by_depth(comparisons: Iterable[Comparison]) -> list[Profile]:

@@ -67,7 +67,7 @@ def lower_precision(trial: Trial) -> Finding | None:
         pair.error.rms > 0.3 * pair.expected.size.rms > pair.expected.allowed().rms for pair in pairs
     ):
         return None
-    coarser = [torch.float32] * (trial.runner.dtype == torch.float64) + [torch.float16, torch.bfloat16]
+    coarser = ([torch.float32] if trial.runner.dtype == torch.float64 else []) + [torch.float16, torch.bfloat16]
     seen = [
         dtype for dtype in coarser if any(dtype in o.dtypes for o in trial.runner.observe(probe=True, output_grads={}))
     ]
@@ -88,7 +88,7 @@ def lower_precision(trial: Trial) -> Finding | None:
                     f"{name_of(dtype)}. If it is intended, bound it with "
                     "tolerance=parity.Tolerance(atol=..., rtol=...).",
                 )
-            name = name_of(dtype) + " or TF32" * could_be_tf32
+            name = name_of(dtype) + (" or TF32" if could_be_tf32 else "")
             cause = "autocast or TF32" if could_be_tf32 else "autocast" if seen else "a cast, or a less exact formula"
             declared = (
                 "tf32=True"

@@ -64,7 +64,7 @@ class _FirstWrongStep:
         if "grad" in wrong:
             stages.append(self._gradients())
         if "no_step" in wrong:
-            why = " Its gradients were not finite." * self._theirs.overflowed
+            why = " Its gradients were not finite." if self._theirs.overflowed else ""
             stages.append(("update", f"the candidate's optimizer never steps.{why}"))
         elif "grad" in wrong and "weight" in wrong:
             pass  # The reference could follow only one rank's gradients, so the others' updates are bound to differ.
@@ -96,7 +96,7 @@ class _FirstWrongStep:
             stages.append(("buffers", f"{listing(self._names('buffer'))} came out otherwise than in the reference."))
         if "weight" in wrong and not untied.issuperset(self._names("weight")):
             stages.append(("replicas", f"the ranks no longer agree about {self._which('weight')}."))
-        resumed = f" after resuming from step {self._trial.job.steps_before_saving}" * self._is_resumed
+        resumed = f" after resuming from step {self._trial.job.steps_before_saving}" if self._is_resumed else ""
         for index, (stage, text) in enumerate(stages):
             start = f"Also wrong in that step, at the {stage}"
             if not index:
@@ -264,7 +264,7 @@ def _worst(pairs: Sequence[Pair]) -> str:
     seen = [pair for pair in pairs if pair.expected.size.rms > pair.expected.allowed().rms] or pairs
     worst = max(seen, key=lambda pair: pair.error.rms / (pair.expected.size.rms or pair.error.rms))
     size, allowed = worst.expected.size.rms or worst.error.rms, worst.expected.allowed().rms
-    against = f", where {percent(allowed / size)} is allowed" * (allowed < worst.error.rms)
+    against = f", where {percent(allowed / size)} is allowed" if allowed < worst.error.rms else ""
     return f"{percent(worst.error.rms / size)}{against}"
 
 

@@ -60,7 +60,7 @@ def of_drawn_example(seed: int, position: int) -> list[Variation]:
     """The runs of the example that comes at this `position` in its item. The first example is a plain one."""
     if not position:
         return [()]
-    features = [*_VALUE_CYCLE[seed % len(_VALUE_CYCLE)], *[MINUS_INFINITY] * (seed % 3 == 1)]
+    features = [*_VALUE_CYCLE[seed % len(_VALUE_CYCLE)], *([MINUS_INFINITY] if seed % 3 == 1 else [])]
     for shift, tensors in ((0, "inputs"), (3, "gradients")):
         how = _STRIDE_CYCLE[(seed + shift) % len(_STRIDE_CYCLE)]
         features += [f"{how} {tensors}"] if how else []

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from parity.common.margins import FILL_SIZE
 from parity.common.torch_internals import without_dispatch_modes
-from parity.reference.expected import FILL_SIZE
 
 _FUNCTION = "eager_attention_forward"
 WHOLE_SCORES, _SCORES_AT_A_TIME = 2**24, 2**22

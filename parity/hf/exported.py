@@ -93,7 +93,7 @@ class Exported:
         first = next(iter(asked.values()), ())
         fixed = (*(first if len(first) == 2 and self.samples.layout.reads_text else first[:1]), None, None)
         inputs = self.samples(seed, fixed[0] or batch, fixed[1] or seq, padding * ("attention_mask" in asked), part)
-        optional = ["attention_mask", "token_type_ids", *["decoder_input_ids"] * self._is_only_the_encoder]
+        optional = ["attention_mask", "token_type_ids", *(["decoder_input_ids"] if self._is_only_the_encoder else [])]
         return {name: tensor for name, tensor in inputs.items() if name in asked or name not in optional}
 
     def usable(self, model: Any, given: Inputs) -> dict[str, torch.Tensor]:

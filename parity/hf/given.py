@@ -140,4 +140,4 @@ def _sound(file: Path) -> list[Any]:
     header = import_module("soundfile").info(file)
     _require_room(file, header.frames * header.channels, "samples")
     samples, rate = import_module("soundfile").read(file, dtype="float32", always_2d=True)
-    return [Sound(torch.from_numpy(samples).mean(1), rate)] * bool(len(samples))
+    return [Sound(torch.from_numpy(samples).mean(1), rate)] if len(samples) else []

@@ -208,7 +208,7 @@ def _proposals(config: Any, name: str, takes: frozenset[str]) -> Iterator[Medium
         bins = _field(config, "num_mel_bins", "input_feat_per_channel", "feature_projection_input_dim", "feature_size")
         # A convolution halves the frames before they get their positions.
         frames = [2 * (_field(config, "max_source_positions") or 0), _field(config, "max_length")]
-        shapes: list[Shape] = [(_SAMPLES,), (1, _SAMPLES)] * (name == "input_values")
+        shapes: list[Shape] = [(_SAMPLES,), (1, _SAMPLES)] if name == "input_values" else []
         for count in filter(None, [_FRAMES, *frames] if bins else []):
             shapes += [(bins, count), (count, bins)]
         yield from (Medium(name, (shape,)) for shape in shapes or [(80, _FRAMES)])

@@ -5,14 +5,13 @@ from typing import Any
 
 import torch
 
+from parity.common import margins
 from parity.common.dtypes import rounding_unit
 from parity.hf.differences import Difference
 from parity.results.coverage import Gap
 from parity.results.text import listing
 
 _SAMPLED_ROWS, _ANCHOR_ROWS, _PIECE = 2048, 64, 2**22
-# A row is wrong if it errs so many times as much as the usual row does, which is one that the examples have judged.
-_MARGIN = 4.0
 # If even the usual row is this far off, the conversion has mixed the channels, and rows cannot be held side by side.
 _UNRECOGNIZABLE = 0.25
 
@@ -41,7 +40,12 @@ def wrong_rows(name: str, value: torch.Tensor, wanted: torch.Tensor) -> Differen
     usual = 0.0 if has_kept_rows else float(errors.median())
     if not usual < (rounding_unit(torch.bfloat16) if is_one_expert else _UNRECOGNIZABLE):
         return _undecided(name)
-    wrong = (errors > max(_MARGIN * usual, rounding_unit(torch.bfloat16))).view(count, -1).any(1).nonzero()[:, 0]
+    wrong = (
+        (errors > max(margins.OVER_USUAL_ROW * usual, rounding_unit(torch.bfloat16)))
+        .view(count, -1)
+        .any(1)
+        .nonzero()[:, 0]
+    )
     kind = "row" if count == len(wanted) else "expert"
     where = f"{kind}{'s' * (len(wrong) > 1)} {listing([str(row) for row in wrong.tolist()])}"
     return Difference(name, f"differs from the original in {where}, and agrees in the rest") if len(wrong) else None

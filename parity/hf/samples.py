@@ -126,7 +126,7 @@ class Samples:
             return self._given_tensors(rows, seed)
         layout, name = self.layout, self.checkpoint.name
         medium = {IMAGE: "images", None: None}.get(layout.medium_name, "sounds")
-        kinds = [kind for kind in ("texts" * layout.reads_text, medium) if kind]
+        kinds = [kind for kind in (("texts" if layout.reads_text else ""), medium) if kind]
         for kind, files in rows.files.items():
             if kind not in kinds:
                 raise InvalidArgument(f"{files[0]} holds {kind}, but {name} takes {' and '.join(kinds)}. Give those.")

@@ -121,5 +121,5 @@ def _or_error(run: Callable[[Any], Any], tokenizer: Any) -> Any:
 def _from_first_difference(got: Sequence[Any], expected: Sequence[Any]) -> str:
     same = next((n for n, pair in enumerate(zip(got, expected, strict=False)) if pair[0] != pair[1]), None)
     start = max((min(len(got), len(expected)) if same is None else same) - 2, 0)
-    dots, count = "..." * bool(start), 40 if isinstance(got, str) else 8
+    dots, count = ("..." if start else ""), 40 if isinstance(got, str) else 8
     return f"{dots}{got[start:][:count]!a}, where the original gives {dots}{expected[start:][:count]!a}"

@@ -56,7 +56,7 @@ def _header(file: Path) -> dict[str, Stored]:
 
 
 def wrong_shape(stored: tuple[int, ...], wanted: tuple[int, ...]) -> str:
-    transposed = ", so it is transposed" * (stored == (*wanted[:-2], *wanted[:-3:-1]))
+    transposed = ", so it is transposed" if stored == (*wanted[:-2], *wanted[:-3:-1]) else ""
     return f"has the shape {stored} where the model needs {wanted}{transposed}"
 
 

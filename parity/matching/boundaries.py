@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import torch
 
+from parity.common import margins
 from parity.common.keys import BOUNDARIES, Key
 from parity.examples.weights import renamed
 from parity.reference.padding import token_mask
@@ -17,8 +18,6 @@ from parity.trace.trace import Trace
 Call = tuple[str, int]
 Pairing = dict[Key, list[Replica]]
 """For each of the reference's boundaries, the candidate's whole values in the reference's shape."""
-# A value of another name counts as the same tensor only within this relative distance.
-NEAR = 0.3
 _SAMPLED = 4096
 _DEEPEST_PREFIX = 4
 
@@ -55,7 +54,7 @@ def pair_boundaries(
             if len(options) > 1 or (options and (most < math.inf or not same)):
                 gap, best = min(((distance(o[0].value, real, valid), o) for o in options), key=lambda d: d[0])
                 is_main = key.path in ("input", "output", "output[0]")
-                options = [best] if gap <= (most if same or is_main else NEAR) else []
+                options = [best] if gap <= (most if same or is_main else margins.NEAR) else []
             if options:
                 found[key] = options[0]
         return found
@@ -68,14 +67,14 @@ def pair_boundaries(
     unpaired = {call: keys for call, keys in mine.items() if not any(key in pairing and key.is_leaving for key in keys)}
     untaken = {call: keys for call, keys in theirs.items() if call not in taken}
     for call, others in _nearest_calls(unpaired, untaken, ours, observed[0].trace, masks):
-        fullest = max([pair(call, other, NEAR) for other in others], key=len)
+        fullest = max([pair(call, other, margins.NEAR) for other in others], key=len)
         pairing |= fullest
     return {key: pairing[key] for key in ours if key in pairing}
 
 
 def is_private(replicas: Sequence[Replica]) -> bool:
     """Whether each rank works on something else here, as on the tokens of its own experts."""
-    return any(distance(other.value, replicas[0].value, None) > NEAR for other in replicas[1:])
+    return any(distance(other.value, replicas[0].value, None) > margins.NEAR for other in replicas[1:])
 
 
 def whole_values(found: list[Replica], shape: torch.Size) -> list[Replica]:
@@ -185,7 +184,7 @@ def _nearest_calls(
         table = distances(list(candidates[size].values()), list(reals.values()), valid)
         # Zeros are like any other zeros, and so pair with nothing.
         table[[not real.any() for real in reals.values()]] = math.inf
-        mutual = (table <= table.amin(0, True)) & (table <= table.amin(1, True)) & (table <= NEAR)
+        mutual = (table <= table.amin(0, True)) & (table <= table.amin(1, True)) & (table <= margins.NEAR)
         for call, row in zip(reals, mutual.tolist(), strict=True):
             if found := list(itertools.compress(candidates[size], row)):
                 yield call, found

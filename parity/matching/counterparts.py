@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 
+from parity.common import margins
 from parity.common.arrays import same_values
 from parity.common.keys import Key
 from parity.matching.seen import Seen
@@ -11,9 +12,6 @@ from parity.reference.expectations import Expectations
 from parity.reference.expected import Expected
 from parity.trace.observation import Replica
 from parity.trace.training.steps import start_of
-
-# A sum of the ranks' losses is taken for the loss only if it comes this close.
-_FITTING_LOSS = 0.1
 
 
 def counterparts(key: Key, expected: Expectations, seen: Seen) -> list[tuple[Key, Replica]]:
@@ -56,6 +54,6 @@ def _whole_loss(found: list[Replica], wanted: Expected) -> list[Replica]:
     else:
         wholes = [values.mean(0), values.sum(0), values.unique(dim=0).sum(0)]
     # A failure should show the loss that was most likely meant, which is the first.
-    fitting = [whole for whole in wholes if wanted.error_of(whole).rms < _FITTING_LOSS * wanted.size.rms]
+    fitting = [whole for whole in wholes if wanted.error_of(whole).rms < margins.FITTING_LOSS * wanted.size.rms]
     best = min(fitting or wholes[:1], key=lambda whole: wanted.error_of(whole).rms)
     return [Replica(best, tuple(rank for replica in found for rank in replica.ranks))]

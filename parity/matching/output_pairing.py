@@ -6,7 +6,8 @@ from collections.abc import Iterable, Mapping
 
 import torch
 
-from parity.matching.boundaries import NEAR, distances
+from parity.common import margins
+from parity.matching.boundaries import distances
 from parity.matching.output_names import Meanings, bare, by_position, in_order, likeness, words
 from parity.matching.rules import Rules
 from parity.reference.expected import Expected, ExpectedExactly
@@ -105,7 +106,9 @@ class OutputPairing:
             if names := [name for name in self._theirs if self._fits(paths[0], name) and (words(name) or not alike)]:
                 reals, masks = [self._ours[p].real for p in paths], [self._ours[p].valid for p in paths]
                 table = distances([self._theirs[name] for name in names], reals, masks)
-                near += [(float(table[i, j]), paths[i], names[j]) for i, j in (table <= NEAR).nonzero().tolist()]
+                near += [
+                    (float(table[i, j]), paths[i], names[j]) for i, j in (table <= margins.NEAR).nonzero().tolist()
+                ]
         pairs = [(path, name) for _, path, name in sorted(near, key=lambda found: found[0])]
         if alike:
             self._take(pair for pair in pairs if self._is_alike(*pair))

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from parity.common import margins
 from parity.common.errors import RunError
 from parity.common.keys import Key
-from parity.matching.boundaries import NEAR, distance
+from parity.matching.boundaries import distance
 from parity.matching.output_names import containers, likeness, words
 from parity.matching.output_pairing import OF_LAST_TOKEN, OutputPairing, fits, like
 from parity.matching.rules import Rules
@@ -135,9 +136,9 @@ def _may_differ(path: str, name: str, real: torch.Tensor, value: torch.Tensor) -
         return False
     # An engine may leave it to its caller to normalize an embedding.
     unit = F.normalize(value.double().reshape(real.shape), dim=-1) if real.ndim > 1 else value
-    return not likeness(path, name) or (real.ndim > 1 and distance(unit, real, None) <= NEAR)
+    return not likeness(path, name) or (real.ndim > 1 and distance(unit, real, None) <= margins.NEAR)
 
 
 def _is_last_token(real: torch.Tensor, value: torch.Tensor) -> bool:
     last = real[:, -1] if real.ndim == 3 and real.numel() else None
-    return last is not None and fits(value.shape, last.shape) and distance(value, last, None) <= NEAR
+    return last is not None and fits(value.shape, last.shape) and distance(value, last, None) <= margins.NEAR

@@ -37,5 +37,5 @@ def backends_of(placement: Placement, **wishes: Any) -> list[Backend]:
 
 
 def options_of(kind: type[Backend]) -> list[str]:
-    accepted = {*inspect.signature(kind).parameters, *["python"] * (kind is Local)}
+    accepted = {*inspect.signature(kind).parameters, *(["python"] if kind is Local else [])}
     return [name for name in ("world_size", "device", "python") if name in accepted]

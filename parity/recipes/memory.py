@@ -64,7 +64,7 @@ def must_stream(recipe: Recipe, outline: Outline, ranks: int, extent: Extent) ->
     for streamed in ways:
         if (least := needed(recipe, outline, streamed, ranks, extent)) <= room:
             return streamed
-    shorter = "give smaller inputs, " * bool(recipe.inputs)
+    shorter = "give smaller inputs, " if recipe.inputs else ""
     raise InvalidArgument(
         f"{_too_large(recipe, outline, extent, least, ways[-1])}, {shorter}or run a check that fits:\n"
         f"  {command_of(_lighter(recipe, outline, ranks, extent, room))}"

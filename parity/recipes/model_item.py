@@ -178,7 +178,11 @@ class ModelItem(Item):
         if unfit.keys() == STEPPING and not original.is_causal:
             self.case = replace(self.case, inputs=replace(samples, are_prompts=False))
         if acausal:
-            fix = " (--set is_decoder=true would make it so)" * (getattr(model.config, "is_decoder", None) is False)
+            fix = (
+                " (--set is_decoder=true would make it so)"
+                if getattr(model.config, "is_decoder", None) is False
+                else ""
+            )
             why = f"{original.name} is not causal{fix}: a token changes the logits before it"
             unfit = dict.fromkeys(sorted(STEPPING), why)
         self._leave_out(unfit)
@@ -226,7 +230,7 @@ class ModelItem(Item):
         result.not_checked |= self._not_checked
         notes = []
         if candidate.checkpoint.tiny:
-            depth = f": {outline.layers} layers" * bool(outline.layers)
+            depth = f": {outline.layers} layers" if outline.layers else ""
             notes.append(f"A tiny {outline.architecture} with drawn weights{depth}.")
         if candidate.checkpoint.tiny and self.case.recipe.stream:
             notes.append("A tiny model has no checkpoint to stream, so it was held whole.")
@@ -240,7 +244,9 @@ class ModelItem(Item):
                 {"experts": outline.experts} if outline.experts else {}
             )
         if self._is_the_reference(outline, result):
-            tested = ["the cache"] * bool(STEPPING & {*self.checks}) + ["batching"] * ("batch" in self.checks)
+            tested = (["the cache"] if STEPPING & {*self.checks} else []) + (
+                ["batching"] if "batch" in self.checks else []
+            )
             own = f"That leaves {' and '.join(tested)} to be tested." if tested else "Nothing was put to the test."
             notes.append(f"The candidate is eager too, so its full passes run the reference's own code. {own}")
             if result.passed and not tested:

@@ -81,9 +81,9 @@ def _case(recipe: Recipe, model: str, parts: int) -> Case:
     converted = checkpoint(recipe.candidate) if recipe.candidate else original
     words = [
         f"{_title(model)} vs {_title(recipe.candidate)}" if recipe.candidate else _title(model),
-        *["tiny"] * recipe.tiny,
+        *(["tiny"] if recipe.tiny else []),
         *filter(None, [recipe.attn, recipe.experts]),
-        *["compiled"] * recipe.compile,
+        *(["compiled"] if recipe.compile else []),
     ]
     return ModelCase(
         ", ".join(words),

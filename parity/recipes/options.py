@@ -53,7 +53,7 @@ class Recipe(Placement):
     @property
     def wanted_checks(self) -> tuple[str, ...]:
         """A conversion may leave no gradients to pair, and each new length of a cache would be compiled anew."""
-        unusual = ["backward"] * bool(self.candidate) + ["decode", "generate"] * self.compile
+        unusual = (["backward"] if self.candidate else []) + (["decode", "generate"] if self.compile else [])
         return self.checks or tuple(check for check in MODEL_CHECKS if check not in (*unusual, "batch"))
 
     @property

@@ -8,10 +8,8 @@ from typing import Any
 
 import torch
 
+from parity.common import margins
 from parity.common.dtypes import rounding_unit
-
-# Two scores are a near-tie when their gap is at most this many times the sum of their largest observed errors.
-_MARGIN = 2.5
 
 
 @dataclass(frozen=True)
@@ -207,7 +205,7 @@ class Scores:
         best = self.scores.topk(theirs.shape[1], dim=1)
         picked = self.scores.gather(1, theirs)
         gap = (picked - best.values).abs().where(picked != best.values, 0.0)
-        return gap, _MARGIN * (self.noise.gather(1, theirs) + self.noise.gather(1, best.indices))
+        return gap, margins.NEAR_TIE * (self.noise.gather(1, theirs) + self.noise.gather(1, best.indices))
 
     def judge(self, theirs: torch.Tensor, in_order: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
         """Return the candidate's picks, sorted if the op needs that, and the rows where they are best up to noise."""

@@ -4,28 +4,11 @@ import math
 
 import torch
 
+from parity.common import margins
 from parity.common.dtypes import rounding_unit
 from parity.reference.norms import CHUNK, Size, as_real, size_of, slice_sizes
 from parity.reference.slices import SmallSlices
 from parity.trace.model import is_large
-
-# The budget is the largest of these multiples. docs/verdict.md gives the measurements behind them.
-_ULP_MARGIN = 2.0
-_OWN_MARGIN = 2.5
-_SAMPLE_MARGIN = 3.0
-# The worst element is a noisier statistic than the RMS.
-_PEAK_MARGIN = 1.5
-# How much rounding samples typically widen a budget, in half and in full precision.
-_UNSAMPLED_HALF, _UNSAMPLED_FULL = 2.0, 10.0
-# Within one span, such as attention, samples err up to this many times as much as the reference itself.
-_SPAN_SAMPLE_OVER_OWN = 2.8
-# The samples of a tensor with few elements vary so much that further ones may widen its budget by this factor.
-_STEADY_ELEMENTS, _UNSTEADY = 256, 1.5
-MOST_SAMPLES = 32
-_SATURATION_UNITS = 8
-_FEW_ROUNDINGS_HALF, _FEW_ROUNDINGS_FULL = 4, 256
-# An additive mask's fill value is at least this large, and this many times larger than any real value beside it.
-FILL_SIZE, _FILL_GAP = 2.0**13, 2.0**6
 
 
 def _has_fill_values(values: torch.Tensor, weight: torch.Tensor | None) -> bool:
@@ -35,10 +18,10 @@ def _has_fill_values(values: torch.Tensor, weight: torch.Tensor | None) -> bool:
         magnitude = values.view(-1)[start : start + CHUNK].abs()
         if weight is not None:
             magnitude = magnitude.where(weight.reshape(-1)[start : start + CHUNK] != 0, 0.0)
-        fill = magnitude >= FILL_SIZE
+        fill = magnitude >= margins.FILL_SIZE
         rest = max(rest, float(magnitude.where(~fill, 0.0).max()))
         least = min(least, float(magnitude.where(fill, math.inf).min()))
-        if rest * _FILL_GAP >= least:
+        if rest * margins.FILL_GAP >= least:
             return False
     return rest > 0 and least < math.inf
 
@@ -79,15 +62,15 @@ class Expected:
             self._weigh(self.truth.isfinite().double() * (1 if self.weight is None else self.weight))
         if finite_only and math.isinf(size_of(as_real(real)).peak):
             self._weigh(as_real(real).isfinite().double() * (1 if self.weight is None else self.weight))
-        if self.size.peak >= FILL_SIZE and _has_fill_values(self.truth, self.weight):
+        if self.size.peak >= margins.FILL_SIZE and _has_fill_values(self.truth, self.weight):
             # Fill values are scaled down to the size of the other elements, which they would otherwise drown.
             weight = torch.ones_like(self.truth) if self.weight is None else self.weight
             magnitude = self.truth.abs().nan_to_num(0.0, 0.0, 0.0) * weight
-            fill = magnitude >= FILL_SIZE
+            fill = magnitude >= margins.FILL_SIZE
             self._weigh(weight.where(~fill, size_of(magnitude[~fill]).rms / magnitude))
         self.slices = SmallSlices.of(self.truth, self.weight, self.size.rms, self.dtype) if by_slices else None
         self.own = self.error_of(real)
-        self._allow_in_slices(self.own, _OWN_MARGIN)
+        self._allow_in_slices(self.own, margins.OVER_OWN_ERROR)
         self.samples: tuple[Size, ...] = ()
         self.coarsened = False
         """Some of the samples rounded every op to `dtype`."""
@@ -163,8 +146,8 @@ class Expected:
             # Many kernels flush subnormal numbers to zero. Only those of float16 are large enough to matter.
             ulp |= Size(info.tiny, info.tiny)
         budgets = {
-            f"{_ULP_MARGIN:g} rounding units": ulp * _ULP_MARGIN,
-            f"{_OWN_MARGIN:g}x the reference's own error against float64": self.own * _OWN_MARGIN,
+            f"{margins.ROUNDING_UNITS:g} rounding units": ulp * margins.ROUNDING_UNITS,
+            f"{margins.OVER_OWN_ERROR:g}x the reference's own error against float64": self.own * margins.OVER_OWN_ERROR,
         }
         if self._saturation:
             budgets["the rounding of the incoming gradient"] = Size(self._saturation, self._saturation)
@@ -172,14 +155,14 @@ class Expected:
             budgets["the rounding of the optimizer's constants to float32"] = self.size * self.slack
         if self.samples:
             worst = Size(max(sample.rms for sample in self.samples), max(sample.peak for sample in self.samples))
-            budgets[f"{_SAMPLE_MARGIN:g}x the worst of {len(self.samples)} runs with simulated rounding"] = (
-                worst * _SAMPLE_MARGIN
+            budgets[f"{margins.OVER_WORST_SAMPLE:g}x the worst of {len(self.samples)} runs with simulated rounding"] = (
+                worst * margins.OVER_WORST_SAMPLE
             )
         return budgets
 
     def allowed(self) -> Size:
         budgets = self.budgets().values()
-        return Size(max(budget.rms for budget in budgets), _PEAK_MARGIN * max(budget.peak for budget in budgets))
+        return Size(max(budget.rms for budget in budgets), margins.PEAK * max(budget.peak for budget in budgets))
 
     def floor(self) -> float:
         """The RMS error that would have gone unnoticed.
@@ -187,10 +170,16 @@ class Expected:
         A larger error would have led to more rounding samples, whose effect on the budget is estimated.
         """
         if not self.samples:
-            usual = self.allowed().rms * (_UNSAMPLED_HALF if self.dtype.itemsize <= 2 else _UNSAMPLED_FULL)
-            return max(usual, self.own.rms * _SPAN_SAMPLE_OVER_OWN * _SAMPLE_MARGIN) if self.spans_one_module else usual
-        unsteady = self.real.numel() < _STEADY_ELEMENTS and len(self.samples) < MOST_SAMPLES
-        return self.allowed().rms * (_UNSTEADY if unsteady else 1)
+            usual = self.allowed().rms * (
+                margins.UNSAMPLED_HALF if self.dtype.itemsize <= 2 else margins.UNSAMPLED_FULL
+            )
+            return (
+                max(usual, self.own.rms * margins.SPAN_SAMPLE_OVER_OWN * margins.OVER_WORST_SAMPLE)
+                if self.spans_one_module
+                else usual
+            )
+        unsteady = self.real.numel() < margins.STEADY_ELEMENTS and len(self.samples) < margins.MOST_SAMPLES
+        return self.allowed().rms * (margins.UNSTEADY_FLOOR if unsteady else 1)
 
     def why(self) -> str:
         return max(self.budgets().items(), key=lambda item: item[1].rms)[0]
@@ -199,14 +188,14 @@ class Expected:
         """A `coarse` sample widens the budget only where there is nothing but cancellation to judge."""
         if not coarse or self.is_zero_in_theory():
             self.samples += (Size(error.rms, error.peak),)
-        self._allow_in_slices(error, _SAMPLE_MARGIN)
+        self._allow_in_slices(error, margins.OVER_WORST_SAMPLE)
 
     def allow_saturation(self) -> None:
         """Where a function saturates, its gradient is often computed as a difference of nearly equal terms.
 
         They have the size of the incoming gradient, which is drawn at 1, and are kept in float32 at the least.
         """
-        self._saturation = _SATURATION_UNITS * min(rounding_unit(self.dtype), rounding_unit(torch.float32))
+        self._saturation = margins.SATURATION_UNITS * min(rounding_unit(self.dtype), rounding_unit(torch.float32))
         if self.slices is not None:
             self.slices = self.slices.allowing(torch.full_like(self.slices.noise, self._saturation))
 
@@ -227,24 +216,26 @@ class Expected:
 
         That shows something even where the truth is no guide, as for eigenvectors or a chaotic network.
         """
-        allowed = rounding_unit(self.dtype) * (_FEW_ROUNDINGS_HALF if self.dtype.itemsize <= 2 else _FEW_ROUNDINGS_FULL)
+        allowed = rounding_unit(self.dtype) * (
+            margins.FEW_ROUNDINGS_HALF if self.dtype.itemsize <= 2 else margins.FEW_ROUNDINGS_FULL
+        )
         real = as_real(self.real)
         size, error = size_of(real, weight=self.weight), size_of(as_real(actual), [real], self.weight)
         return allowed if 0 < size.rms < math.inf and error / size <= allowed else None
 
     def is_zero_in_theory(self) -> bool:
         """Whether the tensor is of half precision and zero in theory: its truth is lost in its noise."""
-        return self.dtype.itemsize == 2 and self.size.rms * 100 < self.allowed().rms
+        return self.dtype.itemsize == 2 and self.size.rms * margins.ZERO_IN_THEORY < self.allowed().rms
 
     def is_resolved(self) -> bool:
         """Whether the reference's own run shows that the tensor is not zero, however wide its budget."""
-        return self.dtype.to_real() != torch.float64 and self.own.rms * 10 < self.size.rms
+        return self.dtype.to_real() != torch.float64 and self.own.rms * margins.RESOLVED < self.size.rms
 
     def may_yet_allow(self, excess: float) -> bool:
         """Whether more samples could plausibly cover an error that is `excess` times the budget."""
         sizes = [sample.rms for sample in self.samples]
-        steady = max(sizes, default=0.0) < 1.25 * min(sizes, default=0.0)
-        return excess < (1.5 if steady else 20)
+        steady = max(sizes, default=0.0) < margins.STEADY_SAMPLES * min(sizes, default=0.0)
+        return excess < (margins.STEADY_EXCESS if steady else margins.UNSTEADY_EXCESS)
 
 
 class ExpectedExactly:

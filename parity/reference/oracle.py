@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from parity.common import dtypes
+from parity.common import dtypes, margins
 from parity.common.errors import RunError, TooLarge, as_run_error
 from parity.common.keys import BOUNDARIES, Key
 from parity.reference.blame import constant_inputs, require_not_our_fault
 from parity.reference.choices import Choices
 from parity.reference.expectations import Expectations, Twinned
-from parity.reference.expected import MOST_SAMPLES, Expected, ExpectedExactly
+from parity.reference.expected import Expected, ExpectedExactly
 from parity.reference.padding import padding_masks, token_mask, token_positions, with_other_padding
 from parity.reference.products import QuickProducts
 from parity.reference.rounding import RoundingSample
@@ -196,7 +196,7 @@ class Oracle:
 
     @property
     def exhausted(self) -> bool:
-        return not self._shadowed or self.samples >= MOST_SAMPLES
+        return not self._shadowed or self.samples >= margins.MOST_SAMPLES
 
     def measure_jumps(self) -> None:
         """Crossing a jump can widen a budget a hundredfold, so then the detection floor is not left to an estimate."""
@@ -272,7 +272,9 @@ class Oracle:
         return self._run_unshadowed(failure.reason)
 
     def _run(self, count: int, noise: Noise, reduce: Reduce, coarse: bool = False) -> Observation:
-        samples = [RoundingSample(self.job.seed * MOST_SAMPLES + self.samples + n, noise, coarse) for n in range(count)]
+        samples = [
+            RoundingSample(self.job.seed * margins.MOST_SAMPLES + self.samples + n, noise, coarse) for n in range(count)
+        ]
         shadow = Shadow(samples, self._choices, self._thresholds, may_narrow=bool(self._narrow))
         self._choices.rewind()
         self._thresholds.rewind()

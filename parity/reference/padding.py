@@ -9,10 +9,8 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from parity.common import margins
 from parity.common.paths import Inputs
-
-# Sums in another order may change the values at real tokens, but by less than this share of the change at the padding.
-_UNMOVED = 0.1
 
 
 def padding_masks(inputs: Inputs, declared: Sequence[str]) -> list[torch.Tensor]:
@@ -76,7 +74,7 @@ def token_positions(output: torch.Tensor, other: object, masks: Sequence[torch.T
         # A reference may also set its padding to zero, where another implementation leaves what it computed.
         padded = output[~valid]
         blanked = output.ndim > 2 and not (padded.nan_to_num() if padded.is_floating_point() else padded).any()
-        if moved[valid].mean() < _UNMOVED * moved[~valid].mean() or (blanked and output[valid].any()):
+        if moved[valid].mean() < margins.PADDING_UNMOVED * moved[~valid].mean() or (blanked and output[valid].any()):
             return valid
     return None
 

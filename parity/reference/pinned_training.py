@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from parity.common import margins
 from parity.common.dtypes import rounding_unit
 from parity.common.keys import Key
 from parity.reference.expectations import Twinned
@@ -21,9 +22,6 @@ from parity.trace.pins import Pins
 from parity.trace.trace import Trace
 from parity.trace.training.steps import RATE, start_of
 from parity.trace.training.trainer import Held, Trainer
-
-# Weights up to this many times the size of a typical update count in full. Larger ones round more coarsely.
-_SMALL_WEIGHT = 4.0
 
 
 class ReferenceTrainer(Trainer):
@@ -117,7 +115,7 @@ class ReferenceTrainer(Trainer):
         real = after.real.to(wide) - before.real.to(wide)
         if not (after.real.is_floating_point() and 0 < (typical := size_of(twins[0]).rms) < float("inf")):
             return Twinned(real, twins)
-        weight = 1 / (1 + before.twins[0].abs() / (_SMALL_WEIGHT * typical))
+        weight = 1 / (1 + before.twins[0].abs() / (margins.SMALL_WEIGHT * typical))
         if (squares := self._unadopted.get(name)) is not None and squares.any():
             # Adam divides by the gradient's size, and so magnifies the rounding of each element that has a small one.
             weight *= (squares / squares.mean()).sqrt().clamp(max=1).where(squares > 0, 1.0)

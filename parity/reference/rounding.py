@@ -7,17 +7,11 @@ from collections.abc import Iterator
 
 import torch
 
+from parity.common import margins
 from parity.common.dtypes import rounding_unit
-from parity.reference.expected import FILL_SIZE
 from parity.suite.budgets import INTEGER_LEVELS, Noise
 
 _TF32_UNIT = 2.0**-11
-# Adding n terms one by one errs like n/2 roundings, and in a tree like log n. With the verdict's margin on top, this
-# many terms per rounding admits the worst order.
-_TERMS_PER_ROUNDING = 8
-# A kernel for float32 or float64 is good to a few units only, since it rounds several times in that dtype and its exp
-# and tanh are approximations. A half-precision kernel works in float32, and rounds only once.
-_KERNEL_UNITS = 6
 _CHUNK = 2**15
 
 
@@ -44,14 +38,14 @@ class RoundingSample:
         unit = rounding_unit(dtype)
         running = min(unit, rounding_unit(torch.float32))
         if unit == running:
-            unit *= _KERNEL_UNITS
+            unit *= margins.KERNEL_UNITS
         if noise.arithmetic is not None:
             unit = max(unit, rounding_unit(noise.arithmetic))
         if noise.tf32 and product and dtype == torch.float32:
             unit = max(unit, _TF32_UNIT)
         if noise.accumulate is not None:
             running = max(running, rounding_unit(noise.accumulate))
-        return math.sqrt(unit**2 + (terms - 1) / _TERMS_PER_ROUNDING * running**2)
+        return math.sqrt(unit**2 + (terms - 1) / margins.TERMS_PER_ROUNDING * running**2)
 
     def round(self, values: torch.Tensor, dtype: torch.dtype, unit: float) -> torch.Tensor:
         """`values` with relative errors of size `unit`.
@@ -85,7 +79,7 @@ class RoundingSample:
         normalizer = scores.logsumexp(dim, keepdim=True)
         return (
             (self.round(normalizer, dtype, self.unit(dtype)) - normalizer)
-            .where(normalizer > -FILL_SIZE, 0.0)
+            .where(normalizer > -margins.FILL_SIZE, 0.0)
             .nan_to_num(0.0, 0.0, 0.0)
         )
 

@@ -6,16 +6,9 @@ from typing import Self
 
 import torch
 
+from parity.common import margins
 from parity.common.dtypes import rounding_unit
 from parity.reference.norms import slice_sizes
-
-# A slice, which is a row or a channel, is small when its RMS is below this share of the whole tensor's.
-# A shorter one is too noisy to judge.
-_SMALL, _SHORTEST = 0.25, 4
-# One slice may exceed its noise by this factor, and many together by hardly any.
-_MARGIN = 4.0
-# Another algorithm may spread the error of the large slices over all, so this share of a slice is always allowed.
-_LEAST_SHARE = 1e-3
 
 
 class SmallSlices:
@@ -23,8 +16,8 @@ class SmallSlices:
 
     def __init__(self, indices: torch.Tensor, sizes: torch.Tensor, rows: int, dtype: torch.dtype) -> None:
         self.indices, self.sizes, self._rows = indices, sizes, rows
-        share = max(2 * rounding_unit(dtype), _LEAST_SHARE / _MARGIN)
-        self.noise = (sizes * share).clamp(min=torch.finfo(dtype).tiny / _MARGIN)
+        share = max(2 * rounding_unit(dtype), margins.LEAST_SLICE_SHARE / margins.OVER_SLICE_NOISE)
+        self.noise = (sizes * share).clamp(min=torch.finfo(dtype).tiny / margins.OVER_SLICE_NOISE)
 
     @classmethod
     def of(cls, truth: torch.Tensor, weight: torch.Tensor | None, rms: float, dtype: torch.dtype) -> Self | None:
@@ -32,7 +25,9 @@ class SmallSlices:
             return None
         sizes, rows = slice_sizes(truth, weight=weight), truth.numel() // truth.shape[-1]
         lengths = torch.tensor([truth.shape[-1], rows]).repeat_interleave(torch.tensor([rows, truth.shape[-1]]))
-        indices = ((sizes > 0) & (sizes < _SMALL * rms) & (lengths >= _SHORTEST)).nonzero()[:, 0]
+        indices = ((sizes > 0) & (sizes < margins.SMALL_SLICE * rms) & (lengths >= margins.SHORTEST_SLICE)).nonzero()[
+            :, 0
+        ]
         return cls(indices, sizes[indices], rows, dtype) if len(indices) else None
 
     def allowing(self, noise: torch.Tensor) -> Self:
@@ -46,8 +41,8 @@ class SmallSlices:
 
     def excess(self, errors: torch.Tensor) -> float:
         ratios, count = self._ratios(errors), max(int((self.sizes > self.noise).sum()), 1)
-        together = float(ratios.norm()) / math.sqrt(count) / (1 + (_MARGIN - 1) / math.sqrt(count))
-        return max(float(ratios.max()) / _MARGIN, together)
+        together = float(ratios.norm()) / math.sqrt(count) / (1 + (margins.OVER_SLICE_NOISE - 1) / math.sqrt(count))
+        return max(float(ratios.max()) / margins.OVER_SLICE_NOISE, together)
 
     def worst(self, errors: torch.Tensor) -> tuple[str, float, float, float]:
         """The name of the slice that is furthest off, with its RMS, its error and its noise."""

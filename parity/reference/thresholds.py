@@ -11,9 +11,9 @@ from dataclasses import dataclass
 
 import torch
 
+from parity.common import margins
+
 COMPARISONS = frozenset({"lt", "le", "gt", "ge"})
-# A score is a near-tie with the threshold when their gap is at most this many times the twins' largest error.
-_MARGIN = 2.5
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class Threshold:
         # A candidate that also uses a threshold keeps all that ties with its last pick, and its ties may not be ours.
         errors = torch.stack([(twin - twins[0]).abs() for twin in (scores, *twins[1:])]).nan_to_num(0, 0, 0).amax(0)
         noise = errors + (errors * last).sum(dim, keepdim=True)
-        close = (scores == threshold) | ((scores.double() - threshold).abs() <= _MARGIN * noise)
+        close = (scores == threshold) | ((scores.double() - threshold).abs() <= margins.NEAR_TIE * noise)
         certain = last | ~close
         for mask in masks:
             for reading in (mask, ~mask) if mask.numel() == exactly.numel() else ():

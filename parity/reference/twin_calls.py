@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from parity.common import margins
 from parity.common.dtypes import rounding_unit
 from parity.common.errors import TooLarge
 from parity.reference import ops
@@ -18,11 +19,6 @@ from parity.trace.model import is_plain
 
 Operands = dict[int, torch.Tensor]
 """One twin of each operand of a call, by the id of the real operand."""
-# Only the rare large error crosses a jump, such as that in a ReLU's gradient. A sample's error is multiplied by this
-# where it meets one, so that a few samples cross every jump that a correct candidate might cross.
-_REACH = 3.0
-# A softmax's error grows faster than that of its scores once that is above this, so the rest is multiplied too.
-_LINEAR_SCORES = 0.25
 # From this input on, a sigmoid is 1 in float32.
 _OPEN_GATE = 17.0
 _LARGE = 2**16
@@ -154,7 +150,9 @@ class Call:
             elif op.normalizes:
                 scores = id(floats[0])
                 error = (values[scores] - truths[scores]).nan_to_num(0.0, 0.0, 0.0)
-                values[scores] = values[scores] + (_REACH - 1) * torch.nn.functional.softshrink(error, _LINEAR_SCORES)
+                values[scores] = values[scores] + (margins.REACH_AT_JUMPS - 1) * torch.nn.functional.softshrink(
+                    error, margins.LINEAR_SCORES
+                )
             # An op may refuse perturbed operands, such as a probability above 1.
             found = self.repeat(values)[0] or self.repeat(given)[0] or exact
             if op.name == "_log_softmax":
@@ -198,7 +196,7 @@ class Call:
         for operand in self.operands[1:] if self.op.name.endswith("backward") else self.operands:
             if operand.is_floating_point():
                 truth, value = truths[id(operand)], values[id(operand)]
-                far = torch.lerp(truth, value, sign * _REACH).where(value != truth, value)
+                far = torch.lerp(truth, value, sign * margins.REACH_AT_JUMPS).where(value != truth, value)
                 # A ReLU's gradient reads its output, so the sign must change here, and nothing else should.
                 values[id(operand)] = value.abs() * far.sign() if self.op.name == "relu" else far
 

@@ -52,7 +52,7 @@ def common_ranks(comparisons: Iterable[Comparison]) -> str:
 def tensor_bars(comparisons: Sequence[Comparison]) -> list[Bar]:
     bars, named = [], common_ranks(comparisons)
     for c in comparisons:
-        name = (c.tensor if named else title(c)) + f" ({c.check})" * (c.check in ("replicas", "round_trip"))
+        name = (c.tensor if named else title(c)) + (f" ({c.check})" if c.check in ("replicas", "round_trip") else "")
         if c.problem is not None and (c.usage or 0) <= 1:
             # A wrong shape, a missing gradient and the like have no size.
             bars.append(Bar(name, OFF_SCALE, _PROBLEMS.get(c.problem, c.problem.replace("_", " "))))

@@ -3,10 +3,11 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
+from parity.common import margins
 from parity.reports.changes import KINDS, Change
 from parity.reports.matrix import arrange, short
 from parity.reports.report import Report, counted, severity, tally
-from parity.results.result import BLIND_FLOOR, Result
+from parity.results.result import Result
 from parity.results.text import command_without_bundle, example_text, percent
 
 MOST_CHARACTERS = 65_000
@@ -61,7 +62,7 @@ def _name(result: Result) -> str:
 
 
 def _list(items: Sequence[str], total: int) -> str:
-    more = [f"And {total - len(items):,} more."] * (total > len(items))
+    more = [f"And {total - len(items):,} more."] if total > len(items) else []
     return "\n".join(f"- {item}" for item in [*items, *more])
 
 
@@ -100,7 +101,7 @@ def _blocks(report: Report, changes: Mapping[str, Sequence[Change]] | None) -> I
     yield "### By backend"
     yield _table(results)
     if blind := sum(result.is_blind for result in results):
-        yield f"{blind:,} passed with a detection floor above {percent(BLIND_FLOOR)}."
+        yield f"{blind:,} passed with a detection floor above {percent(margins.SHARP_FLOOR)}."
     if partial := sum(result.is_partial for result in results):
         yield f"{counted('partial', partial)}, where something could not be checked."
     if reasons := list(dict.fromkeys(result.reason for result in results if result.status == "skipped")):

@@ -33,7 +33,7 @@ class Cell:
     def text(self) -> str:
         counts = Counter(OUTCOMES[outcome(r) if r.expected else r.status] for r in self.results)
         words = [status if len(self.results) == 1 else f"{count} {status}" for status, count in counts.items()]
-        return ", ".join(words) + " (emulated)" * any(result.emulated for result in self.results)
+        return ", ".join(words) + (" (emulated)" if any(result.emulated for result in self.results) else "")
 
     def groups(self) -> list[list[Result]]:
         """The results of each outcome."""

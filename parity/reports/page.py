@@ -16,6 +16,7 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
+from parity.common import margins
 from parity.reports import charts
 from parity.reports.changes import KINDS, Change
 from parity.reports.matrix import Matrix, arrange, short
@@ -32,7 +33,7 @@ from parity.reports.report import (
 )
 from parity.results import text
 from parity.results.parts import Failure
-from parity.results.result import BLIND_FLOOR, Result
+from parity.results.result import Result
 
 # The worst results are plain HTML, which any viewer shows. After MOST_PLAIN characters the rest are compressed, and the
 # page unpacks one when it is opened. After MOST_PACKED compressed bytes, pictures and tables are left out too.
@@ -119,11 +120,11 @@ def _templates() -> jinja2.Environment:
 def caveats(results: Sequence[Result]) -> list[str]:
     """List the reasons why these results, which share an outcome, prove less than that outcome suggests."""
     floors = [result.detection_floor or 0 for result in results if result.is_blind]
-    weak = f"floor {max(floors):.0%}" if floors and max(floors) > BLIND_FLOOR else "gradients unseen"
+    weak = f"floor {max(floors):.0%}" if floors and max(floors) > margins.SHARP_FLOOR else "gradients unseen"
     return [
-        *["emulated"] * any(result.emulated and not result.passed for result in results),
-        *["partly checked"] * any(result.is_partial for result in results),
-        *[f"weak: {weak}"] * bool(floors),
+        *(["emulated"] if any(result.emulated and not result.passed for result in results) else []),
+        *(["partly checked"] if any(result.is_partial for result in results) else []),
+        *([f"weak: {weak}"] if floors else []),
     ]
 
 
@@ -159,7 +160,7 @@ def _anchors(results: Sequence[Result]) -> dict[int, str]:
     for result in results:
         name = hashlib.sha256(f"{result.job}\n{result.id}".encode(errors="replace")).hexdigest()[:8]
         uses[name] += 1
-        anchors[id(result)] = f"r{name}" + f"-{uses[name]}" * (uses[name] > 1)
+        anchors[id(result)] = f"r{name}" + (f"-{uses[name]}" if uses[name] > 1 else "")
     return anchors
 
 

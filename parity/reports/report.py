@@ -62,7 +62,9 @@ def where_it_ran(results: Iterable[Result]) -> str:
     for result in results:
         if result.status != "skipped":
             emulated.setdefault(result.device, set()).add(result.emulated)
-    marks = {device: f" ({'partly ' * (False in own)}emulated)" * (True in own) for device, own in emulated.items()}
+    marks = {
+        device: (f" ({'partly ' * (False in own)}emulated)" if True in own else "") for device, own in emulated.items()
+    }
     return ", ".join(device + marks[device] for device in sorted(marks)) or "did not run"
 
 

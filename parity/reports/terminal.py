@@ -21,9 +21,12 @@ def summary(results: Sequence[Result], width: int, verbose: bool = False) -> Ite
     for backend, own in groups.items():
         line: Line = [(backend.ljust(max(map(len, groups)) + 2), None)]
         for name, count in tally(own).items():
-            line += [(", " * (len(line) > 1), None), (counted(name, count), "passed" if name == "emulated" else name)]
+            line += [
+                ((", " if len(line) > 1 else ""), None),
+                (counted(name, count), "passed" if name == "emulated" else name),
+            ]
         place = where_it_ran(own)
-        yield [*line, (f", on {place}" * any(result.status != "skipped" for result in own), None)]
+        yield [*line, ((f", on {place}" if any(result.status != "skipped" for result in own) else ""), None)]
 
     def some(lines: Sequence[str], most: int, status: str | None) -> Iterator[Line]:
         yield from ([(line, status)] for line in lines[: None if verbose else most])
@@ -41,7 +44,9 @@ def summary(results: Sequence[Result], width: int, verbose: bool = False) -> Ite
     if partial := sorted((r for r in results if r.is_partial), key=lambda r: r.id):
         yield [(f"{counted('partial', len(partial))}, where something could not be checked:", "inconclusive")]
         yield from some([f"  {r.id}: {'; '.join(r.not_checked)}" for r in partial], _MOST_OTHERS, None)
-    skips = [f"Skipped: {reason}" + f" ({count} items)" * (count > 1) for reason, count in reasons_to_skip(results)]
+    skips = [
+        f"Skipped: {reason}" + (f" ({count} items)" if count > 1 else "") for reason, count in reasons_to_skip(results)
+    ]
     yield from some(skips, _MOST_OTHERS, "skipped")
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
+from parity.common import margins
 from parity.common.current_test import PYTEST
 from parity.common.errors import is_plumbing, without_secrets
 from parity.results.parts import Comparison, Failure, Profile
@@ -15,8 +16,6 @@ from parity.results.text import example_text, listing, percent, title
 Status = Literal["passed", "failed", "known_fault", "inconclusive", "error", "skipped"]
 FAILING: tuple[Status, ...] = ("failed", "error", "inconclusive")
 """The statuses that fail a test."""
-BLIND_FLOOR = 0.10
-"""A pass whose detection floor is above this is called weak."""
 MOST_LINES = 12
 _MOST_MISMATCHES, _LOG_LINES, _REASON_LINES = 12, 15, 4
 _FRAME = re.compile(r'^ *File "(.+)", line \d+.*(?:\n {4}\S.*)?', re.MULTILINE)
@@ -80,7 +79,7 @@ class Result:
 
     @property
     def is_blind(self) -> bool:
-        return self.passed and ((self.detection_floor or 0) > BLIND_FLOOR or bool(self.unseen))
+        return self.passed and ((self.detection_floor or 0) > margins.SHARP_FLOOR or bool(self.unseen))
 
     @property
     def gist(self) -> str:
@@ -92,7 +91,7 @@ class Result:
     @property
     def weakness(self) -> str:
         """Why a pass is weak, in a few words."""
-        if (self.detection_floor or 0) > BLIND_FLOOR:
+        if (self.detection_floor or 0) > margins.SHARP_FLOOR:
             return f"floor {percent(self.detection_floor)}" + (f" in {self.floor_at}" if self.floor_at else "")
         return f"{listing(self.unseen, 2)} could have been all zeros"
 
@@ -194,7 +193,7 @@ def _opening(result: Result) -> list[str]:
     if result.is_blind:
         advice = " Test float32 as well." if result.dtype.endswith("16") else ""
         lines.append(f"Warning: this is a weak pass, since a large error could have gone unnoticed.{advice}")
-    return lines + [f"These could have been all zeros: {listing(result.unseen)}."] * bool(result.unseen)
+    return lines + ([f"These could have been all zeros: {listing(result.unseen)}."] if result.unseen else [])
 
 
 def _causes(result: Result, failure: Failure) -> list[str]:
@@ -229,12 +228,12 @@ def _size(failure: Failure) -> list[str]:
 
 
 def _example(failure: Failure) -> list[str]:
-    return [f"Smallest example found: {example_text(failure.example)}"] * bool(failure.example.keys() - {"seed"})
+    return [f"Smallest example found: {example_text(failure.example)}"] if failure.example.keys() - {"seed"} else []
 
 
 def _next_step(failure: Failure) -> list[str]:
-    steps = [f"Repeat it: {failure.command}"] * bool(failure.command)
-    return steps + [f"Open it: parity.load_replay({failure.replay!r})"] * bool(failure.replay)
+    steps = [f"Repeat it: {failure.command}"] if failure.command else []
+    return steps + ([f"Open it: parity.load_replay({failure.replay!r})"] if failure.replay else [])
 
 
 def _section(heading: str, items: Sequence[str]) -> list[str]:

@@ -8,6 +8,7 @@ from typing import Self
 
 from parity.checks.layers import LayerVerdict
 from parity.checks.trial import Trial
+from parity.common import margins
 from parity.common.errors import RunError
 from parity.matching.pair import Pair
 from parity.reference.expected import Expected
@@ -15,9 +16,6 @@ from parity.results.parts import Comparison
 from parity.suite.case import PASSES
 from parity.verdict.judge import judge
 
-# A budget this many times a tensor's size means that the tensor is zero in theory, unless the reference resolves it.
-_ZERO_IN_THEORY = 100.0
-_SHARP = 0.1
 _MOST_SPARES, _FAR_LOWER = 3, 2.0
 
 
@@ -109,7 +107,9 @@ class Floors:
 
     def has_floor(self, tensor: Comparison) -> bool:
         """A tensor that is zero in theory, such as the gradient of a key's bias, has none."""
-        return tensor.allowed is not None and (tensor.allowed < _ZERO_IN_THEORY or tensor.tensor in self._resolved)
+        return tensor.allowed is not None and (
+            tensor.allowed < margins.ZERO_IN_THEORY or tensor.tensor in self._resolved
+        )
 
 
 def _measured(kept: _Kept) -> list[Comparison]:
@@ -141,7 +141,7 @@ def _merged(comparisons: Sequence[Comparison], hooked: LayerVerdict | None) -> l
         if (
             comparison.check in PASSES
             and sharper
-            and ((comparison.allowed or 0) < _ZERO_IN_THEORY or (sharper.allowed or 0) < _SHARP)
+            and ((comparison.allowed or 0) < margins.ZERO_IN_THEORY or (sharper.allowed or 0) < margins.SHARP_FLOOR)
         ):
             comparison.allowed = min((a for a in (comparison.allowed, sharper.allowed) if a is not None), default=None)
             comparison.informative |= sharper.informative

@@ -35,7 +35,7 @@ class Suite(Declaration[Backend]):
             for backend in self.backends:
                 name = f"{title}[{'-'.join([backend.label, name_of(dtype), *values])}".replace("::", ":")
                 seen[name] += 1
-                number = f"-{seen[name]}" * (seen[name] > 1)
+                number = f"-{seen[name]}" if seen[name] > 1 else ""
                 group.append(self._item_class(f"{prefix}::{name}{number}]", suite_name, case, backend, dtype, point))
             yield group
 

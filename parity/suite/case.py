@@ -109,7 +109,7 @@ class Case:
         if not isinstance(self.noise, Noise):
             raise InvalidArgument(f"noise={self.noise!r} must be a parity.Noise, such as parity.Noise(tf32=True).")
         for name in ("train", "emulated", "redraw", "layers"):
-            if getattr(self, name) not in (True, False, *[None] * (name in ("redraw", "layers"))):
+            if getattr(self, name) not in (True, False, *([None] if name in ("redraw", "layers") else [])):
                 raise InvalidArgument(f"{name}={getattr(self, name)!r} must be True or False.")
         if self.dequantize is not None and not (callable(self.dequantize) and self.noise.weights):
             raise InvalidArgument(

@@ -68,7 +68,7 @@ def schedules(length: int) -> dict[str, list[int]]:
 def schedules_of(inputs: Inputs) -> dict[str, list[int]]:
     """All left padding goes into the first chunk, as in generation, since a cached step assumes its token is real."""
     length, keyword = sequence_of(inputs)[1].shape[1], _conditioned(inputs)
-    mask = inputs.kwargs.get("decoder_" * (keyword == _DECODER_IDS) + "attention_mask")
+    mask = inputs.kwargs.get(("decoder_" if keyword == _DECODER_IDS else "") + "attention_mask")
     padded = isinstance(mask, torch.Tensor) and mask.ndim == 2 and mask.numel()
     skipped = int((mask != 0).int().argmax(1).max()) if padded and mask is not None else 0
     skipped = max(skipped, length - TOKENS_AFTER_MEDIA - 1) if keyword == "input_ids" else skipped

@@ -45,7 +45,7 @@ def assert_close(
             except AssertionError as error:
                 mismatches.append(f"At {path}: {error}" if path else str(error))
     if mismatches:
-        text = "\n\n".join([f"{len(mismatches)} items differ."] * (len(mismatches) > 1) + mismatches)
+        text = "\n\n".join(([f"{len(mismatches)} items differ."] if len(mismatches) > 1 else []) + mismatches)
         raise AssertionError(text if msg is None else msg if isinstance(msg, str) else msg(text))
 
 

@@ -5,13 +5,10 @@ from typing import Any
 
 import torch
 
+from parity.common import margins
 from parity.trace.training.steps import CLASS
 
 _HOW_IT_RUNS = {"foreach", "fused", "capturable", "differentiable", "initial_lr", CLASS}
-# A schedule that is computed in float32 may lose this share of its highest rate in each step.
-_ROUNDING = 4 * torch.finfo(torch.float32).eps
-# Such errors do not all go one way, so over a long schedule they stay within those of this many steps.
-_MOST_ROUNDINGS = 2000
 
 
 def differences(ours: Mapping[str, Any], theirs: Mapping[str, Any], number: int) -> dict[str, str]:
@@ -20,7 +17,7 @@ def differences(ours: Mapping[str, Any], theirs: Mapping[str, Any], number: int)
     for key in [key for key in ours if key in theirs and key not in _HOW_IT_RUNS]:
         wanted, got = (torch.tensor(side[key], dtype=torch.float64) for side in (ours, theirs))
         size = wanted.abs().clamp(min=ours.get(f"initial_{key}", 0.0))
-        if got.shape != wanted.shape or ((got - wanted).abs() > _ROUNDING * number * size).any():
+        if got.shape != wanted.shape or ((got - wanted).abs() > margins.SCHEDULE_ROUNDING * number * size).any():
             found[key] = f"{key}={_short(theirs[key])} (expected {_short(ours[key])})"
     return found
 
@@ -40,7 +37,7 @@ def parting(wanted: torch.Tensor, got: torch.Tensor, first_step: int, skips: int
         shifted = [wanted[max(shift, 0) :], got[max(-shift, 0) :]]
         one, other = (rates[: min(map(len, shifted))] for rates in shifted)
         steps = torch.arange(len(one)) + first_step
-        allowed = _ROUNDING * steps.clamp(max=_MOST_ROUNDINGS) * one.cummax(0).values
+        allowed = margins.SCHEDULE_ROUNDING * steps.clamp(max=margins.MOST_SCHEDULE_ROUNDINGS) * one.cummax(0).values
         if not len(wrong := (~((one - other).abs() <= allowed)).nonzero()):
             return None
         at = int(wrong[0])

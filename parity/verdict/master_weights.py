@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
+from parity.common import margins
 from parity.common.keys import Key
 from parity.matching.rules import Rules
 from parity.matching.seen import Seen
@@ -11,9 +12,6 @@ from parity.reference.expectations import Expectations
 from parity.results.parts import Comparison
 from parity.suite.budgets import Tolerance
 from parity.verdict.equality import judge_equal
-
-# Stochastic rounding looks this one-sided in fewer than one of 10**10 tensors.
-_BEYOND_CHANCE = 25.0
 
 
 def judge_copies(expected: Expectations, seen: Seen, rules: Rules, step: int) -> Iterator[Comparison]:
@@ -27,7 +25,7 @@ def judge_copies(expected: Expectations, seen: Seen, rules: Rules, step: int) ->
             if not result.passed:
                 detail = f"the model's weight is not its master weight, rounded. {result.detail}"
                 yield Comparison.of(result.check, key, copy.ranks, "stale", detail)
-            elif _one_sidedness(copy.value, master) > _BEYOND_CHANCE and not _truncates(expected, key):
+            elif _one_sidedness(copy.value, master) > margins.ONE_SIDED and not _truncates(expected, key):
                 detail = (
                     "every element is rounded in the same direction, as by truncation, and not to the nearest "
                     "value or stochastically. If that is by design, say ignore=['copy(*)']."

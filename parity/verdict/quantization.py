@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import torch
 
+from parity.common import margins
 from parity.common.dtypes import rounding_unit
 from parity.common.keys import Key
 from parity.reference.expected import Expected
@@ -13,13 +14,10 @@ from parity.results.parts import Comparison
 from parity.results.text import percent
 from parity.suite.budgets import INTEGER_LEVELS, Noise
 
-# GPTQ and clipping move single weights further than plain rounding does, to keep the outputs closer.
-_MARGIN, _ROW_MARGIN = 1.6, 3.0
 _GROUP_SIZES = (1024, 512, 256, 128, 64, 32)
 _SAMPLED_ROWS = 64
-# A large matrix has millions of groups, none of which may look scaled by chance.
-_FEWEST, _FEWEST_CODES, _SIGMAS = 32, 8, 7.0
-_WELL_KEPT = 0.2
+# A group with fewer elements or distinct codes than these cannot show its scale.
+_FEWEST, _FEWEST_CODES = 32, 8
 
 
 def _groups(matrix: torch.Tensor, size: int | None) -> torch.Tensor:
@@ -93,22 +91,22 @@ def _scaled_part(original: torch.Tensor, stored: torch.Tensor, noise: Noise) -> 
         parts, theirs = _groups(original, length), _groups(stored, length)
         factors, left = _factors(parts, theirs)
         # Scales are often stored in half precision, after the codes were computed.
-        slack = left * (0.5 + _SIGMAS / parts.count_nonzero(1).sqrt()) + 2 * rounding_unit(torch.bfloat16)
+        slack = left * (0.5 + margins.GROUP_SIGMAS / parts.count_nonzero(1).sqrt()) + 2 * rounding_unit(torch.bfloat16)
         slack += 1 / INTEGER_LEVELS[str(noise.weights)]  # The largest values may be clipped by one code.
         suspects = (((factors - 1).abs() > slack) & (parts.count_nonzero(1) >= _FEWEST)).nonzero()[:, 0]
         # Values that fall on only a few codes may all be rounded the same way.
         codes = 1 + theirs[suspects].sort(1).values.diff(dim=1).count_nonzero(1)
         for index in suspects[codes >= _FEWEST_CODES][:1].tolist():
             row, column = divmod(index * parts.shape[1], width)
-            return f"{float(factors[index]):.3g} times the original in row {row}" + f" from column {column}" * bool(
-                length
+            return f"{float(factors[index]):.3g} times the original in row {row}" + (
+                f" from column {column}" if length else ""
             )
     return None
 
 
 def _lost_columns(original: torch.Tensor, stored: torch.Tensor, rounded: torch.Tensor) -> list[int]:
     """The columns of zeros that plain rounding keeps well."""
-    kept = (rounded - original).norm(dim=0) < _WELL_KEPT * original.norm(dim=0)
+    kept = (rounded - original).norm(dim=0) < margins.WELL_KEPT * original.norm(dim=0)
     lost: list[int] = (kept & ~stored.any(0)).nonzero()[:, 0].tolist()
     return lost if len(original) >= _FEWEST else []
 
@@ -123,7 +121,9 @@ def judge_weight(name: str, original: torch.Tensor, stored: torch.Tensor, ranks:
     lost, result.error = math.sqrt(float(wanted.sum())) / size, float(errors.norm()) / size
     # Rounding a few elements can happen to be nearly exact.
     luck = 1 + 8 / math.sqrt(count)
-    result.usage = result.error / (_MARGIN * luck * lost) if lost else math.inf if result.error else 0.0
+    result.usage = (
+        result.error / (margins.OVER_PLAIN_ROUNDING * luck * lost) if lost else math.inf if result.error else 0.0
+    )
     factor, plain_factor = (float((tensor * original).sum()) / size**2 for tensor in (stored, rounded))
     slack = 5 * lost / math.sqrt(count) + lost / 2
     rows = errors.square().sum(1) / wanted.clamp(min=float(wanted.mean()) + 1e-30)
@@ -143,7 +143,7 @@ def judge_weight(name: str, original: torch.Tensor, stored: torch.Tensor, ranks:
         result.detail = f"is shifted by {percent(abs(offset))} of its RMS, as from a wrong zero point"
     elif result.usage > 1:
         result.detail = f"is off by {percent(result.error)}, as from a wrong scale, group size or packing order"
-    elif float(rows.max()) > (_ROW_MARGIN * (1 + 4 / math.sqrt(original.shape[1]))) ** 2:
+    elif float(rows.max()) > (margins.OVER_PLAIN_ROUNDING_IN_A_ROW * (1 + 4 / math.sqrt(original.shape[1]))) ** 2:
         result.detail = f"is wrong in row {int(rows.argmax())}, as from a wrong scale there"
     elif noise.weights in INTEGER_LEVELS and (part := _scaled_part(original, stored, noise)):
         result.detail = f"is {part}, as from a wrong scale there"

@@ -120,7 +120,7 @@ class LayerRun(Run):
         """Call `hf_mapping` or `to_hf`. Some take a config first, and some only the variables and the model."""
         function, owner = self._layer[option], self._request.function
         if isinstance(function, str) and not callable(getattr(owner, function, None)):
-            fix = ", or say to_hf=None" * (option == "to_hf")
+            fix = ", or say to_hf=None" if option == "to_hf" else ""
             raise InvalidArgument(f"{owner.__name__} has no {function}. Name it as {option}='file.py:function'{fix}.")
         function = getattr(owner, function) if isinstance(function, str) else function
         parameters = inspect.signature(function).parameters.values()

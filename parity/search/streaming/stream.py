@@ -11,6 +11,7 @@ import torch
 
 from parity.checks.local import Local
 from parity.checks.placement import reference_device
+from parity.common import margins
 from parity.common.errors import RunError, Skip, TooLarge, as_run_error
 from parity.common.progress import duration
 from parity.examples.example import Example
@@ -37,7 +38,6 @@ from parity.trace.stages import Stage, StagedModel
 
 # A fault in code that all blocks share would otherwise be diagnosed in each of them.
 _MOST_FAILING_STAGES = 8
-_FAR_OFF = 0.3
 
 
 class _Judged(NamedTuple):
@@ -140,7 +140,7 @@ class Stream:
         self._gaps = [Gap.unavailable(path, "no single stage can judge that") for path in candidate.uncompared]
         if not (plan or whole):
             raise Skip(f"with a lazy reference, there is no check {checks[0]}")
-        return plan + [(Stage(), whole)] * bool(whole)
+        return plan + ([(Stage(), whole)] if whole else [])
 
     def _passes_that_fit(self, candidate: Candidate) -> tuple[str, ...]:
         """Those that the whole model has room for."""
@@ -157,7 +157,7 @@ class Stream:
         """
         staged = [done.outcome for done in self._done if not done.stage.is_whole]
         errors = [max((c.error or 0 for c in r.failure.comparisons), default=0) if r.failure else 0 for r in staged]
-        if len(errors) < 2 or (least := min(errors)) < _FAR_OFF:
+        if len(errors) < 2 or (least := min(errors)) < margins.NEAR:
             return
         self._judge(candidate, Stage(), self._passes_that_fit(candidate), [])
         if (whole := self._result(self._done[-1:])).passed and (whole.detection_floor or 0) < least / 2:

@@ -38,7 +38,7 @@ def named_parts(optimizer: Any) -> dict[str, Any]:
     named: dict[str, Any] = {}
     for part in _parts(optimizer):
         count = sum(type(other).__name__ == type(part).__name__ for other in named.values())
-        named[type(part).__name__ + f"[{count}]" * bool(count)] = part
+        named[type(part).__name__ + (f"[{count}]" if count else "")] = part
     return named
 
 

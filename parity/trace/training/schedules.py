@@ -114,7 +114,7 @@ class Schedules:
             for scheduler, count in zip(schedulers, counts, strict=True):
                 for _ in range(count):
                     # A loss that never improves shows all that a scheduler for plateaus does.
-                    scheduler.step(*[1.0] * isinstance(scheduler, ReduceLROnPlateau))
+                    scheduler.step(*([1.0] if isinstance(scheduler, ReduceLROnPlateau) else []))
 
         with warnings.catch_warnings(action="ignore"):
             try:

@@ -1,0 +1,104 @@
+"""Every margin that can change a verdict or a detection floor, with its reason.
+
+Each heading names what set the margins under it, and so what to run after changing one. Limits on time, memory and the
+length of messages stay with the code that they limit, and so do the guesses of a diagnosis.
+"""
+
+# The budget, which is the largest of the next three. Set by `python -m benchmarks.verdicts`.
+
+ROUNDING_UNITS = 2.0
+"""Both sides round their result, and may round it in opposite directions."""
+OVER_OWN_ERROR = 2.5
+"""Another order of the same operations errs about as much as the reference does, and seldom twice as much."""
+OVER_WORST_SAMPLE = 3.0
+"""A few rounding samples do not reach the tail that thousands of examples do."""
+PEAK = 1.5
+"""The worst element is a noisier statistic than the RMS, so its budget is wider by this factor."""
+SATURATION_UNITS = 8
+"""Where a function saturates, its gradient is a difference of terms as large as the incoming gradient."""
+FEW_ROUNDINGS_HALF, FEW_ROUNDINGS_FULL = 4, 256
+"""A result within so many units of the reference's own shows something, even where the truth is no guide."""
+FILL_SIZE, FILL_GAP = 2.0**13, 2.0**6
+"""The fill value of an additive mask is at least this large, and this many times larger than any value beside it."""
+
+# Small rows and channels, which are judged at their own scale. Set by `benchmarks.verdicts` and `benchmarks.operators`.
+
+SMALL_SLICE, SHORTEST_SLICE = 0.25, 4
+"""A slice is small when its RMS is below this share of the tensor's. One with fewer elements is too noisy to judge."""
+OVER_SLICE_NOISE = 4.0
+"""One slice may exceed its noise by this factor, and many together by hardly any."""
+LEAST_SLICE_SHARE = 1e-3
+"""Another algorithm may spread the error of the large slices over all, so this share of a slice is always allowed."""
+
+# Rounding samples. Set by `benchmarks.verdicts` and `benchmarks.operators`.
+
+MOST_SAMPLES = 32
+STEADY_SAMPLES, STEADY_EXCESS, UNSTEADY_EXCESS = 1.25, 1.5, 20
+"""Samples that differ by less than the first factor cannot grow to cover the second. Others cannot cover the third."""
+TERMS_PER_ROUNDING = 8
+"""A sum of n terms errs like n/2 roundings one by one, and like log n in a tree. This admits the worst order."""
+KERNEL_UNITS = 6
+"""A float32 or float64 kernel rounds several times, and approximates exp. One for half precision rounds only once."""
+REACH_AT_JUMPS = 3.0
+"""Only a rare error crosses a jump, such as that in a ReLU's gradient. So a sample's error is multiplied there."""
+LINEAR_SCORES = 0.25
+"""A softmax's error grows faster than that of its scores once that is above this, so the rest is multiplied too."""
+NEAR_TIE = 2.5
+"""Two scores are a near-tie when their gap is at most this many times their largest observed errors."""
+
+# The detection floor. Set by the last row of `benchmarks.verdicts`, which plants an error of twice the floor.
+
+UNSAMPLED_HALF, UNSAMPLED_FULL = 2.0, 10.0
+"""How much rounding samples typically widen a budget, in half and in full precision."""
+SPAN_SAMPLE_OVER_OWN = 2.8
+"""Within one span, such as attention, samples err up to this many times as much as the reference itself."""
+STEADY_ELEMENTS, UNSTEADY_FLOOR = 256, 1.5
+"""The error of a tensor with fewer elements varies by chance, so more samples may widen its budget by this factor."""
+ZERO_IN_THEORY = 100.0
+"""A tensor whose budget is this many times its size is zero in theory, as the gradient of a key's bias is."""
+RESOLVED = 10.0
+"""It is not, however wide its budget, if it is this many times the reference's own error."""
+SHARP_FLOOR = 0.1
+"""A floor above this is weak. A span's floor below it stands even for a tensor that looked zero in theory."""
+
+# Pairing by value, and layers. Set by `benchmarks.layers` and `benchmarks.verdicts`.
+
+NEAR = 0.3
+"""Two values under different names can be the same tensor only within this relative distance."""
+SAME = 0.05
+"""Two values this close are the same tensor, whereas neighbours in a residual stream are merely near."""
+PADDING_UNMOVED = 0.1
+"""Other padding may change the real tokens by sums in another order, but by less than this share of its own change."""
+LOW_FLOOR = 0.005
+"""Judging layers is worth its cost if the floor without them is above this."""
+FEW_MODULES, LOW_FLOOR_UNITS = 8, 6
+"""A model of so few modules cannot hide much behind a floor of so many rounding units. A residual stream can."""
+WORSE, MUCH_WORSE = 1.25, 3.0
+"""An error that grows by these factors has not done so by chance, in a large tensor and in any."""
+
+# Quantized weights. Set by `tests/test_quantized.py`, on the formats of torchao and onnxruntime.
+
+OVER_PLAIN_ROUNDING, OVER_PLAIN_ROUNDING_IN_A_ROW = 1.6, 3.0
+"""GPTQ and clipping move single weights further than plain rounding does, to keep the outputs closer."""
+GROUP_SIGMAS = 7.0
+"""A large matrix has millions of groups, none of which may look scaled by chance."""
+OVER_USUAL_ROW = 4.0
+"""A converted embedding's row is wrong if it errs this many times as much as its rows usually do."""
+WELL_KEPT = 0.2
+"""A column that plain rounding keeps to within this share cannot have been rounded to zeros."""
+
+# Training. Set by the training entries of `benchmarks.verdicts`.
+
+SMALL_WEIGHT = 4.0
+"""Weights up to this many times the size of a typical update count in full. Larger ones round more coarsely."""
+FITTING_LOSS = 0.1
+"""The sum of the ranks' losses is taken for the loss only if it comes this close."""
+ONE_SIDED = 25.0
+"""Minus the log of the chance that stochastic rounding looks like truncation. That is one in 10**10 tensors."""
+SCHEDULE_ROUNDING, MOST_SCHEDULE_ROUNDINGS = 4 * 2.0**-23, 2000
+"""A schedule in float32 may lose this share of its highest rate in each step. The errors partly cancel, so a long one
+stays within those of so many steps."""
+PLAIN_TO_SEE = 10
+"""An update shows for certain an error that is so many times its budget."""
+FAINT_AVERAGE = 0.01
+"""The change of an average shows too little if so large a share of it could go unnoticed."""
