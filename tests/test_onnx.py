@@ -302,3 +302,17 @@ def test_the_command_needs_no_code(command, kind):
     run = command("check model --candidate wrong.onnx")
     assert (run.status, run.results[0]["failure"]["modules"]) == (1, [wrong])
     assert "does not apply to a file" in command("check model --candidate sound.onnx --compile").err
+
+
+@pytest.mark.parametrize(
+    ("reduce_range", "saturates", "named"), [(False, True, True), (True, True, False), (False, False, False)]
+)
+def test_products_that_can_overflow_on_this_cpu_are_pointed_out(
+    model, x, saved, monkeypatch, reduce_range, saturates, named
+):
+    """The answer of the probe is set here, so that the test means the same on every CPU."""
+    monkeypatch.setattr("parity_onnx.sessions.products_saturate", lambda: saturates)
+    wrong = saved(input_names=["x"], dynamic_axes={"x": [0]})
+    dynamic(wrong, weight_type=quantization.QuantType.QInt8, reduce_range=reduce_range)
+    model.blocks[1].down.bias.data += 3
+    assert ("saturation" in findings(parity.check(model, wrong, x))) == named

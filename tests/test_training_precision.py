@@ -1,5 +1,6 @@
 """Training in half precision: weights that hardly move, master weights and gradient scalers."""
 
+import copy
 import functools
 
 import pytest
@@ -165,3 +166,24 @@ def test_a_step_that_is_skipped_without_a_scaler_is_a_fault():
         optimizer.zero_grad()
 
     assert "Its gradients were not finite" in diagnosis(trained(candidate_step=overflowing))
+
+
+def test_a_declared_wire_also_holds_in_training():
+    model, x = (
+        torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.Tanh(), torch.nn.Linear(16, 4)),
+        torch.randn(32, 16),
+    )
+
+    def step(module, optimizer, x):
+        module(x).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    def check(factor, **options):
+        served = copy.deepcopy(model)
+        served[1].register_forward_hook(lambda _, __, out: factor * out.bfloat16().float())
+        loop = parity.Training(optimizer=lambda module: torch.optim.SGD(module.parameters(), lr=0.1), step=step)
+        return parity.check(model, served, x, training=loop, **options).status
+
+    noise = parity.Noise(wire=0.003, wire_after=["1"])
+    assert (check(1), check(1, noise=noise), check(1.1, noise=noise)) == ("failed", "passed", "failed")

@@ -41,7 +41,7 @@ def observe(program: Program, job: Job, jit: bool) -> tuple[Observation, int]:
             return value + nudges[key] if key in nudges else value
 
         given = job.inputs.map(lambda path, _: (sources | inputs)[path])
-        outputs = dict(leaves(program.apply(params, given.args, given.kwargs, visit if job.trace else None), "output"))
+        outputs = dict(leaves(program.apply(params, given.args, given.kwargs, visit if job.hooked else None), "output"))
         plain.update({path: value for path, value in outputs.items() if not isinstance(value, jax.Array)})
         order[:] = trace
         return {path: value for path, value in outputs.items() if path not in plain}, trace
@@ -49,7 +49,7 @@ def observe(program: Program, job: Job, jit: bool) -> tuple[Observation, int]:
     def both(params: Arrays, sources: Arrays, inputs: Arrays, incoming: Arrays) -> tuple[Arrays, Arrays, Any]:
         if not incoming:
             return *forward(params, sources, {}, inputs), None
-        shapes = jax.eval_shape(forward, params, sources, {}, inputs)[1] if job.trace else {}
+        shapes = jax.eval_shape(forward, params, sources, {}, inputs)[1] if job.hooked else {}
         nudges = {key: jnp.zeros(shape.shape, shape.dtype) for key, shape in shapes.items()}
         trained = {name: value for name, value in params.items() if jnp.issubdtype(value.dtype, jnp.inexact)}
 

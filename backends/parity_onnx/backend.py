@@ -169,12 +169,12 @@ class OnnxRuntime(Backend):
         graph = candidate.graph
         feeds, notes, unused = feeds_for(graph, job, self._modules)
         # Optimizing would fuse away the values that are to be looked at.
-        values = candidate.sessions.run(feeds, "none" if job.trace else self._level, job.trace, job.timeout)
+        values = candidate.sessions.run(feeds, "none" if job.hooked else self._level, job.hooked, job.timeout)
         floating = {name: value for name, value in values.items() if str(getattr(value, "dtype", "")) in _FLOATS}
         layers: dict[str, Any] = (
-            {name: floating[name] for name in graph.computed if name in floating} if job.trace else {}
+            {name: floating[name] for name in graph.computed if name in floating} if job.hooked else {}
         )
-        for scope, names in graph.exits.items() if job.trace else ():
+        for scope, names in graph.exits.items() if job.hooked else ():
             layers[scope] = {name: floating[name] for name in names if name in floating}
         observation = Observation.of({name: values[name] for name in graph.outputs}, layers=layers, own_names=True)
         observation.dequantized, observation.notes = candidate.dequantized, notes

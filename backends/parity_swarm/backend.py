@@ -83,7 +83,7 @@ class Swarm(Backend):
         if not blocks:
             raise RunError("The candidate has no blocks to serve. Keep them in an nn.ModuleList or nn.Sequential.")
         # A module that was given to parity.check has the tested dtype only while it runs.
-        with Execution(model, replace(job, trace=False)) if model.given else contextlib.nullcontext():
+        with Execution(model, replace(job, hooked=False)) if model.given else contextlib.nullcontext():
             network.host(blocks, job.timeout)
         return model, blocks
 

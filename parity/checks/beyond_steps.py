@@ -43,7 +43,7 @@ def beyond_the_steps(matches: Matches) -> Found:
     """What a few steps that agree cannot show. Each part runs both sides again."""
     runner, seen, job = matches.runner.with_job(checks=UNBROKEN), matches.seen, matches.runner.job
     if job.checks != UNBROKEN and "training" in (job.case.checks or ()):
-        return
+        return  # `resume` leaves this to `training`, where the case has both.
     found = [*_in_skipped_steps(runner, seen), *_behind_clipping(runner)]
     if end_of_comparable_steps(runner.expected, seen) > len(seen.steps):
         found += [*_beyond_clipping(runner), *_slow_averages(runner, matches.pairs)]
@@ -74,7 +74,7 @@ def _behind_clipping(runner: Runner) -> Found:
 
 def _beyond_clipping(runner: Runner) -> Found:
     """A limit that none of the steps reaches shows in one step on a far larger loss."""
-    if not runner.job.forecasts or any(map(was_clipped, runner.expected.steps.values())):
+    if not runner.job.looks_beyond or any(map(was_clipped, runner.expected.steps.values())):
         return
     for factor in _AMPLIFICATIONS:
         with contextlib.suppress(RunError):
@@ -91,7 +91,7 @@ def _beyond_clipping(runner: Runner) -> Found:
 def _slow_averages(runner: Runner, pairs: Sequence[Pair]) -> Found:
     """An average may move by less than its rounding, as in a warm-up. From half its value it has far to go."""
     is_faint = any((judge(pair).allowed or 1.0) > margins.FAINT_AVERAGE for pair in pairs if pair.key.role == "average")
-    if is_faint and runner.job.forecasts:
+    if is_faint and runner.job.looks_beyond:
         pairs = match_example(*_train(runner, len(runner.job.later_inputs) + 1, displaces_averages=True)).pairs
         yield from (_described(pair, " from half its value") for pair in pairs if pair.key.role == "average")
 

@@ -101,7 +101,7 @@ class Recorded(Backend):
         outputs = self._outputs
         if job.dtype and all(t.dtype == torch.float64 for t in outputs.values() if t.is_floating_point()):
             outputs = {name: t.to(job.dtype) if t.is_floating_point() else t for name, t in outputs.items()}
-        observation = Observation.of(outputs, layers=layers if job.trace else None, own_names=True)
+        observation = Observation.of(outputs, layers=layers if job.hooked else None, own_names=True)
         if "backward" in job.checks:
             incoming = {name: t for name, t in self._gradients.items() if name.startswith("output")}
             observation.output_grads = incoming

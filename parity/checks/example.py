@@ -42,17 +42,18 @@ def match_example(runner: Runner, seen: Seen) -> Matches:
 
     The reference runs again only to follow the candidate, and samples rounding only while some pair exceeds its budget.
     """
-    matches = run_checks(follow(runner, seen), seen)
+    matches = _collect_pairs(follow(runner, seen), seen)
     for pins_where_both_are_right in (_at_near_ties, _at_kinks):
         if pins := pins_where_both_are_right(matches):
-            matches = run_checks(matches.runner.following(pins), seen)
+            matches = _collect_pairs(matches.runner.following(pins), seen)
+        # Trying the kinks takes many runs, so rounding gets its chance to explain a mismatch before that.
         widen_budgets(matches.pairs, matches.runner.oracle)
     if any(pair.tolerance is None for pair in matches.pairs):
         matches.runner.oracle.measure_jumps()
     return matches
 
 
-def run_checks(runner: Runner, seen: Seen) -> Matches:
+def _collect_pairs(runner: Runner, seen: Seen) -> Matches:
     expected, rules, checks = runner.expected, runner.rules, runner.job.checks
     found = [*match(expected, seen, rules, *BOUNDARIES)]
     found += [item for name in checks if name in CHECKS for item in CHECKS[name](runner, seen)]

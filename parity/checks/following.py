@@ -25,7 +25,7 @@ def follow(runner: Runner, seen: Seen) -> Runner:
     job, pins = runner.job, runner.pins
     if job.is_training:
         return runner.following(Pins(values=_trained_values(runner, seen), skipped_steps=_skipped_steps(seen)))
-    if job.trace:
+    if job.hooked:
         # A sum over ranks was taken in float64, and the ranks' own sum will be in their dtype.
         firsts = {key: found[0] for key, found in seen.trace.having(*BOUNDARIES).items()}
         values = Trace({key: first.value.to(first.dtype or first.value.dtype) for key, first in firsts.items()})

@@ -135,7 +135,7 @@ def _with_hooks(plain: Runner, passed: bool) -> Runner:
         # Only the last pass has hooks, so the reference could not follow the rounding of a gradient that two add up to.
         variation = without(variation, [TWO_PASSES])
     grads = job.output_grads if "backward" in checks else {}
-    return plain.with_job(trace=True, checks=checks, variation=variation, output_grads=grads)
+    return plain.with_job(hooked=True, checks=checks, variation=variation, output_grads=grads)
 
 
 def _shifts(expected: Expectations, unhooked: Trace, hooked: Trace) -> dict[Key, float]:

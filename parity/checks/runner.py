@@ -30,7 +30,10 @@ _LARGE_BYTES = 2**27
 
 @dataclass(frozen=True)
 class Runner:
-    """A job, and the `oracle` with what the reference gave for it under these `pins`. It never changes."""
+    """A job, and the `oracle` with what the reference gave for it under these `pins`.
+
+    A runner never changes. Only the budgets in its oracle widen, as rounding samples are taken.
+    """
 
     backend: Runtime
     job: Job

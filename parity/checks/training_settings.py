@@ -70,7 +70,7 @@ def schedules(runner: Runner, seen: Seen) -> Found:
     moves = any(len({step.settings.get(name, {}).get(RATE) for step in own}) > 1 for name in last.settings)
     if not horizon and (moves or any(step.has_unknown_scheduler for step in (*own, *last.parts))):
         yield Gap.unavailable("the later learning rates", "the rate is set by no scheduler that can be stepped alone")
-    if not (horizon and runner.job.forecasts):
+    if not (horizon and runner.job.looks_beyond):
         return
     theirs = runner.gather(runner.observe(forecast=horizon)).steps[last.number]
     ours = runner.run_reference(forecast=horizon).expected.steps[last.number]

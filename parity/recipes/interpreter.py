@@ -85,7 +85,7 @@ class OtherInterpreter(Backend):
             "changed",
             "attempt",
             "probe",
-            "trace",
+            "hooked",
             "variation",
         )
         plain = {name: getattr(job, name) for name in names} | {"earlier": job.earlier and job.earlier.kwargs}

@@ -110,7 +110,7 @@ class Oracle:
 
     def boundaries(self, **pins: Any) -> Observation:
         """The real values at all the boundaries of modules, and who made each call."""
-        observation = self.plain_run(dataclasses.replace(self.job, trace=True), records_all=True, **pins).observation
+        observation = self.plain_run(dataclasses.replace(self.job, hooked=True), records_all=True, **pins).observation
         return dataclasses.replace(observation, trace=observation.trace.having(*BOUNDARIES))
 
     def try_out(self, values: Trace, choose: Choose, backward: bool) -> None:
@@ -144,7 +144,7 @@ class Oracle:
             return {}
         inputs = with_other_padding(self.job.inputs, self._masks)
         job = dataclasses.replace(
-            self.job, inputs=inputs, checks=("forward",), output_grads={}, earlier=None, trace=False
+            self.job, inputs=inputs, checks=("forward",), output_grads={}, earlier=None, hooked=False
         )
         with contextlib.suppress(RunError), QuickProducts():  # type: ignore[no-untyped-call]
             return self._observe(job, None, Noise()).trace
@@ -185,7 +185,7 @@ class Oracle:
         expected.slack = value.slack
         if self.job.has_hard_values and key.is_gradient:
             expected.allow_saturation()
-        expected.spans_one_module = self.job.trace
+        expected.spans_one_module = self.job.hooked
         expected.constant = value.constant
         return expected
 

@@ -18,7 +18,7 @@ from parity.reference.kinks import Conventions
 from parity.reference.pinned_training import ReferenceTrainer
 from parity.reference.rounding import RoundingSample
 from parity.reference.shadow import Shadow
-from parity.reference.wire import quantizing_inputs, wired
+from parity.reference.wire import over_the_wire, quantizing_inputs, wiring_modules
 from parity.suite.budgets import Noise
 from parity.trace.execution import Execution
 from parity.trace.job import Job
@@ -187,7 +187,7 @@ class ReferenceRun(Execution):
         with self._with_declared_noise():
             if self._shadow is None or not (self._shadow.samples and noise.wire):
                 return call(args, kwargs)
-            return wired(call, args, kwargs, self.subject, self._shadow, noise, self.job.trace)
+            return over_the_wire(call(*over_the_wire((args, kwargs), self._shadow)), self._shadow)
 
     @contextlib.contextmanager
     def _with_declared_noise(self) -> Iterator[None]:
@@ -198,6 +198,8 @@ class ReferenceRun(Execution):
                 stack.enter_context(torch.autocast((self.device or tensors[0].device).type, noise.autocast))
             if shadow is not None and shadow.samples and noise.activations:
                 stack.enter_context(quantizing_inputs(self.subject, shadow))
+            if shadow is not None and shadow.samples and noise.wire:
+                stack.enter_context(wiring_modules(self.subject, shadow, noise, self.job))
             yield
 
     def _snapshot(self, value: Any, copy: bool = True) -> Any:

@@ -1,28 +1,25 @@
 """Put declared noise on the tensors that cross a wire codec, or that are quantized on their way into a module."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, TypeVar
 
 import torch
 
 from parity.common.errors import RunError, suggest
-from parity.common.paths import Inputs, leaves, map_tensors
+from parity.common.paths import leaves, map_tensors
 from parity.reference.rounding import RoundingSample
 from parity.reference.shadow import Shadow
 from parity.suite.budgets import Noise
+from parity.trace.job import Job
 from parity.trace.model import Model
 
+T = TypeVar("T")
 
-def wired(
-    call: Callable[[tuple[Any, ...], dict[str, Any]], Any],
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    model: Model,
-    shadow: Shadow,
-    noise: Noise,
-    traced: bool,
-) -> Any:
+
+def over_the_wire(value: T, shadow: Shadow) -> T:
+    """Each floating tensor in `value` as the other end receives it. Its gradient comes back the same way."""
+
     def sent(tensor: torch.Tensor) -> torch.Tensor:
         received = tensor.clone()
         shadow.disturb(received, RoundingSample.transmit)
@@ -36,20 +33,29 @@ def wired(
             received.register_hook(sent)
         return received
 
-    def cross_all(output: Any) -> Any:
-        return map_tensors(output, leaves(output, ""), cross)
+    return map_tensors(value, leaves(value, ""), cross)
+
+
+@contextlib.contextmanager
+def wiring_modules(model: Model, shadow: Shadow, noise: Noise, job: Job) -> Iterator[None]:
+    """In training it is the user's step that calls the model, so the model's own inputs and outputs get hooks too."""
+
+    def after(_: torch.nn.Module, args: object, output: object) -> object:
+        return over_the_wire(output, shadow)
 
     with contextlib.ExitStack() as hooks:
         for name in noise.wire_after:
             if name not in model.modules:
                 raise RunError(f"Noise(wire_after=...) names the module {name!r}. {suggest(name, model.modules)}")
             # The candidate's value at this boundary may be from before the wire or from after it.
-            for first in (True, False) if traced else (True,):
-                hooks.enter_context(
-                    model.modules[name].register_forward_hook(lambda _, __, output: cross_all(output), prepend=first)
-                )
-        inputs = Inputs(args, kwargs).map(cross)
-        return cross_all(call(inputs.args, inputs.kwargs))
+            for first in (True, False) if job.hooked else (True,):
+                hooks.enter_context(model.modules[name].register_forward_hook(after, prepend=first))
+        for root in model.roots if job.is_training else ():
+            hooks.enter_context(
+                root.register_forward_pre_hook(lambda _, *call: over_the_wire(call, shadow), with_kwargs=True)
+            )
+            hooks.enter_context(root.register_forward_hook(after))
+        yield
 
 
 @contextlib.contextmanager

@@ -41,7 +41,7 @@ class ExampleRuns:
         self._item, self._settings, self._space = item, settings, space
         self._refused: set[str] = set()
         self._large = self._has_layers = False
-        self._tried_layers, self._forecasts = 0, True
+        self._tried_layers, self._looks_beyond = 0, True
         self.notes: dict[str, str] = {}
         """What could not be tried, and why."""
         self.gaps: dict[str, Gap] = {}
@@ -68,9 +68,11 @@ class ExampleRuns:
                 )
         for check in [check for check in self._item.checks if check in TRAINING]:
             self._make_room()
-            job = replace(self._item.training_job(example, self._settings.timeout, check), forecasts=self._forecasts)
+            job = replace(
+                self._item.training_job(example, self._settings.timeout, check), looks_beyond=self._looks_beyond
+            )
             trial = self._judged(job if stored is None else stored.applied_to(job))
-            self._forecasts &= bool(trial.mismatches)
+            self._looks_beyond &= bool(trial.mismatches)
             yield trial
             del trial
 

@@ -59,8 +59,8 @@ class Noise:
             raise InvalidArgument("per_token=True says how activations are scaled. Give activations='int8' too.")
         if not 0 <= self.wire < 1:
             raise InvalidArgument(f"wire={self.wire!r} is a relative error, so it must be at least 0 and below 1.")
-        if isinstance(self.wire_after, str):
-            object.__setattr__(self, "wire_after", (self.wire_after,))
+        names = self.wire_after
+        object.__setattr__(self, "wire_after", (names,) if isinstance(names, str) else tuple(names))
 
     def _declared(self) -> dict[str, object]:
         return {field.name: getattr(self, field.name) for field in fields(self) if getattr(self, field.name)}

@@ -182,7 +182,7 @@ class Execution:
         if job.case.noise.weights and self.side == "candidate":
             self._record("dequantized", dequantized_weights(self.subject, job), copy=False)
         tracer = Tracer(self._trace)
-        if job.trace:
+        if job.hooked:
             self._stack.enter_context(tracer.watching(self.subject))
         inputs = job.inputs.map(self._feed)
         self._fed = inputs.tensors()

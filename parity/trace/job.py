@@ -57,7 +57,7 @@ class Job:
     """Another attempt has the same values but other random streams, which shows a candidate that draws from them."""
     probe: bool = False
     """Record the candidate's discrete choices and the dtypes that it computes in."""
-    trace: bool = False
+    hooked: bool = False
     """Record what goes into and out of each module, for the verdict layer by layer."""
     later_inputs: tuple[Inputs, ...] = ()
     """The batches of the training steps after the first."""
@@ -75,7 +75,7 @@ class Job:
     """Before each step the averages of the weights are halved, so that even a slow one has far to move."""
     forecast: int = 0
     """After training, for so many further steps the schedulers are stepped on their own."""
-    forecasts: bool = False
+    looks_beyond: bool = False
     """Whether to compare what the steps do not reach, such as later rates. One example of an item is enough."""
 
     @property

@@ -170,7 +170,7 @@ class WholeCandidate(Candidate):
 
     def _leave_out_what_spans_stages(self, outputs: dict[str, torch.Tensor]) -> None:
         """The candidate gives only the sum of a gradient that comes from several stages, and whole caches."""
-        job, theirs = self.jobs[0], self._recordings[0].run(trace=True)[0].outputs
+        job, theirs = self.jobs[0], self._recordings[0].run(hooked=True)[0].outputs
         self.uncompared = [path for path, value in theirs.items() if path not in outputs and value is not None]
         if "backward" in job.checks:
             floating = [path for path, tensor in job.inputs.tensors().items() if tensor.is_floating_point()]

@@ -46,7 +46,7 @@ class Recording:
         }
         shapes = {path: tuple(tensor.shape) for path, tensor in (job.inputs.tensors() | dict(outputs)).items()}
         self.job = replace(job, output_grads=grads, shapes={**job.shapes, **shapes})
-        observed = self.run(trace=True)
+        observed = self.run(hooked=True)
         ours = {Boundary(name, 0, path): value for name, (path, value) in blocks.items()}
         for key, replicas in pair_boundaries(ours, observed, module_names(job.case), masks).items():
             found = whole_values(replicas_of(observed, (replicas[0].key or key).to("boundary_grad")), ours[key].shape)
@@ -61,18 +61,18 @@ class Recording:
             self._weight_grads = gather(observed, known, job.case.weights).trace.named("grad")
 
     def is_the_same_without_hooks(self) -> bool:
-        return all(map(Observation.has_results_of, self.run(trace=False), self.run(trace=True)))
+        return all(map(Observation.has_results_of, self.run(hooked=False), self.run(hooked=True)))
 
-    def run(self, trace: bool, probe: bool = False) -> list[Observation]:
-        if (key := (trace, probe)) not in self._runs:
-            job = replace(self.job, trace=trace, probe=probe)
-            self._runs[key] = observe(self.backend, job if trace else replace(job, output_grads={}))
+    def run(self, hooked: bool, probe: bool = False) -> list[Observation]:
+        if (key := (hooked, probe)) not in self._runs:
+            job = replace(self.job, hooked=hooked, probe=probe)
+            self._runs[key] = observe(self.backend, job if hooked else replace(job, output_grads={}))
         return self._runs[key]
 
     def share_of(self, stage: Stage, job: Job) -> list[Observation]:
         """What a part of a model would have given, had it run the stage's `job`."""
         if job.probe:
-            return self.run(trace=False, probe=True)
+            return self.run(hooked=False, probe=True)
         assert isinstance(job.case.reference, Prebuilt)
         weights = job.case.reference.model.parameters
 
@@ -89,7 +89,7 @@ class Recording:
             part.dequantized = {name: value for name, value in own.dequantized.items() if name in weights}
             return part
 
-        return [share(own) for own in self.run(trace=True)]
+        return [share(own) for own in self.run(hooked=True)]
 
 
 class Playback(Backend):
