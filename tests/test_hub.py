@@ -15,7 +15,7 @@ transformers = pytest.importorskip("transformers")
 CLIENT = """
 import json, sys, parity
 from parity.search.item import Item, Settings
-from parity.search.scope import item_scope
+from parity.trace.scope import item_scope
 from parity.hf import pretrained
 from parity.hf.checkpoint import Checkpoint
 for line in sys.stdin:

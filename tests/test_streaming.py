@@ -204,6 +204,7 @@ def test_long_sequences_are_attended_in_pieces_and_show_a_wrong_window(command, 
     saved(tmp_path / "copy", "mistral", sliding_window=41)
     monkeypatch.setattr(attention, "WHOLE_SCORES", 2048)
     monkeypatch.setattr(attention, "_SCORES_AT_A_TIME", 2048)
+    monkeypatch.setattr(attention, "_FEWEST_QUERIES", 1)
     monkeypatch.setattr(nn.functional, "softmax", softmax)
     assert command("check model --stream --seq 64 --examples 0").status == 0
     assert 1024 < max(sizes) <= 2048

@@ -111,18 +111,14 @@ def _first_wrong_token(
         return per_token(output, tuple(ids.shape))[1][0, len(prompt) - 1 :].argmax(-1)
 
     case = replace(runner.job.case, call={"reference": greedy})
-    run = partial(
-        runner.run_reference,
-        case=case,
-        inputs=prompts.inputs(ids),
-        checks=("forward",),
-        output_grads={},
-        padding=(),
-        earlier=None,
+    alone = runner.with_job(
+        case=case, inputs=prompts.inputs(ids), checks=("forward",), output_grads={}, padding=(), earlier=None
     )
-    if torch.equal(run().expected.outputs["output"].real, tokens):
-        return None, False
-    choice = run([*choices(ids.shape[1]), tokens]).expected.choices.made[-1]
+    # Twins are needed only to tell a near-tie from a wrong token.
+    with contextlib.suppress(Exception):
+        if torch.equal(runner.oracle.plain_run(alone.reference_job()).observation.outputs["output"], tokens):
+            return None, False
+    choice = alone.run_reference([*choices(ids.shape[1]), tokens]).expected.choices.made[-1]
     wrong = (choice.rows[:, 0].cpu() != tokens).nonzero()[:, 0].tolist()
     if not wrong:
         return None, True

@@ -71,9 +71,9 @@ def _load_reference(backend: Runtime, job: Job) -> tuple[Model, Job, tuple[str, 
         reference = backend.load_reference(job)
         is_lazy = not reference.is_streamed and LazyWeights.of(reference.modules)
         if not (is_lazy or isinstance(job.case.reference, Prebuilt)):
-            redrawn, cached = survey(job, reference)
-            job = replace(job, weights=reference.weights(), cached_reference=cached)
-            if reference.parameters and not redrawn:
+            found = survey(job, reference)
+            job = replace(job, weights=reference.weights(), cached_reference=found.is_cached)
+            if reference.parameters and not found.redrawn:
                 notes = ("The reference's own weights were used, not redrawn.",)
     except BaseException as error:
         raise as_run_error(error, "The reference's factory", of_reference=True) from None

@@ -48,7 +48,8 @@ class _Tryout:
 
     def choose(self, key: Key, own: Twinned) -> torch.Tensor | None:
         value: torch.Tensor = self.values[key]
-        truth, valid = own.twins[0], token_mask(own.real.shape, self.masks)
+        truth: torch.Tensor = own.twins[0]
+        valid = token_mask(own.real.shape, self.masks)
         counted = truth.isfinite() & (truth.abs() < 1e30) & (True if valid is None else valid)
         weight = None if counted.all() else counted.double()
         size, error = size_of(truth, weight=weight).rms, size_of(value, [truth], weight).rms

@@ -9,9 +9,9 @@ from parity.reference.oracle import Oracle
 
 def widen_budgets(pairs: Sequence[Pair], oracle: Oracle) -> None:
     """Take rounding samples until every pair fits its budget, or it is plain that one never will."""
-    while not oracle.exhausted and not oracle.unrepeatable:
-        over = [(pair, excess) for pair in pairs if (excess := pair.excess()) > 1]
-        if not over:
+    while over := [(pair, excess) for pair in pairs if (excess := pair.excess()) > 1]:
+        oracle.doubt([pair.expected for pair, _ in over])
+        if oracle.exhausted or oracle.unrepeatable:
             return
         if oracle.samples and (cancelling := [pair.expected for pair, _ in over if _needs_coarse_samples(pair)]):
             oracle.sample_rounding(only=cancelling)

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -102,8 +103,13 @@ def recipe_of(arguments: argparse.Namespace) -> Recipe:
 
 def run(arguments: argparse.Namespace) -> int:
     recipe = recipe_of(arguments)
+    # Huge pages spare large tensors most of their page faults. torch reads this as it starts.
+    huge_pages = {"THP_MEM_ALLOC_ENABLE": "1"} if sys.platform == "linux" else {}
     # Hypothesis would leave a cache in the current folder.
-    with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, HYPOTHESIS_STORAGE_DIRECTORY=cache):
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        mock.patch.dict(os.environ, {**huge_pages, **os.environ, "HYPOTHESIS_STORAGE_DIRECTORY": cache}),
+    ):
         from parity.cli.checking import check
 
         return check(recipe, arguments)

@@ -22,7 +22,7 @@ from parity.reports.terminal import summary
 from parity.results.result import Result
 from parity.search.item import Item, Settings
 from parity.search.replay import load_replay
-from parity.search.scope import item_scope
+from parity.trace.scope import item_scope
 
 _SUITE = "check"
 
@@ -58,6 +58,7 @@ def check(recipe: Recipe, arguments: argparse.Namespace) -> int:
     def on_progress(item: Item, news: str, so_far: Result) -> None:
         running[:] = [so_far]
         autosave.save([*results, so_far])
+        progress.clear()
         _say(item, news)
 
     settings = Settings(
@@ -80,13 +81,17 @@ def check(recipe: Recipe, arguments: argparse.Namespace) -> int:
             progress.clear()
             autosave.save(results)
             print(_message(results[-1], arguments.verbose), flush=True)
+    except KeyboardInterrupt:
+        if not any(result.status == "failed" for result in (*results, *running)):
+            raise
+        print("parity: interrupted", file=sys.stderr)
     finally:
         progress.clear()
         for result in running:
             print(_message(result, arguments.verbose))
         if results or running:
             _report([*results, *running], folder, arguments, complete=len(results) == len(items))
-    statuses = {result.status for result in results}
+    statuses = {result.status for result in (*results, *running)}
     return FAILED if "failed" in statuses else PASSED if statuses == {"passed"} else NO_VERDICT
 
 

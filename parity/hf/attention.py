@@ -9,11 +9,15 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from parity.common.dtypes import rounding_unit
 from parity.common.margins import FILL_SIZE
 from parity.common.torch_internals import without_dispatch_modes
+from parity.examples.seeds import seeded
 
 _FUNCTION = "eager_attention_forward"
-WHOLE_SCORES, _SCORES_AT_A_TIME = 2**24, 2**22
+WHOLE_SCORES, _SCORES_AT_A_TIME = 2**22, 2**20
+# Each piece makes a gradient for all the keys, which should not outweigh its scores.
+_FEWEST_QUERIES = 128
 
 
 def attend_in_pieces(model: nn.Module) -> None:
@@ -51,19 +55,35 @@ def _in_pieces(
     scores = query.shape[:-1].numel() * keys
     # Another tensor with an entry for each score, such as a position bias, would have to be split too.
     has_bias = any(getattr(other, "ndim", 0) > 2 for other in (*args, *kwargs.values()))
-    if scores <= WHOLE_SCORES or has_bias or mask is None or mask.shape[2:] != (queries, keys):
+
+    def piece(rows: slice, seen: slice, *tensors: torch.Tensor) -> Any:
+        own_mask = None if mask is None else mask[:, :, rows, seen]
+        return attend(module, *tensors, own_mask, *args, **kwargs)[0]
+
+    def of(rows: slice, seen: slice, call: Callable[..., Any] = piece) -> Any:
+        return call(rows, seen, query[:, :, rows], key[:, :, seen], value[:, :, seen])
+
+    fits = not has_bias and (mask is None or mask.shape[2:] == (queries, keys))
+    if scores <= WHOLE_SCORES or not fits or not _can_be_split(of):
         return attend(module, query, key, value, mask, *args, **kwargs)
-
-    def piece(*tensors: torch.Tensor) -> Any:
-        return attend(module, *tensors, *args, **kwargs)[0]
-
-    outputs, step = [], max(queries * _SCORES_AT_A_TIME // scores, 1)
-    for start in range(0, queries, step):
-        rows = slice(start, start + step)
-        with without_dispatch_modes():
-            visible = (mask[:, :, rows].amax((0, 1, 2)) > -FILL_SIZE).nonzero()
-        seen = slice(int(visible[-1]) + 1 if len(visible) else None)
-        tensors = query[:, :, rows], key[:, :, seen], value[:, :, seen], mask[:, :, rows, seen]
-        # The scores are computed again going backward, so that they are not all kept until then.
-        outputs.append(checkpoint(piece, *tensors, use_reentrant=False) if query.requires_grad else piece(*tensors))
+    # The scores are computed again going backward, so that they are not all kept until then.
+    call = partial(checkpoint, piece, use_reentrant=False) if query.requires_grad else piece
+    outputs, step = [], max(queries * _SCORES_AT_A_TIME // scores, _FEWEST_QUERIES)
+    for rows in (slice(start, start + step) for start in range(0, queries, step)):
+        outputs.append(of(rows, slice(None if mask is None else _last_visible(mask[:, :, rows])), call))
     return torch.cat(outputs, 1), None
+
+
+def _can_be_split(attend: Callable[[slice, slice], torch.Tensor]) -> bool:
+    """Not if the function drops scores at random, or takes positions or a causal mask from the shape of its scores."""
+    with without_dispatch_modes(), torch.no_grad(), seeded(0):
+        whole, keys = attend(slice(0, 8), slice(0, 8)).float(), slice(0, 8)
+        parts = torch.cat([attend(slice(start, start + 4), keys) for start in (0, 4)], 1)
+        return bool((parts - whole).norm() <= max(4 * rounding_unit(parts.dtype), 1e-5) * whole.norm())
+
+
+def _last_visible(mask: torch.Tensor) -> int | None:
+    """The number of keys up to the last one that any of these queries may see."""
+    with without_dispatch_modes():
+        visible = (mask.amax((0, 1, 2)) > -FILL_SIZE).nonzero()
+    return int(visible[-1]) + 1 if len(visible) else None

@@ -15,7 +15,7 @@ from parity.common.errors import InvalidArgument, ParityError, Skip, without_sec
 from parity.hf.offloading import load_lazily
 from parity.hf.weight_files import stored_in
 from parity.results.coverage import Gap
-from parity.search.scope import current_scope
+from parity.trace.scope import current_scope
 
 PRELOAD = ("transformers.modeling_utils",)
 """Workers start sooner from a process that has imported this."""

@@ -75,16 +75,15 @@ class Candidate:
     lazy: bool = False
     drawn: tuple[str, ...] = ()
     """The weights that the reference's checkpoint lacks."""
+    has_own_weights = True
 
     @property
     def kernels(self) -> dict[str, str]:
         chosen = {"attn_implementation": self.attn, "experts_implementation": self.experts}
         return {option: kernel for option, kernel in chosen.items() if kernel is not None}
 
-    def __call__(self, reference: Any, dtype: torch.dtype, mesh: Any = None, device: torch.device = CPU) -> Any:
-        """Asking for `reference` also keeps its weights from being loaded over those of a converted checkpoint."""
-        # The reference was moved to the device, where it would only take the candidate's room.
-        return self.load(reference.cpu(), dtype, mesh, device)[0]
+    def __call__(self, dtype: torch.dtype, mesh: Any = None, device: torch.device = CPU) -> Any:
+        return self.load(None, dtype, mesh, device)[0]
 
     def load(
         self, reference: Any, dtype: torch.dtype, mesh: Any = None, device: torch.device = CPU
@@ -112,13 +111,12 @@ class Candidate:
         return model, faults
 
 
-class StandaloneCandidate(Candidate):
-    """For a streamed check, where no whole reference is to be built beside it."""
+class CandidateBesideReference(Candidate):
+    """A tiny model takes the reference's drawn weights. A conversion's gradients may pair only by those weights."""
 
-    has_own_weights = True
-
-    def __call__(self, dtype: torch.dtype, mesh: Any = None, device: torch.device = CPU) -> Any:  # type: ignore[override]
-        return self.load(None, dtype, mesh, device)[0]
+    def __call__(self, reference: Any, dtype: torch.dtype, mesh: Any = None, device: torch.device = CPU) -> Any:  # type: ignore[override]
+        # The reference was moved to the device, where it would only take the candidate's room.
+        return self.load(reference.cpu(), dtype, mesh, device)[0]
 
 
 def _sharding(mesh: Any) -> dict[str, Any]:

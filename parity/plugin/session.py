@@ -171,6 +171,7 @@ class Reporter:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         data, calls = getattr(report, "parity_result", None), getattr(report, "parity_calls", ())
         self._has_started = True
+        getattr(self._config, "workeroutput", {}).pop(_UNREPORTED_CALLS, None)
         if not self._leads or not (data or calls) or self._only_lists_tests:
             return
         from parity.results.result import Result
@@ -187,7 +188,7 @@ class Reporter:
     def keep_calls(self, calls: Sequence[tuple[dict[str, Any], Any]]) -> None:
         """Take in the results of calls of `check`, each with its bundle. An xdist worker sends them as it ends."""
         if hasattr(self._config, "workeroutput"):
-            self._config.workeroutput[_UNREPORTED_CALLS] = calls
+            self._config.workeroutput.setdefault(_UNREPORTED_CALLS, []).extend(calls)
             return
         for fields, bundle in calls:
             from parity.results.result import Result
@@ -211,7 +212,9 @@ class Reporter:
         failure.command = failure.command and failure.command.replace(before, shlex.quote(failure.replay))
 
     def on_progress(self, item: Item, news: str, so_far: Result) -> None:
-        """A streamed item may run for an hour, so what it has found is shown, and kept in case it is interrupted."""
+        """An item may run for long after it has found something, so that is shown, and kept if it is interrupted."""
+        if hasattr(self._config, "workeroutput"):
+            self._config.workeroutput[_UNREPORTED_CALLS] = [(so_far.to_dict(), None)]
         if not self._leads:
             return
         terminal, capture = map(self._config.pluginmanager.get_plugin, ("terminalreporter", "capturemanager"))

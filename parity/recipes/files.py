@@ -26,9 +26,9 @@ from parity.recipes.options import Recipe
 from parity.recipes.sizes import drawn_sizes
 from parity.results.result import Result
 from parity.search.item import Item, Settings
-from parity.search.scope import item_scope
 from parity.search.suite import Suite
 from parity.suite.case import Case
+from parity.trace.scope import item_scope
 
 # These say how transformers is to run a candidate, which a file has no use for.
 _NOT_FOR_FILES = ("attn", "experts", "compile", "tiny", "python", "world_size", "stream")

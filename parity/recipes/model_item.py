@@ -19,7 +19,7 @@ from parity.hf.differences import Difference
 from parity.hf.extent import Extent, extent_of
 from parity.hf.loading import headline, quietly
 from parity.hf.samples import MOST_ROWS
-from parity.hf.sides import Candidate, Reference, StandaloneCandidate
+from parity.hf.sides import Candidate, Reference
 from parity.hf.stepping import looks_ahead, unfit_checks
 from parity.recipes.conversions import add_changes
 from parity.recipes.interpreter import OtherInterpreter
@@ -28,8 +28,8 @@ from parity.recipes.options import Recipe
 from parity.results.parts import Failure
 from parity.results.result import Result
 from parity.results.text import listing
+from parity.search.failure import apply_known_fault
 from parity.search.item import Item
-from parity.search.run import apply_known_fault
 from parity.suite.case import ON_REQUEST, STEPPING, Case
 from parity.trace.devices import unavailable_device
 from parity.trace.stepping import Prompts
@@ -119,7 +119,7 @@ class ModelItem(Item):
         self.case = replace(
             case,
             reference=replace(case.reference, lazy=True),
-            candidate=replace(StandaloneCandidate(**vars(case.candidate)), lazy=recipe.streams_the_candidate),
+            candidate=replace(Candidate(**vars(case.candidate)), lazy=recipe.streams_the_candidate),
             checks=[check for check in self.checks if check not in self._not_checked],
         )
 

@@ -12,7 +12,7 @@ from parity.hf.calling import outputs
 from parity.hf.checkpoint import Checkpoint
 from parity.hf.loading import PRELOAD
 from parity.hf.samples import Samples
-from parity.hf.sides import Candidate, Reference
+from parity.hf.sides import Candidate, CandidateBesideReference, Reference
 from parity.recipes.backends import backends_of
 from parity.recipes.conversions import is_setting
 from parity.recipes.files import file_suite, is_file
@@ -22,9 +22,9 @@ from parity.recipes.options import MODEL_CHECKS, Recipe
 from parity.recipes.sizes import drawn_sizes
 from parity.results.result import Result
 from parity.search.item import Item, Settings
-from parity.search.scope import item_scope
 from parity.search.suite import Suite
 from parity.suite.case import Case
+from parity.trace.scope import item_scope
 
 
 class ModelSuite(Suite):
@@ -85,10 +85,12 @@ def _case(recipe: Recipe, model: str, parts: int) -> Case:
         *filter(None, [recipe.attn, recipe.experts]),
         *(["compiled"] if recipe.compile else []),
     ]
+    backward = "backward" in recipe.wanted_checks
+    candidate = CandidateBesideReference if recipe.tiny or (recipe.candidate and backward) else Candidate
     return ModelCase(
         ", ".join(words),
         Reference(original),
-        Candidate(converted, recipe.attn, recipe.experts, recipe.compile, "backward" in recipe.wanted_checks),
+        candidate(converted, recipe.attn, recipe.experts, recipe.compile, backward),
         Samples(original, recipe.inputs, with_positions="batch" in recipe.wanted_checks),
         checks=recipe.wanted_checks,
         call=outputs,

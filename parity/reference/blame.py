@@ -4,7 +4,6 @@ import re
 from dataclasses import replace
 
 from parity.common.errors import RunError
-from parity.reference.products import QuickProducts
 from parity.reference.run import ReferenceRun
 from parity.suite.budgets import Noise
 from parity.trace.execution import wants_gradient
@@ -21,8 +20,7 @@ _NO_DERIVATIVE = re.compile(
 def _error_of(reference: Model, job: Job) -> Exception | None:
     """What the reference raises when its ops are watched but get no twins."""
     try:
-        with QuickProducts():  # type: ignore[no-untyped-call]
-            ReferenceRun(reference, job, None, Noise()).observe(lambda *_: None)
+        ReferenceRun(reference, job, None, Noise()).observe(lambda *_: None)
     except Exception as error:
         return error
     return None

@@ -19,7 +19,8 @@ class Twinned:
     """A value of the real run with its twins."""
 
     real: Any
-    twins: list[torch.Tensor]
+    twins: list[Any]
+    """Tensors, or for the gradient of a large weight `Deferred` ones."""
     constant: bool = False
     """No op computed it from other floating values."""
     weight: torch.Tensor | None = None

@@ -1,12 +1,14 @@
 """One tensor of the reference: its true value, and the error that rounding accounts for."""
 
 import math
+from collections.abc import Iterator
 
 import torch
 
 from parity.common import margins
 from parity.common.dtypes import rounding_unit
-from parity.reference.norms import CHUNK, Size, as_real, size_of, slice_sizes
+from parity.reference.deferred import Deferred, whole
+from parity.reference.norms import CHUNK, Size, as_real, size_of, size_of_pieces, slice_sizes
 from parity.reference.slices import SmallSlices
 from parity.trace.model import is_large
 
@@ -38,7 +40,7 @@ class Expected:
     def __init__(
         self,
         real: torch.Tensor,
-        truth: torch.Tensor,
+        truth: torch.Tensor | Deferred,
         valid: torch.Tensor | None,
         dtype: torch.dtype | None = None,
         number: bool = False,
@@ -55,42 +57,53 @@ class Expected:
         self.constant = False
         """No op of the reference computed it."""
         self.real, self.dtype = real, dtype or real.dtype
-        self._terms: tuple[torch.Tensor, ...] = (as_real(truth).contiguous(),)
-        self.valid = valid if valid is None or not real.is_complex() else valid[..., None].expand_as(self.truth)
-        self._weigh(weight if self.valid is None else self.valid.double())
-        if math.isinf(self.size.peak):
-            self._weigh(self.truth.isfinite().double() * (1 if self.weight is None else self.weight))
-        if finite_only and math.isinf(size_of(as_real(real)).peak):
-            self._weigh(as_real(real).isfinite().double() * (1 if self.weight is None else self.weight))
-        if self.size.peak >= margins.FILL_SIZE and _has_fill_values(self.truth, self.weight):
-            # Fill values are scaled down to the size of the other elements, which they would otherwise drown.
-            weight = torch.ones_like(self.truth) if self.weight is None else self.weight
-            magnitude = self.truth.abs().nan_to_num(0.0, 0.0, 0.0) * weight
-            fill = magnitude >= margins.FILL_SIZE
-            self._weigh(weight.where(~fill, size_of(magnitude[~fill]).rms / magnitude))
+        self.valid = valid if valid is None or not real.is_complex() else valid[..., None].expand(*real.shape, 2)
+        self.weight: torch.Tensor | None = None
+        if not (valid is None and weight is None and self._hold_compactly(truth)):
+            self._hold(whole(truth), weight if self.valid is None else self.valid.double())
         self.slices = SmallSlices.of(self.truth, self.weight, self.size.rms, self.dtype) if by_slices else None
         self.own = self.error_of(real)
         self._allow_in_slices(self.own, margins.OVER_OWN_ERROR)
         self.samples: tuple[Size, ...] = ()
         self.coarsened = False
         """Some of the samples rounded every op to `dtype`."""
-        if is_large(real) and self.weight is None:
-            self._compact()
 
     @property
     def truth(self) -> torch.Tensor:
         first, *rest = self._terms
-        return first.double() + rest[0] if rest else first
+        return first.double().add_(rest[0]) if rest else first
 
-    def _compact(self) -> None:
-        """Keep the truth as `real` and a correction in bfloat16. That is right to 0.4% of `real`'s own error."""
-        real, truth = self.real, self.truth
-        plain = real.dtype in (torch.float16, torch.bfloat16, torch.float32) and real.is_contiguous()
-        if plain and self.size.rms > 1e-20 and self.own.peak < 1e30 and math.isfinite(size_of(real).peak):
-            correction = torch.empty(real.shape, dtype=torch.bfloat16)
-            for part, *ends in zip(*(t.view(-1).split(CHUNK) for t in (correction, truth, real)), strict=True):
-                part.copy_(ends[0] - ends[1])
-            self._terms = real, correction
+    def _hold(self, truth: torch.Tensor, weight: torch.Tensor | None) -> None:
+        self._terms: tuple[torch.Tensor, ...] = (as_real(truth).contiguous(),)
+        self._weigh(weight)
+        if math.isinf(self.size.peak):
+            self._weigh(self.truth.isfinite().double() * (1 if self.weight is None else self.weight))
+        if self._finite_only and math.isinf(size_of(as_real(self.real)).peak):
+            self._weigh(as_real(self.real).isfinite().double() * (1 if self.weight is None else self.weight))
+        if self.size.peak >= margins.FILL_SIZE and _has_fill_values(self.truth, self.weight):
+            # Fill values are scaled down to the size of the other elements, which they would otherwise drown.
+            weight = torch.ones_like(self.truth) if self.weight is None else self.weight
+            magnitude = self.truth.abs().nan_to_num(0.0, 0.0, 0.0) * weight
+            fill = magnitude >= margins.FILL_SIZE
+            self._weigh(weight.where(~fill, size_of(magnitude[~fill]).rms / magnitude))
+
+    def _hold_compactly(self, truth: torch.Tensor | Deferred) -> bool:
+        """Keep a large truth as `real` and a correction in bfloat16. That is right to 0.4% of `real`'s own error."""
+        real = self.real
+        if not (is_large(real) and real.is_contiguous() and real.dtype in (torch.half, torch.bfloat16, torch.float32)):
+            return False
+        correction = torch.empty(real.shape, dtype=torch.bfloat16)
+        truth = truth if isinstance(truth, Deferred) else Deferred.of(truth.reshape(-1))
+
+        def pieces() -> Iterator[torch.Tensor]:
+            for rows, piece in truth.pieces():
+                correction.view(truth.shape)[rows] = piece - real.view(truth.shape)[rows]
+                yield piece
+
+        self._terms, self.size = (real, correction), size_of_pieces(pieces(), real.numel())
+        if not (self.size.rms > 1e-20 and self.size.peak < 1e30 and correction.sum().isfinite()):
+            return False
+        return self.size.peak < margins.FILL_SIZE or not _has_fill_values(real, None)
 
     def _weigh(self, weight: torch.Tensor | None) -> None:
         self.weight, self.size = weight, size_of(self.truth, weight=weight)
@@ -105,6 +118,13 @@ class Expected:
         if self.slices is None:
             return error
         return Size(error.rms, error.peak, slice_sizes(actual, terms, self.weight)[self.slices.indices])
+
+    def error_of_sample(self, sample: torch.Tensor | Deferred, truth: torch.Tensor | Deferred) -> Size:
+        if isinstance(sample, Deferred) and isinstance(truth, Deferred) and self.weight is None:
+            error = size_of_pieces((piece for _, piece in sample.map(torch.sub, truth).pieces()), self.real.numel())
+            if math.isfinite(error.peak):
+                return error
+        return self.error_of(whole(sample), whole(truth))
 
     def gaps(self, actual: torch.Tensor) -> torch.Tensor:
         """The error of each element, and 0 where it is not judged by size."""

@@ -1,9 +1,9 @@
-"""The RMS and the peak of a tensor or of a difference, taken in float64 without a full-size temporary."""
+"""The RMS and the peak of a tensor or of a difference, taken without a full-size temporary."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -39,29 +39,38 @@ def as_real(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def size_of(values: torch.Tensor, minus: Sequence[torch.Tensor] = (), weight: torch.Tensor | None = None) -> Size:
-    """The size of `(values - sum(minus)) * weight`, taken in float64 a cache-sized chunk at a time.
+    """The size of `(values - sum(minus)) * weight`, taken a cache-sized chunk at a time.
 
     Elements of weight 0 count for nothing. Any other element that is not finite makes the size infinite.
     """
     flat, others = values.detach().reshape(-1), [tensor.detach().reshape(-1) for tensor in minus]
     factors = None if weight is None else weight.reshape(-1)
+    # The difference of two close numbers is exact in their own dtype, so large ones need not be widened further.
+    is_narrow = len(flat) > CHUNK and factors is None and all(t.element_size() <= 4 for t in (flat, *others))
+
+    def chunks() -> Iterator[torch.Tensor]:
+        for start in range(0, len(flat), CHUNK):
+            part = slice(start, start + CHUNK)
+            chunk = flat[part].to(torch.float32 if is_narrow else torch.float64)
+            for other in others:
+                chunk = chunk - other[part]
+            yield chunk if factors is None else (chunk * factors[part]).where(factors[part] != 0, 0.0)
+
+    return size_of_pieces(chunks(), len(flat) if weight is None else int(weight.count_nonzero()))
+
+
+def size_of_pieces(pieces: Iterable[torch.Tensor], count: int) -> Size:
+    """That of a tensor of `count` elements, which comes in `pieces`."""
     norm = peak = 0.0
-    for start in range(0, values.numel(), CHUNK):
-        part = slice(start, start + CHUNK)
-        chunk = flat[part].to(torch.float64, copy=bool(others))
-        for other in others:
-            chunk -= other[part]
-        if factors is not None:
-            chunk = (chunk * factors[part]).where(factors[part] != 0, 0.0)
-        low, high = (float(end) for end in chunk.aminmax())
-        if not math.isfinite(high - low) and not chunk.isfinite().all():
+    for piece in pieces:
+        low, high = (float(end) for end in piece.aminmax())
+        if not (math.isfinite(low) and math.isfinite(high)):
             return Size(math.inf, math.inf)
-        largest = max(-low, high)
-        # Squares of extreme values would overflow or vanish.
-        scale = largest if largest and not 1e-100 < largest < 1e100 else 1.0
-        chunk = chunk if scale == 1.0 else chunk / scale
-        norm, peak = math.hypot(norm, scale * math.sqrt(float(chunk @ chunk))), max(peak, largest)
-    count = values.numel() if weight is None else int(weight.count_nonzero())
+        if largest := max(-low, high):
+            # Squares of extreme values would overflow or vanish.
+            scale = 1.0 if 1e-15 < largest < 1e15 else largest
+            piece = piece.reshape(-1) if scale == 1.0 else piece.reshape(-1).double() / scale
+            norm, peak = math.hypot(norm, scale * math.sqrt(float(piece @ piece))), max(peak, largest)
     return Size(norm / math.sqrt(max(count, 1)), peak)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +20,6 @@ from parity.reference.choices import Choices
 from parity.reference.expectations import Expectations, Twinned
 from parity.reference.expected import Expected, ExpectedExactly
 from parity.reference.padding import padding_masks, token_mask, token_positions, with_other_padding
-from parity.reference.products import QuickProducts
 from parity.reference.rounding import RoundingSample
 from parity.reference.run import Choose, Reduce, ReferenceRun
 from parity.reference.shadow import Shadow, Unfollowable
@@ -74,7 +73,9 @@ class Oracle:
         self._narrow: set[str] = set()
         self._shadowed = self._reduces_early = True
         self._runs: dict[Hashable, tuple[dict[Key, _Sampled], set[str], bool]] = {}
-        self._met_jumps = self.has_products = False
+        self._met_jumps = self.has_products = self._has_sampled_all = False
+        self._doubtful: frozenset[Key] | None = None
+        """The only tensors that the latest samples were taken for."""
 
     def run(self) -> Oracle:
         """Make the first run, which gives `expected`."""
@@ -103,8 +104,7 @@ class Oracle:
         """A finished run without twins, under these other `pins`. Its trace holds the real values."""
         changed = dataclasses.replace(self._pins, **pins)
         run = ReferenceRun(self._reference, job, None, Noise(), changed, records_all=records_all)
-        with QuickProducts():  # type: ignore[no-untyped-call]
-            trace = run.observe(self._tokens).trace
+        trace = run.observe(self._tokens).trace
         run.observation.trace = Trace({key: value.real for key, value in trace.items() if isinstance(value, Twinned)})
         return run
 
@@ -146,7 +146,7 @@ class Oracle:
         job = dataclasses.replace(
             self.job, inputs=inputs, checks=("forward",), output_grads={}, earlier=None, hooked=False
         )
-        with contextlib.suppress(RunError), QuickProducts():  # type: ignore[no-untyped-call]
+        with contextlib.suppress(RunError):
             return self._observe(job, None, Noise()).trace
         return {}
 
@@ -200,8 +200,21 @@ class Oracle:
 
     def measure_jumps(self) -> None:
         """Crossing a jump can widen a budget a hundredfold, so then the detection floor is not left to an estimate."""
-        if self._met_jumps and not self.samples:
+        if self._met_jumps and not self._has_sampled_all:
+            self._doubtful = None
             self.sample_rounding()
+
+    def doubt(self, tensors: Sequence[object]) -> None:
+        """In a large example, only these `tensors` are to get the next samples. The count starts anew for new ones."""
+        if not self.is_small:
+            keys = self._keys_of(tensors)
+            if self._doubtful is not None and not keys <= self._doubtful:
+                self.samples = 0
+            self._doubtful = keys
+
+    def _keys_of(self, tensors: Iterable[object]) -> frozenset[Key]:
+        ids = {id(tensor) for tensor in tensors if isinstance(tensor, Expected | ExpectedExactly)}
+        return frozenset(key for key, expected in self.expected.trace.items() if id(expected) in ids)
 
     def measure_floor(self) -> None:
         """Take the samples that a wrong candidate would have led to, so that the floor need not be estimated."""
@@ -216,11 +229,8 @@ class Oracle:
         if not self._shadowed:
             return
         noise = self._noise | Noise(arithmetic=only[0].dtype) if only else self._noise
-        keys = frozenset(
-            key
-            for key, expected in self.expected.trace.items()
-            if isinstance(expected, Expected | ExpectedExactly) and (not only or any(expected is e for e in only))
-        )
+        keys = self._keys_of(only) or self._doubtful or self._keys_of(self.expected.trace.values())
+        self._has_sampled_all |= not (only or self._doubtful)
         if (run := (self.samples, noise, keys, bool(only))) not in self._runs:
             self._runs[run] = self._sample(noise, keys, bool(only)), set(self.random), self._met_jumps
         found, random, met_jumps = self._runs[run]
@@ -244,9 +254,10 @@ class Oracle:
             again = torch.as_tensor(value.real, dtype=expected.real.dtype)
             if isinstance(expected, ExpectedExactly):
                 return _Sampled(samples, again)
-            return _Sampled([expected.error_of(sample, truth) for sample in samples], expected.error_of(again))
+            return _Sampled([expected.error_of_sample(sample, truth) for sample in samples], expected.error_of(again))
 
-        found = self._run(self._samples_per_run, noise, reduce, coarse).trace
+        backward = any(key.role not in ("output", "boundary") for key in keys)
+        found = self._run(self._samples_per_run, noise, reduce, coarse, backward).trace
         return {key: sampled for key, value in found.items() if (sampled := reduce(key, value))}
 
     def _first_run(self, samples: int) -> Observation:
@@ -271,7 +282,9 @@ class Oracle:
             require_not_our_fault(self._reference, self.job, failure)
         return self._run_unshadowed(failure.reason)
 
-    def _run(self, count: int, noise: Noise, reduce: Reduce, coarse: bool = False) -> Observation:
+    def _run(
+        self, count: int, noise: Noise, reduce: Reduce, coarse: bool = False, backward: bool = True
+    ) -> Observation:
         samples = [
             RoundingSample(self.job.seed * margins.MOST_SAMPLES + self.samples + n, noise, coarse) for n in range(count)
         ]
@@ -280,11 +293,11 @@ class Oracle:
         self._thresholds.rewind()
         early = self._reduces_early
         with _kernels_without(self._narrow):
-            observation = self._observe(self.job, shadow, noise, reduce if early else None)
+            observation = self._observe(self.job, shadow, noise, reduce if early else None, backward)
         if (shadow.narrow and not self._narrow) or early != self._reduces_early:
             self._narrow = self._narrow or set(shadow.narrow)
             del observation, shadow
-            return self._run(count, noise, reduce, coarse)
+            return self._run(count, noise, reduce, coarse, backward)
         if not self.samples:
             self.notes = [
                 f"The reference's {op} has no float64 kernel, so its truth was computed in {dtype}."
@@ -295,10 +308,12 @@ class Oracle:
         self.has_products |= shadow.met_products
         return observation
 
-    def _observe(self, job: Job, shadow: Shadow | None, noise: Noise, reduce: Reduce | None = None) -> Observation:
-        run = ReferenceRun(self._reference, job, shadow, noise, self._pins)
+    def _observe(
+        self, job: Job, shadow: Shadow | None, noise: Noise, reduce: Reduce | None = None, backward: bool = True
+    ) -> Observation:
+        run = ReferenceRun(self._reference, job, shadow, noise, self._pins, watches_ops=self._shadowed)
         try:
-            observation = run.observe(self._tokens, reduce)
+            observation = run.observe(self._tokens, reduce, backward)
         except BaseException as error:
             raise as_run_error(error, "The reference", of_reference=True) from None
         self.devices = observation.devices
@@ -308,8 +323,8 @@ class Oracle:
 
     def _run_unshadowed(self, reason: str) -> Observation:
         """For a reference whose ops torch does not show. If it cannot run at all, this raises its own error."""
-        observation = self._observe(self.job, None, Noise())
         self._shadowed, widest = False, "its own dtype"
+        observation = self._observe(self.job, None, Noise())
         for dtype in (torch.float64, torch.float32):
             job = dataclasses.replace(self.job.in_dtype(dtype), cast_buffers=True)
             try:

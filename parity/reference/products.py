@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from parity.common.torch_internals import DispatchMode, cpu_has_products_in
+from parity.common.torch_internals import cpu_has_products_in
 from parity.reference import ops
 
 # For fewer elements than this, torch's own loop is quick enough.
@@ -32,22 +32,15 @@ def run_op(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return result.to(dtype) if torch.is_tensor(result) else tuple(t if t is None else t.to(dtype) for t in result)
 
 
-def wide_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    """`left @ right` in float64, without a float64 copy of the whole of the larger matrix."""
+def wide_product(left: torch.Tensor, right: torch.Tensor, dtype: torch.dtype = torch.float64) -> torch.Tensor:
+    """`left @ right` in `dtype`, without a copy of the whole of the larger matrix."""
     if left.numel() > right.numel():
-        return wide_product(right.T, left.T).T
-    left, piece = left.double(), _PIECE if right.is_cpu else _GPU_PIECE
+        return wide_product(right.T, left.T, dtype).T
+    left, piece = left.to(dtype), _PIECE if right.is_cpu else _GPU_PIECE
     inner, columns = right.shape
     if right.stride(0) < right.stride(1):
-        return torch.cat([left @ part.double() for part in right.split(max(piece // inner, 64), 1)], 1)
+        return torch.cat([left @ part.to(dtype) for part in right.split(max(piece // inner, 64), 1)], 1)
     result, rows = left.new_zeros(len(left), columns), max(piece // columns, 64)
     for factor, part in zip(left.split(rows, 1), right.split(rows), strict=True):
-        result.addmm_(factor, part.double())
+        result.addmm_(factor, part.to(dtype))
     return result
-
-
-class QuickProducts(DispatchMode):
-    """Does the same for a run of the reference that needs no float64 twins."""
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return run_op(func, args, kwargs or {})

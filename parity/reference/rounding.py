@@ -3,7 +3,7 @@
 import contextlib
 import math
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -55,21 +55,26 @@ class RoundingSample:
         """
         if values.is_complex():
             return torch.complex(self.round(values.real, dtype, unit), self.round(values.imag, dtype, unit))
-        grid = torch.float16 if torch.float16 in (dtype, self._noise.arithmetic) else torch.float32
-        scale = 2 ** self._random.uniform(-0.5, 0.5)
-
-        def error(part: torch.Tensor) -> torch.Tensor:
-            scaled = part * scale
-            return scaled.to(grid).double().sub_(scaled).nan_to_num_(0.0, 0.0, 0.0)
-
-        size = unit / rounding_unit(grid) / scale
+        rounded = self.rounding(dtype, unit)
         if values.numel() <= _CHUNK:
-            return torch.add(values, error(values), alpha=size)
+            return rounded(values)
         # Full-size temporaries would cost more in page faults than in arithmetic.
         result = values.clone()
         for part in result.as_strided((result.numel(),), (1,)).split(_CHUNK):
-            part.add_(error(part), alpha=size)
+            part.copy_(rounded(part))
         return result
+
+    def rounding(self, dtype: torch.dtype, unit: float) -> Callable[[torch.Tensor], torch.Tensor]:
+        """A function that rounds to one newly drawn grid, for a tensor that comes in pieces."""
+        grid = torch.float16 if torch.float16 in (dtype, self._noise.arithmetic) else torch.float32
+        scale = 2 ** self._random.uniform(-0.5, 0.5)
+
+        def rounded(values: torch.Tensor) -> torch.Tensor:
+            scaled = values * scale
+            error = scaled.to(grid).double().sub_(scaled).nan_to_num_(0.0, 0.0, 0.0)
+            return torch.add(values, error, alpha=unit / rounding_unit(grid) / scale)
+
+        return rounded
 
     def of_normalizer(self, scores: torch.Tensor, dim: int, dtype: torch.dtype) -> torch.Tensor:
         """The error in each row's logsumexp.

@@ -18,6 +18,7 @@ from parity.reference.kinks import Conventions
 from parity.reference.pinned_training import ReferenceTrainer
 from parity.reference.rounding import RoundingSample
 from parity.reference.shadow import Shadow
+from parity.reference.watching import Watcher
 from parity.reference.wire import over_the_wire, quantizing_inputs, wiring_modules
 from parity.suite.budgets import Noise
 from parity.trace.execution import Execution
@@ -59,6 +60,7 @@ class ReferenceRun(Execution):
         *,
         choose: Choose | None = None,
         records_all: bool = False,
+        watches_ops: bool = True,
     ) -> None:
         """With `records_all`, the trace has the real value at every boundary, and not only at those that are pinned."""
         super().__init__(model, job, device=torch.device(job.reference_device) if job.reference_device else None)
@@ -70,24 +72,29 @@ class ReferenceRun(Execution):
         self.sites: list[tuple[str, tuple[str, ...]]] = []
         self.reduced_too_early = False
         """A gradient came in several parts, as under reentrant checkpointing."""
-        if shadow is not None and not job.is_training:
+        self._watcher = shadow or (Watcher() if watches_ops else None)
+        if watches_ops and not job.is_training:
             self.read_only = [weight for weight in model.parameters.values() if is_large(weight)]
 
-    def observe(self, tokens: Callable[[Key, Any], torch.Tensor | None], reduce: Reduce | None = None) -> Observation:
+    def observe(
+        self, tokens: Callable[[Key, Any], torch.Tensor | None], reduce: Reduce | None = None, backward: bool = True
+    ) -> Observation:
         """Both passes. The incoming gradients are drawn between them, once the outputs' shapes are known.
 
         A large weight's gradient is replaced by what `reduce` makes of it as soon as it is there, so that the twins of
         only one are held at a time.
         """
-        shadowed = self._shadow.not_writing(self.read_only) if self._shadow else contextlib.nullcontext()
+        watched = self._watcher.not_writing(self.read_only) if self._watcher else contextlib.nullcontext()
         # The stance comes first, since a traced run sets one too, and each restores what it found.
-        with torch.compiler.set_stance("force_eager"), self, shadowed:
+        with torch.compiler.set_stance("force_eager"), self, watched:
             self._reduction = reduce
             with without_dispatch_modes():
                 self._take_weights()
             with self._shadow.choosing_freely() if self._shadow else contextlib.nullcontext():
                 self.earlier_calls()
             self.forward()
+            if not backward:
+                return self.observation
             if "backward" in self.job.checks and not self.job.output_grads:
                 with without_dispatch_modes():
                     how = strides_of(self.job.variation, "gradients")
@@ -124,7 +131,9 @@ class ReferenceRun(Execution):
         self.reduced_too_early |= name in self._reduced
         if weight.grad is not None:
             with without_dispatch_modes():
-                self._reduced[name] = reduce(Key("grad", name), self._snapshot(weight.grad, copy=False))
+                deferred = self._shadow.twins.deferred(weight.grad) if self._shadow else []
+                grad = Twinned(weight.grad, deferred) if deferred else self._snapshot(weight.grad, copy=False)
+                self._reduced[name] = reduce(Key("grad", name), grad)
             weight.grad = None
 
     def _take_weights(self) -> None:
@@ -160,7 +169,7 @@ class ReferenceRun(Execution):
             if key not in values or values[key].shape != tensor.shape:
                 return tensor
             # Most inputs are outputs that were adopted a moment ago, which leaves nothing to compare.
-            if shadow and not shadow.twins.find(tensor) and torch.equal(tensor.cpu(), values[key]):
+            if shadow and not shadow.twins.has(tensor) and torch.equal(tensor.cpu(), values[key]):
                 return tensor
             own = self._snapshot(tensor)
             if key not in trace:
@@ -211,7 +220,7 @@ class ReferenceRun(Execution):
             return value
         with without_dispatch_modes():
             real = super()._snapshot(value, copy)
-            constant = shadow is not None and not (value.requires_grad or shadow.twins.find(value))
+            constant = shadow is not None and not (value.requires_grad or shadow.twins.has(value))
             twins = (
                 shadow.twins.read(value)
                 if shadow

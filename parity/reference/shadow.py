@@ -15,7 +15,7 @@ import torch
 
 from parity.common.errors import RunError
 from parity.common.limits import require_memory
-from parity.common.torch_internals import DispatchMode, without_dispatch_modes
+from parity.common.torch_internals import without_dispatch_modes
 from parity.reference import ops
 from parity.reference.choices import Choices
 from parity.reference.products import run_op
@@ -23,8 +23,9 @@ from parity.reference.rounding import RoundingSample
 from parity.reference.thresholds import COMPARISONS, Ranking, Threshold, Thresholds
 from parity.reference.twin_calls import Call, tensors_in
 from parity.reference.twins import Twins, TwinStore, is_inexact, widest
+from parity.reference.watching import Watcher
 from parity.trace.devices import require_gpu_memory
-from parity.trace.model import is_large, is_plain
+from parity.trace.model import LARGE, is_large, is_plain
 
 _HUGE = 2**22
 
@@ -33,12 +34,12 @@ class Unfollowable(RunError):
     """The reference computes on tensors that can have no twins."""
 
 
-class Shadow(DispatchMode):
+class Shadow(Watcher):
     def __init__(
         self, samples: Sequence[RoundingSample], choices: Choices, thresholds: Thresholds, may_narrow: bool
     ) -> None:
         """`may_narrow` says to try narrower dtypes for an op that has no float64 kernel."""
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.samples, self._choices, self._thresholds, self._may_narrow = samples, choices, thresholds, may_narrow
         self.twins = TwinStore(1 + len(samples))
         self._ranking: Ranking | None = None
@@ -49,22 +50,9 @@ class Shadow(DispatchMode):
         self.random: set[str] = set()
         self.met_jumps = self.met_products = False
         self.going_backward = False
-        self._spared: dict[torch.UntypedStorage, torch.UntypedStorage | None] = {}
         self._updated: set[torch.UntypedStorage] = set()
         self._widened: torch.dtype | None = None
         """The dtype that the latest cast came from, if that was one to a wider dtype."""
-
-    @contextlib.contextmanager
-    def not_writing(self, weights: Sequence[torch.Tensor]) -> Iterator[None]:
-        """Be active, and afterwards undo what any op wrote into these `weights`."""
-        self._spared = dict.fromkeys(weight.untyped_storage() for weight in weights)
-        try:
-            with self:
-                yield
-        finally:
-            for storage, saved in self._spared.items():
-                if saved is not None:
-                    storage.copy_(saved)
 
     @contextlib.contextmanager
     def choosing_freely(self) -> Iterator[None]:
@@ -100,9 +88,7 @@ class Shadow(DispatchMode):
         operands = list(tensors_in([args, list(kwargs.values())]))
         bound = op.bind(args, kwargs)
         written = list(tensors_in(op.targets(bound)))
-        for storage in [t.untyped_storage() for t in written if self._spared and is_plain(t)]:
-            if self._spared.get(storage, storage) is None:
-                self._spared[storage] = storage.clone()
+        self._before_writing(written)
         if controls := list(tensors_in([bound.get(name) for name in op.controls])):
             operands, written = ([t for t in ts if not any(t is c for c in controls)] for ts in (operands, written))
             for control in controls:
@@ -113,18 +99,20 @@ class Shadow(DispatchMode):
         if (
             not plain
             or (random and op.name != "native_dropout")
-            or not any(is_inexact(t) or self.twins.find(t) for t in operands)
+            or not any(is_inexact(t) or self.twins.has(t) for t in operands)
         ):
-            if not plain and any(self.twins.find(t) for t in operands):
+            if not plain and any(self.twins.has(t) for t in operands):
                 self.narrow[op.name] = "its own dtype"
             result = func(*args, **kwargs)
             self.twins.resync(written)
             return result
-        twins = {id(t): self.twins.writable(t) for t in written if is_inexact(t) or op.follows_twin}
-        if (weight := self._weight_to_leave_narrow(op, operands, kwargs)) is not None:
+        twins: dict[int, Any] = {id(t): self.twins.writable(t) for t in written if is_inexact(t) or op.follows_twin}
+        if defers := not written and self._can_defer(op, operands, bound):
+            twins |= {id(t): self.twins.deferred(t) for t in operands if self.twins.deferred(t)}
+        if (weight := self._weight_to_leave_narrow(op, operands, kwargs, defers)) is not None:
             twins[id(weight)] = [weight.detach()] * self.twins.count
         for t in operands:
-            if id(t) not in twins and (is_inexact(t) or (op.follows_twin and self.twins.find(t))):
+            if id(t) not in twins and (is_inexact(t) or (op.follows_twin and self.twins.has(t))):
                 twins[id(t)] = self.twins.read(t)
         # Twins must not write into the real run's integer tensors.
         unfollowed = [t for t in written if id(t) not in twins]
@@ -144,17 +132,38 @@ class Shadow(DispatchMode):
             results = list(tensors_in(result)) or written
             call = Call(func, op, args, kwargs, bound, operands, written, results, self._may_narrow, weight, controls)
             call.updates = [t for t in written if self._updated and t.untyped_storage() in self._updated]
+            call.defers = defers
             self._follow(call, twins)
         return result
 
-    def _weight_to_leave_narrow(self, op: ops.Op, operands: Twins, kwargs: dict[str, Any]) -> torch.Tensor | None:
+    def _can_defer(self, op: ops.Op, operands: Twins, bound: dict[str, Any]) -> bool:
+        """Whether this call gives the gradient of a large weight, or a narrower copy of one as under autocast."""
+        if not (self._read_only and all(t.is_cpu and not t.is_complex() for t in operands)):
+            return False
+        first = operands[0]
+        if op.name == "_to_copy":
+            dtype, is_weight = bound["dtype"], first.untyped_storage() in self._read_only and not self.twins.has(first)
+            is_cast = dtype is not None and dtype.is_floating_point and bound["device"] in (None, first.device)
+            return is_cast and bool(self.twins.deferred(first) or (is_weight and first.is_contiguous()))
+        if op.name == "add":
+            return len(operands) == 2 and first.shape == operands[1].shape and all(map(self.twins.deferred, operands))
+        if not self.going_backward or op.name not in ("mm", "embedding_dense_backward"):
+            return False
+        size = len(first) * operands[1].shape[1] if op.name == "mm" else bound["num_weights"] * first.shape[-1]
+        return size >= max(LARGE, sum(t.numel() for t in operands))
+
+    def _weight_to_leave_narrow(
+        self, op: ops.Op, operands: Twins, kwargs: dict[str, Any], defers: bool
+    ) -> torch.Tensor | None:
         """A large matrix that no op has rounded is its own truth, and these ops can do without a float64 copy of it."""
+        if defers:
+            return operands[0] if op.name == "_to_copy" and not self.twins.has(operands[0]) else None
         if op.name not in ("mm", "addmm", "embedding") or op.written or kwargs:
             return None
         *_, second, largest = sorted(operands, key=torch.Tensor.numel)
         others = max(second.numel(), len(operands[-2]) * operands[-1].shape[1] if op.product else 0)
         is_weight = largest.is_floating_point() and is_large(largest) and largest.numel() > others
-        return largest if is_weight and not self.twins.find(largest) else None
+        return largest if is_weight and not self.twins.has(largest) else None
 
     def _choose(self, op: ops.Op, bound: dict[str, Any], result: Any, scores: Twins) -> Any:
         """Top-k and the like: all twins take the same indices, which may be the candidate's at a near-tie."""
@@ -187,7 +196,7 @@ class Shadow(DispatchMode):
         )
         return self._thresholds.settle(found)
 
-    def _follow(self, call: Call, twins: dict[int, Twins]) -> None:
+    def _follow(self, call: Call, twins: dict[int, Any]) -> None:
         """Repeat one call in every twin, and keep what it gave."""
         op, results = call.op, call.results
         self.met_products |= op.product or "attention" in op.name
@@ -200,7 +209,7 @@ class Shadow(DispatchMode):
         if not any(is_inexact(t) for t in results) and not (self.samples and op.follows_twin):
             self.twins.resync(call.written)
             return
-        self._require_room(op, results)
+        self._require_room(op, [] if call.defers else results)
         truths = {key: held[0] for key, held in twins.items()}
         # An in-place op is about to overwrite the truth that the samples' errors are measured from.
         before = {key: truth.clone() for key, truth in truths.items()} if call.written and call.jumps else truths
@@ -221,6 +230,9 @@ class Shadow(DispatchMode):
             kept_in = self.twins.narrowest_dtype if self.going_backward else lambda tensor: narrow or tensor.dtype
             computed += call.with_rounding(self.samples, twins, before, exact, kept_in)
         for real, *values in zip(results, *computed, strict=True):
+            if call.defers:
+                self.twins.defer(real, values)
+                continue
             if not is_inexact(real):
                 if not (self.samples and op.follows_twin):
                     continue

@@ -12,6 +12,7 @@ from parity.common import margins
 from parity.common.dtypes import rounding_unit
 from parity.common.errors import TooLarge
 from parity.reference import ops
+from parity.reference.deferred import Deferred, deferred_call
 from parity.reference.products import wide_product
 from parity.reference.rounding import RoundingSample
 from parity.reference.twins import Twins, is_inexact, widest
@@ -66,15 +67,19 @@ class Call:
     """Arguments that have no twins, since the kernel takes them in one dtype only."""
     updates: Sequence[torch.Tensor] = ()
     """The weights that this op of an optimizer adds to. That rounds them once, however inexact its other work is."""
+    defers: bool = False
+    """Its results are to be `Deferred`, and so may its operands be."""
 
     @property
     def jumps(self) -> bool:
         to_integer = self.op.name == "_to_copy" and not is_inexact(self.results[0])
         return self.op.jumps or to_integer or self.op.name == "relu"
 
-    def repeat(self, values: Operands, is_truth: bool = False) -> tuple[Twins, str]:
+    def repeat(self, values: Operands, is_truth: bool = False) -> tuple[list[Any], str]:
         """The results for these `values`, and the widest dtype that the op accepted. Without one there are none."""
         name = self.op.name
+        if self.defers:
+            return [deferred_call(name, self.func, *self._arguments(widest, values), self._exactness)], "float64"
         for label in _WIDENINGS if self.may_narrow else ["float64"]:
             args, kwargs = self._arguments(_WIDENINGS[label], values)
             # On CUDA the op would not raise, but fail an assert that no later op of this process survives.
@@ -96,10 +101,15 @@ class Call:
                 return self._within_domain(results) if self.op.partial else results, label
         return [], "its own dtype"
 
+    @property
+    def _exactness(self) -> torch.dtype:
+        """The dtype for a large product. Float32 errs thousands of times less than half precision, which is enough."""
+        return torch.float32 if self.results[0].element_size() == 2 and self.results[0].is_cpu else torch.float64
+
     def _run(self, args: Any, kwargs: dict[str, Any]) -> Any:
         if self.narrow_weight is None or not self.op.product:
             return self.func(*args, **kwargs)
-        product = wide_product(*args[-2:])
+        product = wide_product(args[-2], args[-1], self._exactness).double()
         return product.add_(args[0]) if self.op.name == "addmm" else product
 
     def _arguments(self, widen: Callable[[torch.dtype], torch.dtype], values: Operands) -> tuple[Any, dict[str, Any]]:
@@ -108,8 +118,9 @@ class Call:
                 return value.clone()
             if isinstance(value, torch.dtype):
                 return widen(value)
-            is_followed = id(value) in values and value is not self.narrow_weight
-            return values[id(value)].to(widen(value.dtype)) if is_followed else value
+            twin = values.get(id(value), value)
+            is_ready = twin is value or value is self.narrow_weight or isinstance(twin, Deferred)
+            return twin if is_ready else twin.to(widen(value.dtype))
 
         args = _substitute(self.args, change)
         if self.bound.get("half_to_float"):
@@ -130,7 +141,7 @@ class Call:
         truths: Operands,
         exact: Twins,
         kept_in: Callable[[torch.Tensor], torch.dtype],
-    ) -> Iterator[Twins]:
+    ) -> Iterator[list[Any]]:
         """The results in each sample. `truths` are the true operands, and `exact` are the true results."""
         op, results = self.op, self.results
         rounds = [self.rounds(real, truth) for real, truth in zip(results, exact, strict=True)]
@@ -162,7 +173,7 @@ class Call:
                 kept = torch.promote_types(results[0].dtype, torch.float32)
                 found = [found[0] * sample.of_normalizer(values[id(floats[0])], self.bound["dim"], kept).exp()]
             found = [
-                sample.round(value, real.dtype, self._unit_of(real, sample, terms)) if rounded else value
+                self._rounded(value, real, sample, terms) if rounded else value
                 for real, value, rounded in zip(results, found, rounds, strict=True)
             ]
             if op.gated and op.name.endswith("backward") and results[0].element_size() > 2:
@@ -179,9 +190,12 @@ class Call:
                     twin.copy_(sample.round(twin, statistic.dtype, sample.unit(statistic.dtype)))
             yield [_within_one(value, mirrored=bool(index % 2)) for value in found] if op.bounded else found
 
-    def _unit_of(self, result: torch.Tensor, sample: RoundingSample, terms: float) -> float:
+    def _rounded(self, value: Any, result: torch.Tensor, sample: RoundingSample, terms: float) -> Any:
         is_update = any(result is weight for weight in self.updates)
-        return rounding_unit(result.dtype) if is_update else sample.unit(result.dtype, terms)
+        unit = rounding_unit(result.dtype) if is_update else sample.unit(result.dtype, terms)
+        return (
+            value.map(sample.rounding(result.dtype, unit)) if self.defers else sample.round(value, result.dtype, unit)
+        )
 
     def _terms_to_perturb(self, floats: list[torch.Tensor]) -> list[torch.Tensor]:
         """Either factor of a product can carry the error of its terms, so a large weight matrix is left alone."""
@@ -212,8 +226,14 @@ class Call:
             if not (accumulates or narrows):
                 return False
         # Arithmetic on positions, masks and powers of two comes out exact. A few elements may do so by chance.
-        exact = self.op.elementwise and torch.equal(real.to(truth.dtype), truth) and real.dtype != truth.dtype
+        exact = self.op.elementwise and not self.defers and real.dtype != truth.dtype and _is_equal(real, truth)
         return not (exact and (real.numel() >= 16 or (not real.is_complex() and torch.equal(truth, truth.round()))))
+
+
+def _is_equal(real: torch.Tensor, truth: torch.Tensor) -> bool:
+    """Nearly always the last row shows that they differ, which spares a float64 copy of the whole."""
+    last = (-1,) * (real.ndim - 1) if real.numel() > _LARGE else ()
+    return all(torch.equal(real[part].to(truth.dtype), truth[part]) for part in {last: None, (): None})
 
 
 def _within_one(values: torch.Tensor, mirrored: bool) -> torch.Tensor:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from parity.common.torch_internals import negated_view
+from parity.reference.deferred import Deferred, whole
 from parity.trace.model import is_plain
 
 Twins = list[torch.Tensor]
@@ -26,7 +27,7 @@ class _Stored:
 
     dtype: torch.dtype
     nbytes: int
-    twins: Twins
+    twins: Twins | list[Deferred]
     narrowed: torch.dtype | None = None
 
 
@@ -43,21 +44,40 @@ class TwinStore:
 
     def note_narrowing(self, tensor: torch.Tensor, dtype: torch.dtype) -> None:
         """`tensor` was cast down to `dtype`, and a kernel may keep only that copy for its backward pass."""
-        if self.find(tensor):
+        if self.has(tensor):
             self._stored[tensor.untyped_storage()].narrowed = dtype
 
     def narrowest_dtype(self, tensor: torch.Tensor) -> torch.dtype:
         stored = self._stored.get(tensor.untyped_storage())
         return (stored.narrowed if stored else None) or tensor.dtype
 
-    def find(self, tensor: torch.Tensor) -> Twins | None:
+    def _of(self, tensor: torch.Tensor) -> _Stored | None:
+        """None also if the storage has been resized, or if its bits are being read as another dtype."""
         stored = self._stored.get(tensor.untyped_storage()) if is_plain(tensor) else None
         if stored is None or stored.nbytes != tensor.untyped_storage().nbytes():
             return None
-        flats = stored.twins
+        return stored if stored.dtype.to_real() == tensor.dtype.to_real() else None
+
+    def has(self, tensor: torch.Tensor) -> bool:
+        return self._of(tensor) is not None
+
+    def deferred(self, tensor: torch.Tensor) -> list[Deferred]:
+        """The twins that are still to be computed, if they are those of this very matrix and not of a view of it."""
+        stored = self._of(tensor) if tensor.is_contiguous() else None
+        twins = stored.twins if stored else ()
+        return [twin for twin in twins if isinstance(twin, Deferred) and twin.shape == tensor.shape]
+
+    def defer(self, tensor: torch.Tensor, twins: list[Deferred]) -> None:
+        self._stored[tensor.untyped_storage()] = _Stored(tensor.dtype, tensor.untyped_storage().nbytes(), twins)
+
+    def find(self, tensor: torch.Tensor, to_write: bool = False) -> Twins | None:
+        """Deferred twins are computed anew each time, unless they are about to be written to."""
+        if (stored := self._of(tensor)) is None:
+            return None
+        flats = [whole(twin).view(-1) if isinstance(twin, Deferred) else twin for twin in stored.twins]
+        if to_write:
+            stored.twins = flats
         if stored.dtype != tensor.dtype:
-            if stored.dtype.to_real() != tensor.dtype.to_real():  # The bits are being read as another dtype.
-                return None
             flats = [
                 flat[: len(flat) // 2 * 2 if tensor.is_complex() else None].view(widest(tensor.dtype)) for flat in flats
             ]
@@ -66,10 +86,10 @@ class TwinStore:
 
     def writable(self, tensor: torch.Tensor) -> Twins:
         """The twins of `tensor`, as views that an in-place op can write through."""
-        if self.find(tensor) is None:
+        if self.find(tensor, to_write=True) is None:
             storage = tensor.untyped_storage()
-            whole = tensor.detach().as_strided((storage.nbytes() // tensor.element_size(),), (1,), 0)
-            flats = [whole.to(widest(tensor.dtype), copy=True) for _ in range(self.count)]
+            values = tensor.detach().as_strided((storage.nbytes() // tensor.element_size(),), (1,), 0)
+            flats = [values.to(widest(tensor.dtype), copy=True) for _ in range(self.count)]
             self._stored[storage] = _Stored(tensor.dtype, storage.nbytes(), flats)
         return self.read(tensor)
 
@@ -97,7 +117,7 @@ class TwinStore:
     def resync(self, tensors: Sequence[torch.Tensor]) -> None:
         """Take the real values for all twins, in tensors that were written where the twins could not follow."""
         for tensor in tensors:
-            views = self.find(tensor)
+            views = self.find(tensor, to_write=True)
             for view in views or ():
                 view.copy_(tensor)
             if views is None and is_plain(tensor):

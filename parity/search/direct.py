@@ -31,7 +31,7 @@ from parity.reports.files import write_bundle
 from parity.reports.page import DisplayedResult
 from parity.results.result import ParityFailure, Result
 from parity.results.watched import Looks, watched
-from parity.search.item import Item, Settings
+from parity.search.item import Item, Settings, print_if_slow
 from parity.search.replay import load_replay
 from parity.search.run import run_item
 from parity.search.suite import Suite
@@ -179,22 +179,36 @@ def check(
 def _run(item: Item, suite: Suite | None, settings: Settings, test: RunningTest | None) -> Result:
     """With a `suite` the examples are drawn, and otherwise there is the one that was given."""
     bundles: list[tuple[str, dict[str, bytes]]] = []
+    found: list[Result] = []
 
     def save_bundle(target: Path, files: dict[str, bytes]) -> None:
         bundles.append((target.name, files))
         write_bundle(target, files)
 
+    def on_progress(item: Item, news: str, so_far: Result) -> None:
+        found.append(so_far)
+        print_if_slow(item, news, so_far)
+
     folder = replay_folder()
     progress = on_stderr()
     on_step = test.on_step if test else progress.step
-    settings = replace(settings, replay_folder=folder, save_bundle=save_bundle, on_step=on_step)
+    settings = replace(
+        settings, replay_folder=folder, save_bundle=save_bundle, on_step=on_step, on_progress=on_progress
+    )
     if test is not None:
         settings = replace(settings, command=test.command, max_floor=test.max_floor, examples=test.examples)
-    if suite is not None:
-        result = suite.run(item, replace(settings, replay=_replay_for(item, suite, test)))
-    else:
-        settings = replace(settings, shared=OracleCache(keeping=True))
-        result = run_item(item, settings, Space({}, {}), lambda attempt: attempt(Example({}, settings.seed)))
+    try:
+        if suite is not None:
+            result = suite.run(item, replace(settings, replay=_replay_for(item, suite, test)))
+        else:
+            settings = replace(settings, shared=OracleCache(keeping=True))
+            result = run_item(item, settings, Space({}, {}), lambda attempt: attempt(Example({}, settings.seed)))
+    except KeyboardInterrupt as interrupt:
+        for so_far in found[-1:]:
+            interrupt.add_note(str(so_far))
+            if test is not None:
+                test.calls.append(RecordedCall(so_far, so_far, Looks(), None))
+        raise
     progress.clear()
     if result.failure is not None and result.failure.replay:
         with contextlib.suppress(OSError):

@@ -9,6 +9,7 @@ from parity.checks.first_run import start_runner
 from parity.checks.layers import would_help
 from parity.checks.trial import Trial
 from parity.common.errors import RunError, Skip
+from parity.common.garbage import quick_collections
 from parity.common.limits import require_within
 from parity.examples.example import Example, Space
 from parity.examples.variations import (
@@ -40,18 +41,18 @@ class ExampleRuns:
     def __init__(self, item: Item, settings: Settings, space: Space) -> None:
         self._item, self._settings, self._space = item, settings, space
         self._refused: set[str] = set()
-        self._large = self._has_layers = False
+        self._collections = contextlib.ExitStack()
+        self.is_large = self._has_layers = False
         self._tried_layers, self._looks_beyond = 0, True
         self.notes: dict[str, str] = {}
         """What could not be tried, and why."""
         self.gaps: dict[str, Gap] = {}
         """The features that the candidate has refused."""
 
-    def free(self) -> None:
-        """Python's collector counts objects, and is blind to the size of the tensors that a trial has left."""
-        if self._large:
+    def close(self) -> None:
+        self._collections.close()
+        if self.is_large:
             gc.collect()
-        self._large = False
 
     def of(self, example: Example, variations: Sequence[Variation], stored: Replay | None = None) -> Iterator[Trial]:
         """A judged trial for each distinct variation. Features that a side refuses with an exception are left out."""
@@ -98,7 +99,8 @@ class ExampleRuns:
         backend = self._item.backend
         size = backend.sizes.get("world_size", 1)
         require_within("ranks", size, f"The backend {backend.label} has {size:,} ranks", "Use fewer")
-        self.free()
+        if self.is_large:
+            self._collections.enter_context(quick_collections())
 
     def _wants_layers(self, trial: Trial) -> bool:
         asked = self._item.case.layers
@@ -114,7 +116,7 @@ class ExampleRuns:
     def _judged(self, job: Job, layers: bool = True) -> Trial:
         backend = self._item.backend
         trial = Trial(start_runner(backend, job, self._settings.shared), backend.compare)
-        self._large = trial.runner.is_large
+        self.is_large = trial.runner.is_large
         with contextlib.closing(trial.runner):
             observed = trial.runner.observe()
             if job.earlier is not None and observed[0].calls == 1:

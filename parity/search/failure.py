@@ -27,43 +27,47 @@ class Counterexample:
     logs: dict[str, str]
 
 
+def state_verdict(result: Result, found: Counterexample) -> Failure:
+    """All that can be said without another run."""
+    outcome = found.outcome
+    failure = result.failure = Failure(example=found.example.as_dict(), findings=list(found.findings))
+    result.logs = found.logs
+    if isinstance(outcome, RunError):
+        result.status, result.reason, failure.traceback = "error", outcome.reason, outcome.detail
+        return failure
+    failure.comparisons = outcome.mismatches
+    result.checks = list(dict.fromkeys(comparison.check for comparison in outcome.verdict.comparisons))
+    if why := why_no_verdict(outcome):
+        result.status, result.reason = "inconclusive", why
+    elif outcome.layers is not None and (wrong := wrong_modules(outcome.layers)):
+        places, failure.modules = [outcome.layers.place(pair.key) for pair in wrong.values()], list(wrong)
+        result.status = "failed"
+        result.reason = f"Mismatch in {len(wrong)} of {outcome.layers.paired + 1} modules: {listing(places)}."
+    else:
+        names = list(dict.fromkeys(comparison.tensor for comparison in failure.comparisons))
+        total = len({comparison.tensor for comparison in outcome.verdict.comparisons})
+        result.status, result.reason = "failed", f"Mismatch in {len(names)} of {total} tensors: {listing(names)}."
+    return failure
+
+
 def report(
     result: Result, found: Counterexample, backend: Backend, settings: Settings, larger: Callable[[], Trial] | None
 ) -> None:
     """`larger` judges a somewhat larger example, for the diagnosis."""
-    outcome = found.outcome
-    failure = result.failure = Failure(example=found.example.as_dict(), findings=found.findings)
-    result.logs = found.logs
-    if isinstance(outcome, RunError):
-        result.status, result.reason, failure.traceback = "error", outcome.reason, outcome.detail
-    else:
-        failure.comparisons = outcome.mismatches
-        result.checks = list(dict.fromkeys(comparison.check for comparison in outcome.verdict.comparisons))
-        if why := why_no_verdict(outcome):
-            result.status, result.reason = "inconclusive", why
-        else:
-            names = list(dict.fromkeys(comparison.tensor for comparison in failure.comparisons))
-            total = len({comparison.tensor for comparison in outcome.verdict.comparisons})
-            result.status, result.reason = (
-                "failed",
-                f"Mismatch in {len(names)} of {total} tensors: {listing(names)}.",
-            )
-            if outcome.layers is not None and (wrong := list(wrong_modules(outcome.layers))):
-                places = [outcome.layers.place(pair.key) for pair in wrong_modules(outcome.layers).values()]
-                result.reason = f"Mismatch in {len(wrong)} of {outcome.layers.paired + 1} modules: {listing(places)}."
-                failure.modules = wrong
-            explain(failure, outcome, backend, larger)
-            if failure.modules and "layers" not in result.checks:
-                result.checks.append("layers")
-            owners = (c.key.path.rpartition(".")[0] for c in failure.comparisons if c.problem == "weight")
-            failure.modules = list(dict.fromkeys([*failure.modules, *owners]))
-        if settings.replay_folder is not None:
-            name, files = replay.bundle(result, outcome)
-            try:
-                settings.save_bundle(settings.replay_folder / name, files)
-                failure.replay = str(settings.replay_folder / name)
-            except OSError as error:
-                result.notes.append(f"No replay bundle could be saved in {settings.replay_folder}: {error}")
+    outcome, failure = found.outcome, state_verdict(result, found)
+    if isinstance(outcome, Trial) and result.status == "failed":
+        explain(failure, outcome, backend, larger)
+        if failure.modules and "layers" not in result.checks:
+            result.checks.append("layers")
+        owners = (c.key.path.rpartition(".")[0] for c in failure.comparisons if c.problem == "weight")
+        failure.modules = list(dict.fromkeys([*failure.modules, *owners]))
+    if isinstance(outcome, Trial) and settings.replay_folder is not None:
+        name, files = replay.bundle(result, outcome)
+        try:
+            settings.save_bundle(settings.replay_folder / name, files)
+            failure.replay = str(settings.replay_folder / name)
+        except OSError as error:
+            result.notes.append(f"No replay bundle could be saved in {settings.replay_folder}: {error}")
     failure.command = settings.command
     if settings.command and settings.can_replay:
         failure.command = (
@@ -100,3 +104,11 @@ def why_no_verdict(trial: Trial) -> str | None:
             "randomness off, or pass the noise in as an input."
         )
     return None
+
+
+def apply_known_fault(result: Result, known_fault: str | None) -> None:
+    if known_fault and result.status == "failed":
+        result.status, result.reason = "known_fault", f"{known_fault.rstrip('.')}. {result.reason}"
+    elif known_fault and result.status == "passed":
+        result.status = "failed"
+        result.reason = f"The case passed, but is marked known_fault={known_fault!r}. If it is mended, remove the mark."

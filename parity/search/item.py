@@ -52,7 +52,7 @@ _EARLIER_SEED = 1_000_003
 _STEP_SEED = 1_000_020
 
 
-def _print_if_slow(item: Item, news: str, so_far: Result) -> None:
+def print_if_slow(item: Item, news: str, so_far: Result) -> None:
     if so_far.seconds > SLOW_SECONDS:
         print(f"{item.case.name}: {news}", file=sys.stderr, flush=True)
 
@@ -77,8 +77,8 @@ class Settings:
     """Called as each example or run begins, with the item's name, a few words, and the share of the work done."""
     total: int = 1
     """How many examples a pass takes."""
-    on_progress: Callable[[Item, str, Result], None] = _print_if_slow
-    """Called after each stage of a streamed item, with a line of news and the result so far."""
+    on_progress: Callable[[Item, str, Result], None] = print_if_slow
+    """Called at the first mismatch and after each stage of a streamed item, with news and the result so far."""
 
 
 @dataclass

@@ -9,10 +9,11 @@ from parity.common.errors import RunError
 from parity.examples.example import Space
 from parity.results.parts import Failure
 from parity.results.result import Result
+from parity.search.failure import apply_known_fault
 from parity.search.item import Item, Settings
-from parity.search.scope import item_scope
 from parity.search.search import Attempt, Search
 from parity.search.streaming.stream import Stream
+from parity.trace.scope import item_scope
 
 
 @item_scope()
@@ -46,11 +47,3 @@ def _finish(backend: Backend, result: Result) -> None:
             result.status, result.reason, result.failure = "error", error.reason, Failure(traceback=error.detail)
         else:
             result.notes.append(f"Afterwards: {error.reason}")
-
-
-def apply_known_fault(result: Result, known_fault: str | None) -> None:
-    if known_fault and result.status == "failed":
-        result.status, result.reason = "known_fault", f"{known_fault.rstrip('.')}. {result.reason}"
-    elif known_fault and result.status == "passed":
-        result.status = "failed"
-        result.reason = f"The case passed, but is marked known_fault={known_fault!r}. If it is mended, remove the mark."

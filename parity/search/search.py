@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from parity.checks.trial import Trial
@@ -20,16 +22,18 @@ from parity.results.text import example_text
 from parity.search import replay
 from parity.search.device_log import Devices
 from parity.search.example_runs import ExampleRuns
-from parity.search.failure import Counterexample, report, why_no_verdict
+from parity.search.failure import Counterexample, apply_known_fault, report, state_verdict, why_no_verdict
 from parity.search.item import Item, Settings
-from parity.search.scope import current_scope
 from parity.search.summary import Summary
 from parity.suite.case import PASSES
 from parity.trace.loading import Prebuilt
+from parity.trace.scope import current_scope
 from parity.workers.deadline import under_timeout
 
 _MOST_SHAPES = 100
 _MOST_FIRST_SKIPS = 5
+_MOST_LARGE_SHRINKS = 2
+_UNDIAGNOSED = "The run was cut short before the example had been shrunk and the cause looked for."
 Attempt = Callable[..., Next]
 """Judges an example, with the replay bundle that it comes from if there is one."""
 
@@ -44,6 +48,7 @@ class Search:
         self.summary = Summary(self._case, item.checks, settings.max_floor, item.always_tries_layers)
         self._smallest: Counterexample | None = None
         self._skips: list[Skip] = []
+        self._started, self._shrinks = time.monotonic(), 0
         self._runs = ExampleRuns(item, settings, space)
         self._devices = Devices()
         self._variations: list[Variation] = []
@@ -64,7 +69,7 @@ class Search:
             self._devices.describe(result, dict(self._backend.details()))
             self._smallest = None
             self.summary.forget_trials()
-            self._runs.free()
+            self._runs.close()
         return result
 
     def _require_runnable(self) -> None:
@@ -92,18 +97,30 @@ class Search:
                 raise
             return Next.GO_ON
         result.examples += 1
+        self._shrinks += best is not None
         if len(result.shapes) < _MOST_SHAPES and example.dims and dict(example.dims) not in result.shapes:
             result.shapes.append(dict(example.dims))
+        # Each run of a large model takes long, and its smallest example says little more than a small one.
+        is_spent = self._runs.is_large and self._shrinks >= _MOST_LARGE_SHRINKS
         if outcome is None:
-            return Next.GO_ON
+            return Next.STOP if is_spent else Next.GO_ON
         stop = not outcome.shrinkable if isinstance(outcome, RunError) else why_no_verdict(outcome) is not None
         # Shrinking must not slip from wrong numbers to a crash, or the other way.
         if best is not None and type(outcome) is not type(best.outcome):
-            return Next.STOP if stop else Next.GO_ON
+            return Next.STOP if stop or is_spent else Next.GO_ON
         if best is None or example.size < best.example.size:
             self._smallest = Counterexample(example, outcome, self._backend.findings(), self._backend.logs())
             self._failing = [outcome.job.variation] if isinstance(outcome, Trial) else self._variations
-        return Next.STOP if stop else Next.SHRINK
+            if best is None:
+                self._announce(self._smallest)
+        return Next.STOP if stop or is_spent else Next.SHRINK
+
+    def _announce(self, found: Counterexample) -> None:
+        """The verdict stands from here on, however long shrinking and the diagnosis take, or if they are cut short."""
+        so_far = replace(self._result, seconds=time.monotonic() - self._started, notes=[_UNDIAGNOSED])
+        state_verdict(so_far, found)
+        apply_known_fault(so_far, self._case.known_fault)
+        self._settings.on_progress(self._item, f"{so_far.status.replace('_', ' ')}. {so_far.reason}", so_far)
 
     def _first_mismatch(self, example: Example, stored: replay.Replay | None) -> Trial | None:
         if self._failing is not None or stored is not None:

@@ -5,7 +5,7 @@ import copy
 import inspect
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -26,11 +26,14 @@ from parity.trace.job import Job
 from parity.trace.lazy import LazyWeights
 from parity.trace.model import Model, is_plain, under_first_names
 from parity.trace.moving import moved
+from parity.trace.scope import current_scope
 from parity.trace.shards import Mesh, distributed_like, is_dtensor
 
 _NORM_STATE = ("running_mean", "running_var", "weight", "bias")
 # The upper half of a seed, by which `_OtherSeeds` knows its own.
 _RESEEDED = 0x5EED
+# A pretrained reference with so many weights is loaded once for an item, and not for each example.
+_WORTH_KEEPING = 2**22
 
 
 class Prebuilt:
@@ -108,12 +111,20 @@ class _OtherSeeds(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-# What a second build revealed about each case's reference: the names seen, those to redraw, and whether it is cached.
-_surveys: weakref.WeakKeyDictionary[Case, dict[tuple[str, ...], tuple[set[str], bool]]] = weakref.WeakKeyDictionary()
+class Survey(NamedTuple):
+    """What a second build under another seed has revealed about a reference."""
+
+    redrawn: set[str]
+    is_cached: bool
+    """Its factory hands out one object."""
+    is_pretrained: bool
+    """It is large, and the same in every build."""
 
 
-def survey(job: Job, reference: Model) -> tuple[set[str], bool]:
-    """Which of the reference's weights to redraw, and whether its factory hands out one cached object."""
+_surveys: weakref.WeakKeyDictionary[Case, dict[tuple[str, ...], Survey]] = weakref.WeakKeyDictionary()
+
+
+def survey(job: Job, reference: Model) -> Survey:
     known = _surveys.setdefault(job.case, {})
     names = tuple(reference.parameters)
     if names not in known:
@@ -125,34 +136,47 @@ def survey(job: Job, reference: Model) -> tuple[set[str], bool]:
             chosen = (
                 replaceable(reference.parameters, other.parameters) if redraw is None else set(names if redraw else ())
             )
-        known[names] = chosen, cached
-    chosen, cached = known[names]
-    if chosen or (not names and job.case.redraw is not False):
+            known[names] = Survey(chosen, cached, not chosen and _is_large_and_equal(reference.state(), other.state()))
+    found = known[names]
+    if found.redrawn or (not names and job.case.redraw is not False):
         # Whether a buffer is blank may depend on the sizes, so this is asked of each example.
         buffers = {name: reference.buffers[name] for name in reference.stored if name in reference.buffers}
-        chosen = chosen | {
-            n for n, buffer in buffers.items() if n.rpartition(".")[2] in _NORM_STATE or is_blank(buffer)
-        }
-    return chosen, cached
+        blank = {name for name, buffer in buffers.items() if name.rpartition(".")[2] in _NORM_STATE or is_blank(buffer)}
+        return found._replace(redrawn=found.redrawn | blank)
+    return found
+
+
+def _is_large_and_equal(one: StateDict, other: StateDict) -> bool:
+    if one.keys() != other.keys() or not all(map(is_plain, one.values())):
+        return False
+    return sum(t.numel() for t in one.values()) >= _WORTH_KEEPING and all(torch.equal(one[n], other[n]) for n in one)
 
 
 def load_reference(job: Job) -> Model:
     """The reference, on the CPU in the tested dtype, with the job's weights or else with newly drawn ones."""
-    if isinstance(job.case.reference, Prebuilt):
-        return job.case.reference.model
+    factory, kept = job.case.reference, current_scope().references
+    if isinstance(factory, Prebuilt):
+        return factory.model
+    asked = repr([(name, value) for name, value in job.options.items() if asks_for(factory, name)])
+    purpose = job.case, asked, job.dtype, job.cast_buffers, job.reference_device
+    if purpose in kept and not job.weights:
+        return kept[purpose]
     model = _build(job, "reference", {}, job.seed, may_be_lazy=True)
     if LazyWeights.of(model.modules):
         return model
-    chosen, cached = survey(job, model)
-    if cached:
+    found = survey(job, model)
+    if found.is_cached:
         model = Model(copy.deepcopy(model.target))
     with torch.no_grad():
         for name, tensor in under_first_names(model.weights()).items():
-            if name in chosen and tensor.is_floating_point():
+            if name in found.redrawn and tensor.is_floating_point():
                 tensor.copy_(redrawn(name, tensor, job.seed, buffer=name in model.buffers))
     _cast(model, job, "reference")
     if job.weights:
         _copy_in(model.weights(), job.weights)
+    elif found.is_pretrained and not found.redrawn and not inspect.isgeneratorfunction(factory):
+        kept.clear()
+        kept[purpose] = model
     model.shared = True
     return model
 

@@ -3,7 +3,7 @@
 import contextlib
 import gc
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from parity.checks.local import Local
 from parity.checks.placement import reference_device
 from parity.common import margins
 from parity.common.errors import RunError, Skip, TooLarge, as_run_error
+from parity.common.garbage import quick_collections
 from parity.common.progress import duration
 from parity.examples.example import Example
 from parity.examples.shrinking import Next
@@ -66,7 +67,7 @@ class Stream:
             try:
                 candidate = self._prepare(stack)
                 plan = self._plan(candidate)
-                stack.enter_context(_quick_collections())
+                stack.enter_context(quick_collections())
                 for number, (stage, checks) in enumerate(plan):
                     if not self._judge(candidate, stage, checks, [later for later, _ in plan[number + 1 :]]):
                         break
@@ -172,7 +173,9 @@ class Stream:
     def _judge(self, candidate: Candidate, stage: Stage, checks: tuple[str, ...], later: Sequence[Stage]) -> bool:
         """Judge one stage, and say whether to go on."""
         failed = sum(done.outcome.status == "failed" for done in self._done)
-        settings = replace(self._settings, shared=None, replay=None, on_step=lambda name, what, done: None)
+        settings = replace(
+            self._settings, shared=None, replay=None, on_step=lambda *_: None, on_progress=lambda *_: None
+        )
         settings = replace(settings, replay_folder=None) if failed else settings
         started = time.monotonic()
         with candidate.in_stage(stage, "backward" in checks) as sides:
@@ -222,17 +225,3 @@ class Stream:
         result.details = {**result.details, "streamed": True}
         result.seconds = time.monotonic() - self._started
         return result
-
-
-@contextlib.contextmanager
-def _quick_collections() -> Iterator[None]:
-    """Each stage collects its garbage, and would otherwise go through all the objects that the libraries hold."""
-    if gc.get_freeze_count():
-        yield
-        return
-    gc.collect()
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()

@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from parity.results.coverage import Gap
+from parity.trace.model import Model
 
 
 @dataclass
@@ -13,6 +14,8 @@ class Scope:
     asked: set[Hashable] = field(default_factory=set)
     """The models that the hub has been asked about. Factories run many times, and one answer serves them all."""
     gaps: list[Gap] = field(default_factory=list)
+    references: dict[Hashable, Model] = field(default_factory=dict)
+    """The latest pretrained reference, by what it was built for. Each run leaves it as it was."""
 
 
 _current: ContextVar[Scope | None] = ContextVar("parity item", default=None)
