@@ -16,6 +16,7 @@ from parity.matching.match import Found, Matched, match
 from parity.matching.pair import Pair
 from parity.matching.routes import Routing, match_routes
 from parity.matching.seen import Seen
+from parity.reference.expected import Expected
 from parity.suite.case import PASSES
 from parity.trace.pins import Pins
 from parity.verdict.judge import judge
@@ -48,6 +49,8 @@ def match_example(runner: Runner, seen: Seen) -> Matches:
             matches = _collect_pairs(matches.runner.following(pins), seen)
         # Trying the kinks takes many runs, so rounding gets its chance to explain a mismatch before that.
         widen_budgets(matches.pairs, matches.runner.oracle)
+    if over := [pair.expected for pair in matches.pairs if isinstance(pair.expected, Expected) and pair.excess() > 1]:
+        matches.runner.oracle.allow_for_foreign_code(over)
     if any(pair.tolerance is None for pair in matches.pairs):
         matches.runner.oracle.measure_jumps()
     return matches

@@ -8,6 +8,7 @@ from typing import Any
 
 from parity.checks.example import match_example
 from parity.checks.first_run import start_runner
+from parity.checks.folding import folded_gradients
 from parity.checks.layers import LayerVerdict, judge_layers
 from parity.checks.quantized import cost_of_format, with_declared_weights
 from parity.checks.runner import Runner
@@ -70,6 +71,11 @@ class Trial:
         seen = with_declared_weights(self.job, self._first.gather(self.observations))
         matches = match_example(self._first, seen)
         self.runner, self.verdict = matches.runner, judge_example(matches)
+        if folded := folded_gradients(self.runner, self.verdict):
+            runner = self._first.with_job(uncompared=(*self.job.uncompared, *(gap.subject for gap in folded)))
+            matches = match_example(runner, seen)
+            self.runner, self.verdict = matches.runner, judge_example(matches)
+            self.verdict.gaps += folded
         self.quantization = cost_of_format(self._first, seen)
         return self.verdict.comparisons
 

@@ -27,6 +27,8 @@ SMALL_SLICE, SHORTEST_SLICE = 0.25, 4
 """A slice is small when its RMS is below this share of the tensor's. One with fewer elements is too noisy to judge."""
 OVER_SLICE_NOISE = 4.0
 """One slice may exceed its noise by this factor, and many together by hardly any."""
+CANCELLING_SLICE = 4.0
+"""A slice whose share of noise is this many times the tensor's is small by cancellation, and not by its scale."""
 LEAST_SLICE_SHARE = 1e-3
 """Another algorithm may spread the error of the large slices over all, so this share of a slice is always allowed."""
 
@@ -43,8 +45,23 @@ REACH_AT_JUMPS = 3.0
 """Only a rare error crosses a jump, such as that in a ReLU's gradient. So a sample's error is multiplied there."""
 LINEAR_SCORES = 0.25
 """A softmax's error grows faster than that of its scores once that is above this, so the rest is multiplied too."""
+TINY_RESULT = 0.25
+"""A result below this share of its operands is tiny. Another formula errs there by their scale, and not by its own."""
 NEAR_TIE = 2.5
 """Two scores are a near-tie when their gap is at most this many times their largest observed errors."""
+
+# Errors that lean. Set by `benchmarks.layers`, and by the rewrites of `benchmarks.verdicts`.
+
+FEWEST_SLOPES, SLOPE_SIGMAS = 6, 4.5
+"""A slope needs so many rows and channels. It must exceed so many standard errors, and more if they are few."""
+SLOPE_UNITS, UNITS_PER_CONSTANT, LEAST_SLOPE = 1.25, 0.75, 1e-3
+"""A constant that is rounded to the dtype gives a sound slope of up to one unit, and each further one adds to that."""
+SHARED_SLOPE = 0.6
+"""In a run of the reference, a slope beyond this share of what chance allows comes from an error that rows share."""
+SHRINKAGE = 1.5
+"""An error that is independent of the result, and not of the truth, gives a slope of minus its own relative square."""
+FEWEST_TRUNCATED, TRUNCATED_SHARE = 48, 0.98
+"""A rounded constant, or stochastic rounding, cuts off at most nine in ten elements."""
 
 # The detection floor. Set by the last row of `benchmarks.verdicts`, which plants an error of twice the floor.
 
@@ -60,6 +77,10 @@ RESOLVED = 10.0
 """It is not, however wide its budget, if it is this many times the reference's own error."""
 SHARP_FLOOR = 0.1
 """A floor above this is weak. A span's floor below it stands even for a tensor that looked zero in theory."""
+HALF_PRECISION_FLOOR = 0.2
+"""Above this floor a pass in half precision is inconclusive, unless float32 shows more or the user allows it."""
+ROUNDED_CONSTANTS = 4
+"""In float32, a port may still differ by so many units of half precision, if it keeps its constants in that."""
 
 # Pairing by value, and layers. Set by `benchmarks.layers` and `benchmarks.verdicts`.
 
@@ -75,6 +96,8 @@ FEW_MODULES, LOW_FLOOR_UNITS = 8, 6
 """A model of so few modules cannot hide much behind a floor of so many rounding units. A residual stream can."""
 WORSE, MUCH_WORSE = 1.25, 3.0
 """An error that grows by these factors has not done so by chance, in a large tensor and in any."""
+FOLDED_GRADIENT = 10.0
+"""Folding that moves a weight by some share can account for this many times that share in its gradient."""
 
 # Quantized weights. Set by `tests/test_quantized.py`, on the formats of torchao and onnxruntime.
 

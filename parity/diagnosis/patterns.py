@@ -15,6 +15,7 @@ from parity.trace.observation import Replica
 # What a pattern leaves unexplained must be within the budget, and at most this share of the error.
 _LEFT_OVER = 1 / 3
 _FEWEST = 4
+_OVER_OWN = 1.25
 
 
 class Mismatch:
@@ -32,7 +33,20 @@ class Mismatch:
 
     def pattern(self) -> Finding | None:
         tests = self._zeros, self._scaled, self._unsummed, self._offset, self._permuted, self._one_shard, self._confined
-        return next(filter(None, (test() for test in tests)), None)
+        return next(filter(None, (test() for test in (*tests, self._leaning))), None)
+
+    def _leaning(self) -> Finding | None:
+        """A factor under the noise is named if the rest of the error is no more than rounding gives."""
+        expected, error = self.expected, self.expected.error_of(self.replica.value)
+        excess = expected.excesses(error)
+        if excess["truncation"]:
+            return Finding("truncated", "rounded towards zero, by cutting bits off, and not to the nearest value")
+        if error.slope is None or excess["slope"] <= 1:
+            return None
+        rounding = max([_OVER_OWN * expected.own.rms, *(sample.rms for sample in expected.samples)])
+        left = size_of(self.gaps - error.slope.value * self.truth).rms
+        text = f"the reference scaled by a constant, about {1 + error.slope.value:.3f}"
+        return Finding("scaled", text) if left <= rounding else None
 
     def _explains(self, residual: torch.Tensor, slack: float = 1.0) -> bool:
         left = size_of(residual)

@@ -25,6 +25,9 @@ class Twinned:
     """No op computed it from other floating values."""
     weight: torch.Tensor | None = None
     """How much the error of each element counts, where their noise differs widely."""
+    constants: float | None = None
+    """How many inexact constants it went through, if that is known, and the narrowest dtype on that way."""
+    coarsest: torch.dtype = torch.float64
     slack: float = 0.0
     """A relative error that correct programs make, and that no rounding sample does."""
 

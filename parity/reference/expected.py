@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import Literal
 
 import torch
 
@@ -10,7 +11,12 @@ from parity.common.dtypes import rounding_unit
 from parity.reference.deferred import Deferred, whole
 from parity.reference.norms import CHUNK, Size, as_real, size_of, size_of_pieces, slice_sizes
 from parity.reference.slices import SmallSlices
+from parity.reference.slopes import Leaning, Slope, is_truncated, slope_of
 from parity.trace.model import is_large
+
+Test = Literal["whole", "slices", "truncation", "slope"]
+# The excess of an error that no rounding sample could ever cover.
+_PLAINLY = 2.0
 
 
 def _has_fill_values(values: torch.Tensor, weight: torch.Tensor | None) -> bool:
@@ -34,7 +40,7 @@ class Expected:
     `valid` is False at padded positions. `dtype` is the one whose rounding is the least that must be allowed.
     `number` says that the reference returned a Python float. `by_slices` judges small rows and channels at their own
     scale. `finite_only` leaves out every element at which the reference has NaN or infinity. `weight` says how
-    much the error of each element counts.
+    much the error of each element counts. `leaning` says how far a sound error may lean, if that is to be judged.
     """
 
     def __init__(
@@ -47,6 +53,7 @@ class Expected:
         by_slices: bool = True,
         finite_only: bool = False,
         weight: torch.Tensor | None = None,
+        leaning: Leaning | None = None,
     ) -> None:
         self.slack = 0.0
         """A relative error that is always allowed."""
@@ -62,7 +69,9 @@ class Expected:
         if not (valid is None and weight is None and self._hold_compactly(truth)):
             self._hold(whole(truth), weight if self.valid is None else self.valid.double())
         self.slices = SmallSlices.of(self.truth, self.weight, self.size.rms, self.dtype) if by_slices else None
+        self._leaning, self._shared_slope = leaning, 0.0
         self.own = self.error_of(real)
+        self._allow_slope(self.own)
         self._allow_in_slices(self.own, margins.OVER_OWN_ERROR)
         self.samples: tuple[Size, ...] = ()
         self.coarsened = False
@@ -115,9 +124,15 @@ class Expected:
         if math.isinf(error.peak):
             finite = (actual.isfinite() & terms[0].isfinite()).double()
             error = size_of(actual, terms, finite if self.weight is None else finite * self.weight)
-        if self.slices is None:
-            return error
-        return Size(error.rms, error.peak, slice_sizes(actual, terms, self.weight)[self.slices.indices])
+        slices = None if self.slices is None else slice_sizes(actual, terms, self.weight)[self.slices.indices]
+        share = error.rms / self.size.rms if self.size.rms else 0.0
+        if (leaning := self._leaning) is None or share < leaning.least_error:
+            return Size(error.rms, error.peak, slices)
+        slope = slope_of(actual, terms, self.weight, leaning.unit)
+        looks_cut = (
+            leaning.must_round and share < 2 * leaning.unit and (slope is None or slope.value < -leaning.unit / 2)
+        )
+        return Size(error.rms, error.peak, slices, slope, looks_cut and is_truncated(actual, terms, self.dtype))
 
     def error_of_sample(self, sample: torch.Tensor | Deferred, truth: torch.Tensor | Deferred) -> Size:
         if isinstance(sample, Deferred) and isinstance(truth, Deferred) and self.weight is None:
@@ -208,6 +223,7 @@ class Expected:
         """A `coarse` sample widens the budget only where there is nothing but cancellation to judge."""
         if not coarse or self.is_zero_in_theory():
             self.samples += (Size(error.rms, error.peak),)
+            self._allow_slope(error)
         self._allow_in_slices(error, margins.OVER_WORST_SAMPLE)
 
     def allow_saturation(self) -> None:
@@ -223,10 +239,30 @@ class Expected:
         if self.slices is not None and error.slices is not None:
             self.slices = self.slices.allowing(error.slices * margin)
 
+    def _allow_slope(self, error: Size) -> None:
+        self._shared_slope = max(self._shared_slope, error.slope.shared if error.slope else 0.0)
+
+    def allowed_slope(self, slope: Slope | None) -> float:
+        if slope is None or self._leaning is None:
+            return math.inf
+        shared = margins.OVER_WORST_SAMPLE * self._shared_slope
+        return math.hypot(self._leaning.slope, slope.chance, shared) + slope.shrinkage
+
+    def excesses(self, error: Size) -> dict[Test, float]:
+        """The error as a multiple of the budget, by each test."""
+        allowed, slices = self.allowed(), self.slices
+        return {
+            "whole": error / allowed,
+            "slices": 0.0 if slices is None or error.slices is None else slices.excess(error.slices, allowed.rms),
+            "truncation": _PLAINLY if error.is_truncated and not self.own.is_truncated else 0.0,
+            "slope": abs(error.slope.value) / self.allowed_slope(error.slope) if error.slope else 0.0,
+        }
+
     def excess(self, error: Size) -> float:
-        """The error as a multiple of the budget, in the whole tensor or in its small rows and channels."""
-        in_slices = 0.0 if self.slices is None or error.slices is None else self.slices.excess(error.slices)
-        return max(error / self.allowed(), in_slices)
+        return max(self.excesses(error).values())
+
+    def failed_test(self, error: Size) -> Test | None:
+        return next((test for test, excess in self.excesses(error).items() if excess > 1), None)
 
     def exceeds(self, error: Size) -> bool:
         return self.excess(error) > 1
@@ -251,11 +287,15 @@ class Expected:
         """Whether the reference's own run shows that the tensor is not zero, however wide its budget."""
         return self.dtype.to_real() != torch.float64 and self.own.rms * margins.RESOLVED < self.size.rms
 
-    def may_yet_allow(self, excess: float) -> bool:
-        """Whether more samples could plausibly cover an error that is `excess` times the budget."""
-        sizes = [sample.rms for sample in self.samples]
+    def may_yet_allow(self, error: Size) -> bool:
+        """Whether more samples could plausibly cover this error."""
+        sizes, excess = [sample.rms for sample in self.samples], self.excesses(error)
         steady = max(sizes, default=0.0) < margins.STEADY_SAMPLES * min(sizes, default=0.0)
-        return excess < (margins.STEADY_EXCESS if steady else margins.UNSTEADY_EXCESS)
+        most = margins.STEADY_EXCESS if steady else margins.UNSTEADY_EXCESS
+        most_slope = margins.UNSTEADY_EXCESS if self._shared_slope else 1
+        return (
+            max(excess["whole"], excess["slices"]) < most and excess["slope"] <= most_slope and not excess["truncation"]
+        )
 
 
 class ExpectedExactly:
@@ -275,5 +315,5 @@ class ExpectedExactly:
         outside = (actual.long() < self.low) | (actual.long() > self.high)
         return outside if self.valid is None else outside & self.valid
 
-    def may_yet_allow(self, excess: float) -> bool:
+    def may_yet_allow(self) -> bool:
         return not torch.equal(self.low, self.high)

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 import torch
 
+from parity.reference.slopes import Slope
+
 CHUNK = 2**16
 
 
@@ -19,6 +21,8 @@ class Size:
     peak: float = 0.0
     slices: torch.Tensor | None = None
     """The RMS of each of those rows and channels that are judged at their own scale."""
+    slope: Slope | None = None
+    is_truncated: bool = False
 
     def __or__(self, other: Size) -> Size:
         return Size(max(self.rms, other.rms), max(self.peak, other.peak))

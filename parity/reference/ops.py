@@ -62,6 +62,8 @@ _BATCH_NORMS = _names("native_batch_norm cudnn_batch_norm miopen_batch_norm")
 # The kernels of fused optimizers and of gradient scalers read these arguments as float32, whatever the others are.
 _CONTROLS = ("state_steps", "lr", "grad_scale", "inv_scale", "found_inf")
 _FUSED_OPTIMIZERS = _names("_fused_adam _fused_adamw _fused_sgd _fused_adagrad")
+# Ops with one of these words in their name multiply by a constant of their own.
+_WITH_A_FACTOR = ("attention", "norm", "mean", "avg_pool", "dropout", "leaky")
 CHOICES = _names("argmax argmin max min topk sort")
 
 
@@ -153,3 +155,17 @@ def terms(op: Op, operands: Sequence[torch.Tensor], results: Sequence[torch.Tens
     if "attention" in op.name:
         return max(operands[0].shape[-2:] + operands[2].shape[-2:])
     return max(sizes[0] / out, 1.0)
+
+
+def constants_in(op: Op, bound: dict[str, Any]) -> float:
+    """About how many factors this call applies that a kernel might round, giving all its results one error."""
+    if op.name in ("mul", "div", "add", "sub", "lerp"):
+        factors = [
+            bound.get(name) for name in (("other", "self") if op.name in ("mul", "div") else ("alpha", "weight"))
+        ]
+        numbers = [factor for factor in factors if isinstance(factor, int | float)]
+        has_scalar_tensor = any(getattr(factor, "ndim", None) == 0 for factor in factors)
+        return float(has_scalar_tensor or any(abs(math.frexp(number)[0]) not in (0, 0.5) for number in numbers))
+    if op.product:
+        return 0.25  # To make TF32, a kernel may cut off the bits of both operands.
+    return float(op.gated or any(word in op.name for word in _WITH_A_FACTOR))

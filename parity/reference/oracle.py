@@ -14,15 +14,17 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from parity.common import dtypes, margins
 from parity.common.errors import RunError, TooLarge, as_run_error
-from parity.common.keys import BOUNDARIES, Key
+from parity.common.keys import BOUNDARIES, GRADIENTS, RESULTS, Key
 from parity.reference.blame import constant_inputs, require_not_our_fault
 from parity.reference.choices import Choices
 from parity.reference.expectations import Expectations, Twinned
 from parity.reference.expected import Expected, ExpectedExactly
+from parity.reference.outside import jobs_that_round_otherwise, way_out_of_torch
 from parity.reference.padding import padding_masks, token_mask, token_positions, with_other_padding
 from parity.reference.rounding import RoundingSample
 from parity.reference.run import Choose, Reduce, ReferenceRun
 from parity.reference.shadow import Shadow, Unfollowable
+from parity.reference.slopes import Leaning
 from parity.reference.thresholds import Thresholds
 from parity.reference.twin_calls import is_out_of_memory
 from parity.reference.twins import is_inexact
@@ -73,7 +75,7 @@ class Oracle:
         self._narrow: set[str] = set()
         self._shadowed = self._reduces_early = True
         self._runs: dict[Hashable, tuple[dict[Key, _Sampled], set[str], bool]] = {}
-        self._met_jumps = self.has_products = self._has_sampled_all = False
+        self._met_jumps = self.has_products = self._has_sampled_all = self._may_leave_torch = False
         self._doubtful: frozenset[Key] | None = None
         """The only tensors that the latest samples were taken for."""
 
@@ -181,6 +183,7 @@ class Oracle:
             by_slices=by_slices and value.weight is None,
             finite_only=self.job.has_hard_values,
             weight=value.weight,
+            leaning=self._leaning(key, value, coarsest),
         )
         expected.slack = value.slack
         if self.job.has_hard_values and key.is_gradient:
@@ -188,6 +191,12 @@ class Oracle:
         expected.spans_one_module = self.job.hooked
         expected.constant = value.constant
         return expected
+
+    def _leaning(self, key: Key, value: Twinned, dtype: torch.dtype) -> Leaning | None:
+        """Running sums in a narrow dtype stall, and so lean by design. An optimizer's state is such a sum."""
+        if value.constants is None or self._noise.accumulate or key.role not in (*RESULTS, *GRADIENTS, *BOUNDARIES):
+            return None
+        return Leaning.of(dtype.to_real(), value.coarsest, value.constants, self._noise)
 
     @property
     def settled(self) -> bool:
@@ -203,6 +212,20 @@ class Oracle:
         if self._met_jumps and not self._has_sampled_all:
             self._doubtful = None
             self.sample_rounding()
+
+    def allow_for_foreign_code(self, tensors: Sequence[Expected]) -> None:
+        """Twins cannot follow values out of torch, so what the reference errs there is estimated from plain runs."""
+        if not (self._may_leave_torch or any(tensor.constant for tensor in tensors)) or self.job.is_training:
+            return
+        if (way := way_out_of_torch(self._reference, self.job)) is None:
+            return
+        self.notes = [*self.notes, f"The reference leaves torch through {way}, so its own error is only estimated."]
+        for job in jobs_that_round_otherwise(self.job):
+            with contextlib.suppress(Exception):
+                other = self.plain_run(job).observation.trace
+                for key in self._keys_of(tensors):
+                    expected = self.expected.trace[key]
+                    expected.add_sample(expected.error_of(torch.as_tensor(other[key], dtype=torch.float64)))
 
     def doubt(self, tensors: Sequence[object]) -> None:
         """In a large example, only these `tensors` are to get the next samples. The count starts anew for new ones."""
@@ -285,8 +308,10 @@ class Oracle:
     def _run(
         self, count: int, noise: Noise, reduce: Reduce, coarse: bool = False, backward: bool = True
     ) -> Observation:
+        any_scale = coarse or bool(self.job.unbounded)
         samples = [
-            RoundingSample(self.job.seed * margins.MOST_SAMPLES + self.samples + n, noise, coarse) for n in range(count)
+            RoundingSample(self.job.seed * margins.MOST_SAMPLES + self.samples + n, noise, any_scale)
+            for n in range(count)
         ]
         shadow = Shadow(samples, self._choices, self._thresholds, may_narrow=bool(self._narrow))
         self._choices.rewind()
@@ -306,6 +331,7 @@ class Oracle:
         self.random |= shadow.random
         self._met_jumps |= shadow.met_jumps
         self.has_products |= shadow.met_products
+        self._may_leave_torch |= shadow.met_foreign_values
         return observation
 
     def _observe(

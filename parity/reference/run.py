@@ -131,9 +131,7 @@ class ReferenceRun(Execution):
         self.reduced_too_early |= name in self._reduced
         if weight.grad is not None:
             with without_dispatch_modes():
-                deferred = self._shadow.twins.deferred(weight.grad) if self._shadow else []
-                grad = Twinned(weight.grad, deferred) if deferred else self._snapshot(weight.grad, copy=False)
-                self._reduced[name] = reduce(Key("grad", name), grad)
+                self._reduced[name] = reduce(Key("grad", name), self._snapshot(weight.grad, copy=False, deferred=True))
             weight.grad = None
 
     def _take_weights(self) -> None:
@@ -211,7 +209,8 @@ class ReferenceRun(Execution):
                 stack.enter_context(wiring_modules(self.subject, shadow, noise, self.job))
             yield
 
-    def _snapshot(self, value: Any, copy: bool = True) -> Any:
+    def _snapshot(self, value: Any, copy: bool = True, deferred: bool = False) -> Any:
+        """With `deferred`, twins that have not been computed yet are left so."""
         shadow = self._shadow
         if isinstance(value, float):
             numbers = shadow.numbers.get(value, [value]) if shadow else [value]
@@ -220,10 +219,13 @@ class ReferenceRun(Execution):
             return value
         with without_dispatch_modes():
             real = super()._snapshot(value, copy)
-            constant = shadow is not None and not (value.requires_grad or shadow.twins.has(value))
-            twins = (
-                shadow.twins.read(value)
-                if shadow
-                else [real.to(torch.complex128 if real.is_complex() else torch.float64)]
+            if shadow is None:
+                return Twinned(real, [real.to(torch.complex128 if real.is_complex() else torch.float64)])
+            twins: list[Any] = shadow.twins.deferred(value) if deferred else []
+            return Twinned(
+                real,
+                twins or [twin.to_dense().to("cpu", copy=copy) for twin in shadow.twins.read(value)],
+                constant=not (value.requires_grad or shadow.twins.has(value)),
+                constants=shadow.twins.constants_behind([value]),
+                coarsest=shadow.coarsest,
             )
-            return Twinned(real, [twin.to_dense().to("cpu", copy=copy) for twin in twins], constant)

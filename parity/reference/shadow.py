@@ -13,6 +13,7 @@ from typing import Any
 import psutil
 import torch
 
+from parity.common.dtypes import narrowest, rounding_unit
 from parity.common.errors import RunError
 from parity.common.limits import require_memory
 from parity.common.torch_internals import without_dispatch_modes
@@ -20,7 +21,7 @@ from parity.reference import ops
 from parity.reference.choices import Choices
 from parity.reference.products import run_op
 from parity.reference.rounding import RoundingSample
-from parity.reference.thresholds import COMPARISONS, Ranking, Threshold, Thresholds
+from parity.reference.thresholds import COMPARISONS, Cutoff, Ranking, Threshold, Thresholds
 from parity.reference.twin_calls import Call, tensors_in
 from parity.reference.twins import Twins, TwinStore, is_inexact, widest
 from parity.reference.watching import Watcher
@@ -49,7 +50,11 @@ class Shadow(Watcher):
         """The ops that did not run in float64, with the dtype that they ran in."""
         self.random: set[str] = set()
         self.met_jumps = self.met_products = False
+        self.met_foreign_values = False
+        """Some floating tensor was made from values outside torch."""
         self.going_backward = False
+        self.coarsest = torch.float64
+        """The narrowest dtype that an op has computed on."""
         self._updated: set[torch.UntypedStorage] = set()
         self._widened: torch.dtype | None = None
         """The dtype that the latest cast came from, if that was one to a wider dtype."""
@@ -82,6 +87,7 @@ class Shadow(Watcher):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         op, kwargs = ops.describe(func), kwargs or {}
         if op.passive:
+            self.met_foreign_values |= op.name == "lift_fresh" and is_inexact(args[0])
             return func(*args, **kwargs)
         if op.name.startswith("_nested"):
             raise Unfollowable("It uses nested tensors.")
@@ -123,7 +129,7 @@ class Shadow(Watcher):
             self.numbers[result] = [twin.item() for twin in twins[id(args[0])]]
         elif op.name in ops.CHOICES and bound.keys() & {"dim"} and not written and id(args[0]) in twins:
             result = self._choose(op, bound, result, twins[id(args[0])])
-        elif op.name in COMPARISONS and not written and (mask := self._threshold(func, operands, twins)) is not None:
+        elif op.name in COMPARISONS and not written and (mask := self._threshold(func, args, twins)) is not None:
             result = mask
         elif op.name == "native_dropout":
             scale = result[1].double() / (1 - bound["p"]) if bound["p"] < 1 else 0.0
@@ -132,7 +138,7 @@ class Shadow(Watcher):
             results = list(tensors_in(result)) or written
             call = Call(func, op, args, kwargs, bound, operands, written, results, self._may_narrow, weight, controls)
             call.updates = [t for t in written if self._updated and t.untyped_storage() in self._updated]
-            call.defers = defers
+            call.defers, call.going_backward = defers, self.going_backward
             self._follow(call, twins)
         return result
 
@@ -183,22 +189,32 @@ class Shadow(Watcher):
             self._ranking = Ranking(every.clone(), picked.clone(), picks.clone(), dim, descending)
         return values, indices
 
-    def _threshold(self, func: Any, operands: Twins, twins: dict[int, Twins]) -> torch.Tensor | None:
-        """The result of a comparison, if it is one of scores with a value that their latest ranking returned."""
-        if (ranking := self._ranking) is None or len(operands) != 2 or not all(map(is_inexact, operands)):
+    def _threshold(self, func: Any, args: Any, twins: dict[int, Twins]) -> torch.Tensor | None:
+        """The result of a comparison that goes on from the latest ranking, and so is a choice like that."""
+        operands = list(tensors_in(args))
+        if (ranking := self._ranking) is None or len(args) != 2 or not all(map(is_inexact, operands)):
             return None
-        order = 1 if operands[0].numel() >= operands[1].numel() else -1
-        scores, threshold = operands[::order]
-        if (count := ranking.count_above(scores, threshold)) is None:
+        order = 1 if operands[0].numel() >= operands[-1].numel() else -1
+        scores, threshold = args[::order]
+
+        def compare(values: torch.Tensor) -> Any:
+            return func(*(values, threshold)[::order])
+
+        if len(operands) == 2 and (count := ranking.count_above(scores, threshold)) is not None:
+            return self._thresholds.settle(Threshold(compare, ranking, count, threshold, twins[id(scores)]))
+        if scores.shape != ranking.scores.movedim(-1, ranking.dim).shape or not self._thresholds.has_proposals:
             return None
-        found = Threshold(
-            lambda values: func(*(values, threshold)[::order]), ranking, count, threshold, twins[id(scores)]
-        )
-        return self._thresholds.settle(found)
+        limits = twins.get(id(threshold)) or [threshold] * self.twins.count
+        gaps = [
+            twin - limit
+            for twin, limit in zip((scores.double(), *twins[id(scores)]), (threshold, *limits), strict=True)
+        ]
+        return self._thresholds.settle(Cutoff(compare(scores), gaps, rounding_unit(scores.dtype) * abs(threshold)))
 
     def _follow(self, call: Call, twins: dict[int, Any]) -> None:
         """Repeat one call in every twin, and keep what it gave."""
         op, results = call.op, call.results
+        self.coarsest = narrowest(call.operands, self.coarsest)
         self.met_products |= op.product or "attention" in op.name
         if not self.met_jumps and (op.jumps or "max_pool" in op.name):
             # Only an operand that has been rounded can fall on the wrong side.
@@ -225,10 +241,10 @@ class Shadow(Watcher):
         # For some shapes and strides torch widens the operands of its attention, which is no choice of the reference.
         narrow = self._widened if op.name == "_safe_softmax" else None
         if self.samples:
-            if op.name == "_to_copy" and not self.going_backward and call.rounds(results[0], exact[0]):
-                self.twins.note_narrowing(call.operands[0], results[0].dtype)
-            kept_in = self.twins.narrowest_dtype if self.going_backward else lambda tensor: narrow or tensor.dtype
+            # A kernel keeps what its backward pass needs in the narrow dtype, whatever the reference keeps it in.
+            kept_in = self.coarsest if self.going_backward else narrow
             computed += call.with_rounding(self.samples, twins, before, exact, kept_in)
+        constants = self.twins.constants_behind(call.operands) + ops.constants_in(op, call.bound)
         for real, *values in zip(results, *computed, strict=True):
             if call.defers:
                 self.twins.defer(real, values)
@@ -243,8 +259,8 @@ class Shadow(Watcher):
                         view.copy_(value)
             elif not any(real.untyped_storage() is t.untyped_storage() for t in call.operands):
                 self.twins.store(real, values)
-        if narrow:
-            self.twins.note_narrowing(results[0], narrow)
+        for result in results:
+            self.twins.note_constants(result, constants)
 
     def _require_room(self, op: ops.Op, results: Twins) -> None:
         for result in results:

@@ -2,6 +2,7 @@
 
 Such a comparison repeats a choice that the top-k has already made. If each twin compared for itself, a near-tie would
 swap an expert in some twins, and the budget would grow enough to hide any fault. So all twins and runs share one mask.
+A threshold on what follows from a ranking, such as the running sum of top-p, is a choice with near-ties of its own.
 """
 
 from __future__ import annotations
@@ -53,10 +54,14 @@ class Thresholds:
     def rewind(self) -> None:
         self._position = 0
 
-    def settle(self, threshold: Threshold) -> torch.Tensor:
+    @property
+    def has_proposals(self) -> bool:
+        return self._masks is not None
+
+    def settle(self, threshold: Threshold | Cutoff) -> torch.Tensor:
         """The mask that the comparison is to return."""
         position, self._position = self._position, self._position + 1
-        own = threshold.compare(threshold.ranking.scores.movedim(-1, threshold.ranking.dim))
+        own = threshold.own
         if self._masks is None:
             return own
         if position == len(self._made):
@@ -74,6 +79,10 @@ class Threshold:
     threshold: torch.Tensor
     twins: list[torch.Tensor]
 
+    @property
+    def own(self) -> torch.Tensor:
+        return self.compare(self.ranking.scores.movedim(-1, self.ranking.dim))
+
     def following(self, masks: Sequence[torch.Tensor]) -> torch.Tensor:
         """Return the mask of exactly the picks, or one of the candidate's `masks` if it differs only at near-ties."""
         ranking, count, threshold, twins = self.ranking, self.count, self.threshold, self.twins
@@ -88,9 +97,27 @@ class Threshold:
         errors = torch.stack([(twin - twins[0]).abs() for twin in (scores, *twins[1:])]).nan_to_num(0, 0, 0).amax(0)
         noise = errors + (errors * last).sum(dim, keepdim=True)
         close = (scores == threshold) | ((scores.double() - threshold).abs() <= margins.NEAR_TIE * noise)
-        certain = last | ~close
-        for mask in masks:
-            for reading in (mask, ~mask) if mask.numel() == exactly.numel() else ():
-                if torch.equal((theirs := reading.to(exactly).view(exactly.shape))[certain], exactly[certain]):
-                    return theirs
-        return exactly
+        return _first_that_fits(masks, exactly, certain=last | ~close)
+
+
+@dataclass(frozen=True)
+class Cutoff:
+    """Any other comparison. `gaps` are the values less their limit: in the real run, the truth and each sample."""
+
+    own: torch.Tensor
+    gaps: list[torch.Tensor]
+    rounding_of_limit: torch.Tensor | float
+
+    def following(self, masks: Sequence[torch.Tensor]) -> torch.Tensor:
+        truth = self.gaps[1]
+        noise = torch.stack([(gap - truth).abs() for gap in self.gaps]).nan_to_num(0, 0, 0).amax(0)
+        return _first_that_fits(masks, self.own, truth.abs() > margins.NEAR_TIE * (noise + self.rounding_of_limit))
+
+
+def _first_that_fits(masks: Sequence[torch.Tensor], own: torch.Tensor, certain: torch.Tensor) -> torch.Tensor:
+    """One of the candidate's `masks` that differs from our `own` only at near-ties, or else our own."""
+    for mask in masks:
+        for reading in (mask, ~mask) if mask.numel() == own.numel() else ():
+            if torch.equal((theirs := reading.to(own).view(own.shape))[certain], own[certain]):
+                return theirs
+    return own

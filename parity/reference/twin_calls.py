@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from parity.common import margins
-from parity.common.dtypes import rounding_unit
+from parity.common.dtypes import narrowest, rounding_unit
 from parity.common.errors import TooLarge
 from parity.reference import ops
 from parity.reference.deferred import Deferred, deferred_call
@@ -69,6 +69,7 @@ class Call:
     """The weights that this op of an optimizer adds to. That rounds them once, however inexact its other work is."""
     defers: bool = False
     """Its results are to be `Deferred`, and so may its operands be."""
+    going_backward: bool = False
 
     @property
     def jumps(self) -> bool:
@@ -140,15 +141,20 @@ class Call:
         twins: dict[int, Twins],
         truths: Operands,
         exact: Twins,
-        kept_in: Callable[[torch.Tensor], torch.dtype],
+        kept_in: torch.dtype | None,
     ) -> Iterator[list[Any]]:
-        """The results in each sample. `truths` are the true operands, and `exact` are the true results."""
+        """The results in each sample. `truths` are the true operands, and `exact` are the true results.
+
+        The terms of a sum may have been `kept_in` a narrower dtype than their own.
+        """
         op, results = self.op, self.results
         rounds = [self.rounds(real, truth) for real, truth in zip(results, exact, strict=True)]
         floats = [t for t in self.operands if is_inexact(t)]
         sums = bool(floats) and not (op.exact or op.elementwise) and any(map(is_inexact, results))
         terms = ops.terms(op, floats, results, self.bound) if sums else 1.0
-        perturbed = [(t, kept_in(t)) for t in self._terms_to_perturb(floats)] if sums else []
+        perturbed = (
+            [(t, narrowest([t], kept_in or torch.float64)) for t in self._terms_to_perturb(floats)] if sums else []
+        )
         for index, sample in enumerate(samples, start=1):
             given = {key: held[index] for key, held in twins.items()}
             values = dict(given)
@@ -164,6 +170,10 @@ class Call:
                 values[scores] = values[scores] + (margins.REACH_AT_JUMPS - 1) * torch.nn.functional.softshrink(
                     error, margins.LINEAR_SCORES
                 )
+            elif op.name == "add" and self.going_backward and index % 2 and len(floats) == 2 and not self.defers:
+                # Where the errors of two paths cancel, as through a softmax's maximum, that is the luck of one formula.
+                term, truth = values[id(floats[1])], truths[id(floats[1])]
+                values[id(floats[1])] = term - 2 * (term - truth).nan_to_num(0.0, 0.0, 0.0)
             # An op may refuse perturbed operands, such as a probability above 1.
             found = self.repeat(values)[0] or self.repeat(given)[0] or exact
             if op.name == "_log_softmax":
@@ -181,9 +191,8 @@ class Call:
                 with sample.without_declared_noise():
                     error = sample.of_saturation(found[0], results[0].dtype)
                 found[0] = found[0] * (1 + error * given[id(floats[1])].clamp(0, _OPEN_GATE))
-            if sample.coarse and (op.saturates or op.gated) and found[0].is_floating_point():
-                scale = given[id(floats[0])].abs() if op.gated else 1.0
-                found[0] = found[0] + sample.of_saturation(found[0], results[0].dtype) * scale
+            if (op.saturates or op.gated) and found[0].is_floating_point():
+                found[0] = sample.at_scale_of(given[id(floats[0])], found[0], results[0].dtype, op.gated)
             for statistic in self.written:
                 if is_inexact(statistic) and not any(statistic is result for result in results):
                     twin = given[id(statistic)]

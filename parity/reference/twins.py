@@ -28,7 +28,8 @@ class _Stored:
     dtype: torch.dtype
     nbytes: int
     twins: Twins | list[Deferred]
-    narrowed: torch.dtype | None = None
+    constants: float = 0.0
+    """How many constants that a kernel might round lie on the longest way to it."""
 
 
 class TwinStore:
@@ -42,14 +43,12 @@ class TwinStore:
         """The twins of `tensor`. One that no op has rounded, such as a weight, is its own truth."""
         return self.find(tensor) or [tensor.detach().to(widest(tensor.dtype), copy=True)] * self.count
 
-    def note_narrowing(self, tensor: torch.Tensor, dtype: torch.dtype) -> None:
-        """`tensor` was cast down to `dtype`, and a kernel may keep only that copy for its backward pass."""
-        if self.has(tensor):
-            self._stored[tensor.untyped_storage()].narrowed = dtype
+    def constants_behind(self, tensors: Sequence[torch.Tensor]) -> float:
+        return max((stored.constants for tensor in tensors if (stored := self._of(tensor))), default=0.0)
 
-    def narrowest_dtype(self, tensor: torch.Tensor) -> torch.dtype:
-        stored = self._stored.get(tensor.untyped_storage())
-        return (stored.narrowed if stored else None) or tensor.dtype
+    def note_constants(self, tensor: torch.Tensor, count: float) -> None:
+        if stored := self._of(tensor):
+            stored.constants = max(stored.constants, count)
 
     def _of(self, tensor: torch.Tensor) -> _Stored | None:
         """None also if the storage has been resized, or if its bits are being read as another dtype."""

@@ -30,6 +30,8 @@ class Comparison:
     """The RMS error, relative to the truth's RMS."""
     allowed: float | None = None
     """The largest relative RMS error that would have passed."""
+    allowed_scale: float | None = None
+    """The same for an error that is one wrong factor, where the slope has shown more."""
     usage: float | None = None
     """The share of the budget that was used: above 1 fails."""
     informative: bool = False
@@ -40,6 +42,13 @@ class Comparison:
     @classmethod
     def of(cls, check: str, key: Key, ranks: Sequence[int] = (), problem: str | None = None, detail: str = "") -> Self:
         return cls(check=check, tensor=str(key), key=key, ranks=list(ranks), problem=problem, detail=detail)
+
+    def sharpen(self, other: Self) -> None:
+        """Take the lower floors of another look at the same tensor."""
+        for name in ("allowed", "allowed_scale"):
+            floors = [floor for one in (self, other) if (floor := getattr(one, name)) is not None]
+            setattr(self, name, min(floors, default=None))
+        self.informative |= other.informative
 
     @property
     def passed(self) -> bool:

@@ -46,6 +46,8 @@ class Result:
     detection_floor: float | None = None
     floor_at: str = ""
     """The tensor or the span of modules that has that floor."""
+    scale_floor: float | None = None
+    """The floor for an error that is one wrong factor on a tensor."""
     unseen: list[str] = field(default_factory=list)
     """The gradients of a pass that could have been all zeros in every example."""
     variations: list[str] = field(default_factory=list)
@@ -186,6 +188,8 @@ def _opening(result: Result) -> list[str]:
         lines.append(f"{checked} The match is exact.")
     else:
         place = f", in {result.floor_at}" if result.floor_at else ""
+        if result.scale_floor and result.scale_floor < 0.8 * result.detection_floor:
+            place += f", and {percent(result.scale_floor)} for a wrong factor"
         lines += [
             checked,
             f"Detection floor: {percent(result.detection_floor)}{place}. A clearly larger error would have failed.",

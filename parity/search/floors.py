@@ -65,8 +65,7 @@ class Floors:
             old = self.tensors.setdefault((new.check, new.tensor), replace(new, ranks=[]))
             if (new.usage or 0) > (old.usage or 0):
                 old.usage, old.error = new.usage, new.error
-            old.allowed = min((a for a in (old.allowed, new.allowed) if a is not None), default=None)
-            old.informative |= new.informative
+            old.sharpen(new)
         floors = {(c.check, c.tensor): c.allowed for c in comparisons if c.informative and c.allowed}
         if floors and trial.runner.oracle.is_small:
             kept = [*self._kept, _Kept(trial, hooked, floors)]
@@ -101,6 +100,12 @@ class Floors:
         gradients = {name: tensor for name, tensor in other.boundaries.items() if tensor.key.is_gradient}
         self.boundaries = gradients | self.boundaries | other.boundaries
         self._resolved |= other._resolved
+
+    def sharpen(self, wider: Self, least: float) -> None:
+        """Take the floors of a run in a `wider` dtype, though none below `least`."""
+        for name, tensor in self.tensors.items():
+            if (other := wider.tensors.get(name)) and other.allowed is not None and self.has_floor(tensor):
+                tensor.sharpen(replace(other, allowed=max(other.allowed, least), allowed_scale=None))
 
     def forget_trials(self) -> None:
         self._kept = []
@@ -143,8 +148,7 @@ def _merged(comparisons: Sequence[Comparison], hooked: LayerVerdict | None) -> l
             and sharper
             and ((comparison.allowed or 0) < margins.ZERO_IN_THEORY or (sharper.allowed or 0) < margins.SHARP_FLOOR)
         ):
-            comparison.allowed = min((a for a in (comparison.allowed, sharper.allowed) if a is not None), default=None)
-            comparison.informative |= sharper.informative
+            comparison.sharpen(sharper)
     return [*merged, *(c for c in by_layers.values() if layers and c.key.is_boundary)]
 
 

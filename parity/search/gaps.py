@@ -48,5 +48,5 @@ def _gaps_of(trial: Trial) -> Iterator[Gap]:
     for gap in found:
         if job.case.ignores(gap.subject):
             yield Gap.waived(gap.subject)
-        elif not trial.runner.rules.ignores(gap.subject):
+        elif not (trial.reference.is_streamed and trial.runner.rules.ignores(gap.subject)):
             yield gap

@@ -95,6 +95,8 @@ class Item:
     """Judge layer by layer even where the plain floor is low."""
     batches: Sequence[Inputs] = field(default=(), kw_only=True)
     """The inputs of each training step, if they are given and not drawn."""
+    rounded_to: torch.dtype | None = field(default=None, kw_only=True)
+    """The dtype that was asked for, if this item only stands in for it with a wider one."""
 
     @property
     def checks(self) -> tuple[str, ...]:
@@ -103,6 +105,10 @@ class Item:
         )
         asked = default if self.case.checks is None else self.case.checks
         return tuple(check for check in CHECK_NAMES if check in asked and check in self.backend.checks)
+
+    @property
+    def is_half_precision(self) -> bool:
+        return (self.dtype or self.native_dtype).itemsize == 2
 
     @property
     def always_tries_layers(self) -> bool:
@@ -179,6 +185,7 @@ class Item:
             variation=variation,
             earlier=earlier,
             unbounded=unbounded,
+            rounded_to=self.rounded_to,
             extremes=partial(self._extremes, example, space) if space and self.backend.builds_once else None,
         )
 
@@ -209,6 +216,7 @@ class Item:
             timeout=timeout,
             inputs=batches[0],
             later_inputs=tuple(batches[1:]),
+            rounded_to=self.rounded_to,
         )
 
     def _options(self, example: Example) -> dict[str, Any]:

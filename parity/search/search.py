@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from parity.checks.trial import Trial
+from parity.common import margins
 from parity.common.dtypes import name_of
 from parity.common.errors import ExpectedFailure, RunError, Skip
 from parity.common.paths import Inputs
@@ -23,6 +24,7 @@ from parity.search import replay
 from parity.search.device_log import Devices
 from parity.search.example_runs import ExampleRuns
 from parity.search.failure import Counterexample, apply_known_fault, report, state_verdict, why_no_verdict
+from parity.search.full_precision import in_full_precision
 from parity.search.item import Item, Settings
 from parity.search.summary import Summary
 from parity.suite.case import PASSES
@@ -45,8 +47,11 @@ class Search:
         self._item, self._settings, self._space = item, settings, space
         self._backend, self._case = item.backend, item.case
         self._result = item.blank_result()
-        self.summary = Summary(self._case, item.checks, settings.max_floor, item.always_tries_layers)
+        self.summary = Summary(
+            self._case, item.checks, settings.max_floor, item.always_tries_layers, item.is_half_precision
+        )
         self._smallest: Counterexample | None = None
+        self._largest: Example | None = None
         self._skips: list[Skip] = []
         self._started, self._shrinks = time.monotonic(), 0
         self._runs = ExampleRuns(item, settings, space)
@@ -103,6 +108,7 @@ class Search:
         # Each run of a large model takes long, and its smallest example says little more than a small one.
         is_spent = self._runs.is_large and self._shrinks >= _MOST_LARGE_SHRINKS
         if outcome is None:
+            self._largest = max(self._largest or example, example, key=lambda one: one.size)
             return Next.STOP if is_spent else Next.GO_ON
         stop = not outcome.shrinkable if isinstance(outcome, RunError) else why_no_verdict(outcome) is not None
         # Shrinking must not slip from wrong numbers to a crash, or the other way.
@@ -172,6 +178,8 @@ class Search:
         elif smallest is None:
             self.summary.measure_floors()
             result.status = "passed"
+            if self._item.is_half_precision and self.summary.floor > margins.HALF_PRECISION_FLOOR:
+                self._try_full_precision()
         else:
             self._settings.on_step(self._item.label, "looking for the cause of the failure", None)
             enlarged = self._space.enlarged(smallest.example)
@@ -189,3 +197,16 @@ class Search:
             )
             assert result.failure is not None
             result.failure.findings += given_findings(self._case, self._backend, self._item.dtype, result.failure)
+
+    def _try_full_precision(self) -> None:
+        assert self._largest is not None
+        result, tested = self._result, self._result.dtype
+        self._settings.on_step(self._item.label, f"{tested} shows too little, so trying float32", None)
+        found = in_full_precision(self._item, self._settings, self._space, self._largest, self.summary.tensors)
+        if found.floors is not None:
+            self.summary.sharpen(found.floors, found.least_floor)
+        elif found.failure is not None:
+            failure = Counterexample(self._largest, found.failure, self._backend.findings(), self._backend.logs())
+            # A bundle would be replayed in the tested dtype, so the example's sizes and seed stand in for it.
+            report(result, failure, self._backend, replace(self._settings, replay_folder=None), None)
+            result.reason += f" The rounding of {tested} hides that, so it was found in float32."

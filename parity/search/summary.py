@@ -1,10 +1,12 @@
 """Sums up the examples of one item, or of all its stages, and decides whether they showed anything."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, Self
 
 from parity.checks.layers import NO_LAYERS, LayerVerdict, would_help
 from parity.checks.trial import Trial
+from parity.common import margins
 from parity.diagnosis import pictures
 from parity.examples.variations import FEATURES
 from parity.results.coverage import account_for
@@ -32,10 +34,13 @@ _MOST_BOUNDARIES, _MOST_SPANS = 40, 100
 
 
 class Summary:
-    def __init__(self, case: Case, checks: tuple[str, ...], max_floor: float | None, tries_layers: bool) -> None:
+    def __init__(
+        self, case: Case, checks: tuple[str, ...], max_floor: float | None, tries_layers: bool, is_half: bool
+    ) -> None:
         """`tries_layers` says that layers count even where the floor is low without them."""
         self._case, self.checks = case, checks
-        self._max_floor = min(filter(None, (case.max_floor, max_floor)), default=None)
+        self._asked_floor = min(filter(None, (case.max_floor, max_floor)), default=None)
+        self._max_floor = self._asked_floor or (margins.HALF_PRECISION_FLOOR if is_half else 1.0)
         self._layered, self._plain = Floors(with_layers=True), Floors(with_layers=False)
         self._tries_layers = self._needs_layers = tries_layers
         self._features: set[str] = set()
@@ -70,6 +75,29 @@ class Summary:
     def measure_floors(self) -> None:
         """This runs the reference, so it is only for an item whose examples have all passed."""
         self._floors.measure()
+
+    @property
+    def tensors(self) -> dict[tuple[str, str], Comparison]:
+        return self._floors.tensors
+
+    @property
+    def floor(self) -> float:
+        return min(max((tensor.allowed or 0.0 for tensor in self._with_a_floor(self.tensors.values())), default=0.0), 1)
+
+    def _with_a_floor(self, tensors: Iterable[Comparison]) -> list[Comparison]:
+        """Cached steps and single rows are judged at the model's end only, which would hide what the layers show."""
+        apart = ON_REQUEST if self._floors.places else ()
+        return [tensor for tensor in tensors if self._floors.has_floor(tensor) and tensor.check not in apart]
+
+    def sharpen(self, wider: Floors, least: float) -> None:
+        """Take in a run in float32."""
+        before = self.floor
+        self._floors.sharpen(wider, least)
+        if self.floor < before:
+            why = f"In the tested dtype an error of {percent(before)} could have gone unnoticed"
+            self.remarks.extend(
+                [f"{why}, so an example also ran in float32. The floor is that of the logic it showed."]
+            )
 
     def forget_trials(self) -> None:
         self._layered.forget_trials()
@@ -155,26 +183,27 @@ class Summary:
     def _state_floor(self, result: Result) -> None:
         boundaries = [t for t in self._floors.tensors.values() if t.check == "layers" and self._floors.has_floor(t)]
         result.tensors += sorted(boundaries, key=lambda tensor: -(tensor.allowed or 0))[:_MOST_BOUNDARIES]
-        floors = [tensor for tensor in result.tensors if self._floors.has_floor(tensor)]
-        # Cached steps and single rows are judged at the model's end only, which would hide what the layers have shown.
+        floors = self._with_a_floor(result.tensors)
         for check in sorted(ON_REQUEST) if self._floors.places else ():
-            if own := [tensor.allowed or 0 for tensor in floors if tensor.check == check]:
+            if own := [t.allowed or 0 for t in result.tensors if t.check == check and self._floors.has_floor(t)]:
                 result.notes.append(
                     f"{check} is not judged layer by layer. Its own floor is {percent(min(max(own), 1))}."
                 )
-                floors = [tensor for tensor in floors if tensor.check != check]
         worst = max(floors, key=lambda tensor: tensor.allowed or 0, default=None)
         result.detection_floor = min(worst.allowed or 0.0, 1.0) if worst else 0.0
+        scales = [min(t.allowed or 0.0, t.allowed_scale or 1.0) for t in self._with_a_floor(self.tensors.values())]
+        result.scale_floor = min(max(scales, default=0.0), result.detection_floor)
         if worst and worst.allowed:
             place = self._floors.places.get(worst.tensor)
             is_elsewhere = place and not worst.tensor.startswith(f"{place}:")
             result.floor_at = f"{place}, at {worst.tensor}" if is_elsewhere else worst.tensor
-        if self._max_floor is not None and result.detection_floor > self._max_floor:
+        if result.detection_floor > self._max_floor:
+            limit = "the most that was asked for" if self._asked_floor else "the most for a pass in half precision"
             result.status = "inconclusive"
             result.reason = (
                 f"No mismatch was found, but an error of {percent(result.detection_floor)} in {result.floor_at} could "
-                f"have gone unnoticed, and the most that was asked for is {percent(self._max_floor)}. Test a wider "
-                "dtype, or raise the maximum floor."
+                f"have gone unnoticed, and {limit} is {percent(self._max_floor)}. Test a wider dtype, or raise the "
+                "maximum floor with max_floor= or --max-floor."
             )
 
     def _describe_layers(self, result: Result) -> None:

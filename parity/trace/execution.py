@@ -28,6 +28,7 @@ from parity.trace.hub_kernels import hub_kernels
 from parity.trace.in_place import Watched, shared_memory
 from parity.trace.job import Job
 from parity.trace.library_settings import library_settings
+from parity.trace.loading import distances_of_weights
 from parity.trace.model import Model, is_large, is_plain, under_first_names
 from parity.trace.moving import moved
 from parity.trace.observation import Observation
@@ -93,6 +94,7 @@ class Execution:
             stack.enter_context(as_current(self.device))
             stack.enter_context(subject.borrowed(self.read_only) if subject.shared else subject.cleanup)
             if subject.given or (subject.shared and job.cast_buffers):
+                subject.cast(job.rounded_to if subject.given else None, job.cast_buffers)
                 subject.cast(job.dtype, job.cast_buffers)
             stack.enter_context(moved(subject, self._destination))
             subject.set_mode(job.mode)
@@ -194,6 +196,8 @@ class Execution:
         # Of the proposals that fit a near-tie the first is followed, and a sort of integers may fit by chance.
         choices = sorted(probe.choices, key=lambda indices: id(indices) not in probe.of_scores)
         observation.choices, observation.dtypes = [indices.cpu() for indices in choices], probe.dtypes
+        if job.probe and self.side == "candidate":
+            observation.other_weights = distances_of_weights(self.subject, job)
         self._record("output", self._outputs)
         observation.devices = names_of([*self.subject.parameters.values(), *self._outputs.values()])
         observation.kernels = hub_kernels(self.subject.modules.values())

@@ -45,12 +45,14 @@ class Job:
     constants: tuple[str, ...] = ()
     """The floating inputs by which torch cannot differentiate the reference."""
     uncompared: tuple[str, ...] = ()
-    """The tensors that this stage of a streamed model cannot judge, as patterns."""
+    """The tensors that cannot be judged, as patterns: in one stage of a streamed model, or of folded weights."""
     judged_earlier: tuple[str, ...] = ()
     """The modules whose inputs an earlier stage of a streamed model has judged."""
     reference_device: str | None = None
     """Where the reference is moved for its runs. With None it stays where its factory put it."""
     cast_buffers: bool = False
+    rounded_to: torch.dtype | None = None
+    """Given weights are rounded to this narrower dtype first, since one side may have been stored in it."""
     cached_reference: bool = False
     """The reference factory returns the same object each time, so a private one must be copied."""
     attempt: int = 0

@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode
 
+from parity.common.dtypes import narrowest
 from parity.common.errors import RunError, suggest
 from parity.common.limits import require_memory
 from parity.common.paths import grad_of, matches
 from parity.common.torch_internals import cpu_as_accelerator
 from parity.examples.inputs import rounded
 from parity.examples.seeds import seeded
-from parity.examples.weights import is_blank, redrawn, replaceable, to_candidate
+from parity.examples.weights import is_blank, redrawn, renamed, replaceable, to_candidate
 from parity.suite.case import Case, StateDict
 from parity.suite.factories import asks_for, call_by_name
 from parity.suite.layouts import layout_of
@@ -222,6 +223,21 @@ def reference_weights(job: Job) -> StateDict:
     weights = job.case.reference.model.weights()
     cast = {id(weight): rounded(weight, job.dtype) for weight in weights.values()}
     return {name: cast[id(weight)] for name, weight in weights.items()}
+
+
+def distances_of_weights(candidate: Model, job: Job) -> dict[str, float | None]:
+    """How far each weight is from the reference's, as a share of the smaller of the two. None if it is not there."""
+    distances: dict[str, float | None] = {}
+    mapping = job.case.weights or {}
+    for name, wanted in reference_weights(job).items() if isinstance(mapping, Mapping) else ():
+        if (own := candidate.parameters.get(renamed(name, mapping))) is None:  # type: ignore[arg-type]
+            distances[name] = None
+        elif is_plain(own) and is_plain(wanted) and own.shape == wanted.shape and own.is_floating_point():
+            ours, theirs = (
+                t.detach().to("cpu", narrowest([own, wanted], torch.float32)).float() for t in (wanted, own)
+            )
+            distances[name] = float((ours - theirs).norm() / min(ours.norm(), theirs.norm()).clamp(min=1e-30))
+    return distances
 
 
 def lazy_candidate(job: Job) -> Model | None:

@@ -94,6 +94,8 @@ class Observation:
     """The kernels from the hub that stood in for its layers."""
     dtypes: set[torch.dtype] = field(default_factory=set)
     """The floating dtypes that the candidate was seen to compute in, when it was probed."""
+    other_weights: dict[str, float | None] = field(default_factory=dict)
+    """Then also how far each of its weights is from the reference's, as a share, or None for one that it lacks."""
     start_token: Any = None
     """What an encoder-decoder's own `generate` starts with."""
     steps: list[Step] = field(default_factory=list)

@@ -43,7 +43,7 @@ class Probe(TorchFunctionMode):
                 if args and _are_scores(args[:1]):
                     self._ranked = args[0].shape
                     self.of_scores.add(id(self.choices[-1]))
-            elif name in _COMPARISONS and is_plain(last) and last.shape == self._ranked and _are_scores(args):
+            elif name in _COMPARISONS and is_plain(last) and last.shape == self._ranked and _are_scores(args[:1]):
                 self.choices.append(last.to(torch.int8) * 2 - 1)
         return result
 

@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from parity.common.dtypes import name_of
 from parity.matching.pair import Pair, first_of, index_of
 from parity.reference.expected import Expected, ExpectedExactly
 from parity.reference.norms import as_real, size_of
@@ -43,6 +44,7 @@ def _judge_by_budget(pair: Pair, expected: Expected, result: Comparison) -> None
     result.informative = size / allowed > 1 and expected.mostly_finite(pair.actual)
     if size.rms:
         result.error, result.allowed = error.rms / size.rms, expected.floor() / size.rms
+        result.allowed_scale = min(expected.allowed_slope(error.slope), result.allowed) if error.slope else None
     if result.usage <= 1:
         if not result.informative and (rounding := expected.rounding_of_real(pair.actual)) is not None:
             result.informative = True
@@ -50,8 +52,21 @@ def _judge_by_budget(pair: Pair, expected: Expected, result: Comparison) -> None
             result.allowed = result.allowed if pair.key.is_gradient else 2 * rounding
         return
     result.problem = "values"
-    if error / allowed <= 1 and expected.slices is not None and error.slices is not None:
-        name, own_size, own_error, noise = expected.slices.worst(error.slices)
+    test = expected.failed_test(error)
+    if test == "truncation":
+        result.detail = (
+            f"Each element is the true value with its last bits cut off, and not rounded to {name_of(expected.dtype)}. "
+            f"If that is by design, declare it with noise=parity.Noise(arithmetic={expected.dtype})."
+        )
+        return
+    if test == "slope" and error.slope is not None:
+        result.detail = (
+            f"Its error is no larger than rounding, but leans: on average it is {1 + error.slope.value:.4f} times the "
+            f"reference, where rounding accounts for {percent(expected.allowed_slope(error.slope))}."
+        )
+        return
+    if test == "slices" and expected.slices is not None and error.slices is not None:
+        name, own_size, own_error, noise = expected.slices.worst(error.slices, allowed.rms)
         result.detail = (
             f"The tensor as a whole is within its budget, but its small rows or channels are not. The worst is "
             f"{name}, whose RMS is {own_size:.3g} beside the tensor's {size.rms:.3g}. It is off by "

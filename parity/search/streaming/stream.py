@@ -211,7 +211,7 @@ class Stream:
         checks = tuple(check for check in item.checks if any(check in summary.checks for summary in summaries))
         # The blocks have been paired, which is as much as `layers=True` insists on.
         case = item.case if all(done.stage.is_whole for done in stages) else replace(item.case, layers=None)
-        summary = Summary(replace(case, checks=None), checks, self._settings.max_floor, tries_layers=False)
+        summary = Summary(replace(case, checks=None), checks, self._settings.max_floor, False, item.is_half_precision)
         for other in summaries:
             summary.absorb(other)
         summary.gaps.extend([*item.backend.gaps(), *self._gaps])
