@@ -167,7 +167,7 @@ def test_images_sounds_and_tensors_are_taken(command, models):
     [
         ("gone.txt", None, "not there"),
         ("empty.txt", b"\n", "is empty"),
-        ("wide.txt", "text".encode("utf-16"), "is not UTF-8"),
+        ("latin.txt", "déjà vu".encode("cp1252"), "is not UTF-8"),
         ("rows.json", b"[1]", "must be a text"),
         ("cut.png", b"\x89PNG", "cannot be read as images"),
         ("cut.wav", b"RIFF", "cannot be read as sounds"),

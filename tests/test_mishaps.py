@@ -31,9 +31,9 @@ HANGS = ("stopped", "flood", "hang")
 
 
 class Unlucky(nn.Linear):
-    def __init__(self, hidden, worker_ended_by=None, phase=None):
+    def __init__(self, hidden, mishap=None, phase=None):
         super().__init__(hidden, hidden)
-        self.worker_ended_by, self.phase = worker_ended_by, phase
+        self.mishap, self.phase = mishap, phase
         self.meet("load")
 
     def __setstate__(self, state):
@@ -42,7 +42,7 @@ class Unlucky(nn.Linear):
 
     def meet(self, phase):
         if phase == self.phase and os.environ.get("RANK", "1") == "1":
-            strike(self.worker_ended_by)
+            strike(self.mishap)
 
     def forward(self, x):
         self.meet("forward")
@@ -52,61 +52,59 @@ class Unlucky(nn.Linear):
         return y
 
 
-def model(hidden, worker_ended_by=None, phase=None):
-    return nn.Sequential(Unlucky(hidden, worker_ended_by, phase))
+def model(hidden, mishap=None, phase=None):
+    return nn.Sequential(Unlucky(hidden, mishap, phase))
 
 
-def seconds_for(worker_ended_by):
+def seconds_for(mishap):
     """A server that exits is missed only at the limit, since its child keeps the connection open."""
-    return 2 if worker_ended_by in HANGS else 10 if worker_ended_by == "exit" else 60
+    return 2 if mishap in HANGS else 10 if mishap == "exit" else 60
 
 
-def assert_error(result, worker_ended_by):
-    assert (result.status, MISHAPS[worker_ended_by][1] in str(result)) == ("error", True), str(result)
+def assert_error(result, mishap):
+    assert (result.status, MISHAPS[mishap][1] in str(result)) == ("error", True), str(result)
 
 
 @pytest.mark.parametrize("phase", PHASES)
 @pytest.mark.parametrize("mishap", MISHAPS)
 @pytest.mark.parametrize("backend", [TensorParallel(2), MoE(2), Swarm(1)], ids=lambda backend: backend.label)
-def test_a_mishap_is_an_error_with_its_cause_and_the_next_item_passes(
-    run, backend, worker_ended_by, phase, monkeypatch
-):
+def test_a_mishap_is_an_error_with_its_cause_and_the_next_item_passes(run, backend, mishap, phase, monkeypatch):
     if why := backend.unavailable():
         pytest.skip(why)
-    limit = seconds_for(worker_ended_by)
+    limit = seconds_for(mishap)
     assert run(model, model, backend=backend, **ONE).passed
     with monkeypatch.context() as patch:
         # A server loads its blocks by unpickling them, which shares the limit on imports.
         patch.setattr("parity.workers.deadline._START_EXTRA_SECONDS", 0)
-        result = run(model, lambda hidden: model(hidden, worker_ended_by, phase), backend=backend, timeout=limit, **ONE)
-    assert_error(result, worker_ended_by)
+        result = run(model, lambda hidden: model(hidden, mishap, phase), backend=backend, timeout=limit, **ONE)
+    assert_error(result, mishap)
     assert run(model, model, backend=backend, **ONE).passed
 
 
 @pytest.mark.parametrize("mishap", MISHAPS)
 @pytest.mark.parametrize("kind", [TensorParallel, MoE])
-def test_a_mishap_while_a_rank_starts_is_an_error_too(run, kind, worker_ended_by):
-    backend = kind(2, setup=lambda rank: rank and strike(worker_ended_by))
-    assert_error(run(model, model, backend=backend, timeout=seconds_for(worker_ended_by), **ONE), worker_ended_by)
+def test_a_mishap_while_a_rank_starts_is_an_error_too(run, kind, mishap):
+    backend = kind(2, setup=lambda rank: rank and strike(mishap))
+    assert_error(run(model, model, backend=backend, timeout=seconds_for(mishap), **ONE), mishap)
     assert run(model, model, backend=kind(2), **ONE).passed
 
 
 @pytest.mark.parametrize("mishap", MISHAPS)
-def test_a_mishap_while_a_server_starts_is_an_error_and_leaves_no_peer(run, worker_ended_by, monkeypatch):
+def test_a_mishap_while_a_server_starts_is_an_error_and_leaves_no_peer(run, mishap, monkeypatch):
     pytest.importorskip("hivemind")
     started, call = [], Peer.call
 
     def unlucky(peer, function, *args, **options):
         started.extend(peer.workers.pids)
         if function == "server.py:start":
-            return peer.workers.call(strike, worker_ended_by, **options | {"timeout": seconds_for(worker_ended_by)})
+            return peer.workers.call(strike, mishap, **options | {"timeout": seconds_for(mishap)})
         return call(peer, function, *args, **options)
 
     with monkeypatch.context() as patch:
         patch.setattr(Peer, "call", unlucky)
-        assert_error(run(model, model, backend=Swarm(7), **ONE), worker_ended_by)
+        assert_error(run(model, model, backend=Swarm(7), **ONE), mishap)
     # The DHT and the first server were started, and the server once more if it hung.
-    assert len(started) == (3 if worker_ended_by in HANGS else 2)
+    assert len(started) == (3 if mishap in HANGS else 2)
     assert not any(map(psutil.pid_exists, started))
     assert run(model, model, backend=Swarm(1), **ONE).passed
 
@@ -128,23 +126,23 @@ def run(x):
 
 @pytest.mark.parametrize("phase", ["start-up", "load", "run"])
 @pytest.mark.parametrize("mishap", MISHAPS)
-def test_a_mishap_of_the_ipu_worker_is_an_error_too(run, worker_ended_by, phase, tmp_path, monkeypatch):
+def test_a_mishap_of_the_ipu_worker_is_an_error_too(run, mishap, phase, tmp_path, monkeypatch):
     """One run of a session holds the forward and the backward pass."""
     source = Path(__file__).with_name("mishaps.py").read_text()
-    (file := tmp_path / "graph.py").write_text(source + IPU_CODE.format(worker_ended_by=worker_ended_by))
+    (file := tmp_path / "graph.py").write_text(source + IPU_CODE.format(mishap=mishap))
     backend, good = IPU(1, "emulator"), Graph(f"{file}:good")
     with monkeypatch.context() as patch:
         if phase == "start-up":
-            (tmp_path / "popxl.py").write_text(f"{source}\nstrike({worker_ended_by!r})")
+            (tmp_path / "popxl.py").write_text(f"{source}\nstrike({mishap!r})")
             (python := tmp_path / "python").write_text(f'#!/bin/sh\nPYTHONPATH="{tmp_path}" exec {sys.executable} "$@"')
             python.chmod(0o755)
-            patch.setattr("parity_ipu.backend.start_seconds", lambda: seconds_for(worker_ended_by))
+            patch.setattr("parity_ipu.backend.start_seconds", lambda: seconds_for(mishap))
             result = run(lambda: torch.neg, good, backend=IPU(1, python=python), **ONE)
         else:
             assert run(lambda: torch.neg, good, backend=backend, **ONE).passed
             bad = Graph(f"{file}:{phase}")
-            result = run(lambda: torch.neg, bad, backend=backend, timeout=seconds_for(worker_ended_by), **ONE)
-    assert_error(result, worker_ended_by)
+            result = run(lambda: torch.neg, bad, backend=backend, timeout=seconds_for(mishap), **ONE)
+    assert_error(result, mishap)
     assert run(lambda: torch.neg, good, backend=backend, **ONE).passed
 
 

@@ -13,6 +13,7 @@ from parity.cli import main
 from parity.reports import markdown, page
 from parity.reports.files import read_report
 from parity.reports.matrix import arrange
+from parity.results.migrations import upgraded_result
 from parity.results.result import Result
 
 
@@ -223,7 +224,7 @@ def test_many_results_stay_within_the_size_of_a_comment_and_a_page(report, monke
 def test_a_wide_matrix_is_split_by_suite_with_the_failures_on_top():
     results = [result("c", suite=s, backend=f"{s}{n}") for s in "abc" for n in range(4)]
     results += [result("bad", "failed", suite="c", backend="c0"), result("d", suite="d", backend="a0")]
-    tables = arrange([Result.from_dict(each) for each in results]).split(most_columns=8)
+    tables = arrange([Result.from_dict(upgraded_result(each)) for each in results]).split(most_columns=8)
     assert [[row.name for row in table.rows] for table in tables] == [
         ["c: bad"],
         ["a: c"],

@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import parity
-from parity import torch_internals as internals
+from parity.common import torch_internals as internals
 from parity.reference import products
 
 ROOT = Path(__file__).parents[1]

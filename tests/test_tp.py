@@ -245,11 +245,11 @@ def raises():
         (lambda: time.sleep(600), "Rank 0, Rank 1 timed out after 3 s in the forward pass", "in all_reduce"),
     ],
 )
-def test_a_rank_that_raises_dies_or_hangs_is_an_error_and_the_next_item_runs(run, worker_ended_by, reason, place):
+def test_a_rank_that_raises_dies_or_hangs_is_an_error_and_the_next_item_runs(run, mishap, reason, place):
     def action(rank, x):
         print(f"hello from {rank}")
         if rank == 1:
-            worker_ended_by()
+            mishap()
         dist.all_reduce(torch.ones(1))
 
     result = run(linear, before(action), backend=TWO, timeout=3)

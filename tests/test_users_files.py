@@ -86,6 +86,7 @@ def test_a_link_in_place_of_the_bundles_folder_is_not_followed(monkeypatch, tmp_
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGHUP])
 def test_a_scratch_folder_goes_with_a_process_that_is_terminated(tmp_path, ending):
     code = (
+        "import signal; signal.signal(signal.SIGHUP, signal.SIG_DFL); "  # The tests may be running under nohup.
         "from parity.common.scratch import ScratchFolder; kept = ScratchFolder('weights'); print(flush=True); input()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

@@ -67,6 +67,8 @@ FEWEST_TRUNCATED, TRUNCATED_SHARE = 48, 0.98
 
 UNSAMPLED_HALF, UNSAMPLED_FULL = 2.0, 10.0
 """How much rounding samples typically widen a budget, in half and in full precision."""
+PRESUMED_FULL = 4.0
+"""In full precision they widen it by more than this, so a large example gets that much without taking any."""
 SPAN_SAMPLE_OVER_OWN = 2.8
 """Within one span, such as attention, samples err up to this many times as much as the reference itself."""
 STEADY_ELEMENTS, UNSTEADY_FLOOR = 256, 1.5

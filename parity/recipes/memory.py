@@ -13,8 +13,8 @@ from parity.recipes.options import Recipe, command_of
 from parity.search.streaming.candidates import HEAD_LOGITS, HEAD_WEIGHTS
 from parity.suite.case import ON_REQUEST
 
-# Peak bytes per parameter of a whole model, without and with a backward pass: both sides, and the float64 twins.
-_FORWARD_BYTES, _BACKWARD_BYTES = 20, 40
+# Peak bytes per parameter of a whole model, without and with a backward pass: both sides, and the gradients' truth.
+_FORWARD_BYTES, _BACKWARD_BYTES = 12, 22
 # Each rank also gets the weights, and loads a reference of its own.
 _RANK_BYTES = 8
 # A value that passes between modules is held by both sides, with its truth, with and without hooks.

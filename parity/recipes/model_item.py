@@ -107,7 +107,7 @@ class ModelItem(Item):
     def _stream_if_needed(self, outline: Outline) -> None:
         case, recipe = self.case, self.case.recipe
         ranks = self.backend.sizes.get("world_size", 1) if "mesh" in self.backend.offers else 0
-        if not must_stream(recipe, outline, ranks, self._extent()):
+        if not must_stream(recipe, outline, ranks, self.extent()):
             return
         if recipe.checks is None:
             why = "a streamed check would read the checkpoint again for each {}. Name it in --checks to have it"
@@ -123,7 +123,7 @@ class ModelItem(Item):
             checks=[check for check in self.checks if check not in self._not_checked],
         )
 
-    def _extent(self) -> Extent:
+    def extent(self) -> Extent:
         recipe, samples = self.case.recipe, self.case.inputs
         rows = MOST_ROWS if recipe.max_examples else 1
         if samples.checkpoint.is_causal and not samples.files:

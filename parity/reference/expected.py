@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Literal
 
 import torch
@@ -12,6 +13,7 @@ from parity.reference.deferred import Deferred, whole
 from parity.reference.norms import CHUNK, Size, as_real, size_of, size_of_pieces, slice_sizes
 from parity.reference.slices import SmallSlices
 from parity.reference.slopes import Leaning, Slope, is_truncated, slope_of
+from parity.suite.budgets import Noise
 from parity.trace.model import is_large
 
 Test = Literal["whole", "slices", "truncation", "slope"]
@@ -57,7 +59,7 @@ class Expected:
     ) -> None:
         self.slack = 0.0
         """A relative error that is always allowed."""
-        self._saturation = 0.0
+        self._saturation, self._presumed = 0.0, 1.0
         self.number, self._finite_only = number, finite_only
         self.spans_one_module = False
         """The reference computed it from values that it had adopted from the candidate."""
@@ -180,9 +182,10 @@ class Expected:
         if info.tiny < 1e-30:
             # Many kernels flush subnormal numbers to zero. Only those of float16 are large enough to matter.
             ulp |= Size(info.tiny, info.tiny)
+        units, over_own = margins.ROUNDING_UNITS * self._presumed, margins.OVER_OWN_ERROR * self._presumed
         budgets = {
-            f"{margins.ROUNDING_UNITS:g} rounding units": ulp * margins.ROUNDING_UNITS,
-            f"{margins.OVER_OWN_ERROR:g}x the reference's own error against float64": self.own * margins.OVER_OWN_ERROR,
+            f"{units:g} rounding units": ulp * units,
+            f"{over_own:g}x the reference's own error against float64": self.own * over_own,
         }
         if self._saturation:
             budgets["the rounding of the incoming gradient"] = Size(self._saturation, self._saturation)
@@ -206,7 +209,7 @@ class Expected:
         """
         if not self.samples:
             usual = self.allowed().rms * (
-                margins.UNSAMPLED_HALF if self.dtype.itemsize <= 2 else margins.UNSAMPLED_FULL
+                margins.UNSAMPLED_HALF if self.dtype.itemsize <= 2 else margins.UNSAMPLED_FULL / self._presumed
             )
             return (
                 max(usual, self.own.rms * margins.SPAN_SAMPLE_OVER_OWN * margins.OVER_WORST_SAMPLE)
@@ -225,6 +228,14 @@ class Expected:
             self.samples += (Size(error.rms, error.peak),)
             self._allow_slope(error)
         self._allow_in_slices(error, margins.OVER_WORST_SAMPLE)
+
+    def declare(self, noise: Noise) -> None:
+        self._leaning = self._leaning and replace(self._leaning, noise=noise)
+
+    def presume_samples(self) -> None:
+        """Allow a part of what rounding samples would. That is still well below the floor, which counts on them."""
+        self._presumed = margins.PRESUMED_FULL
+        self._allow_in_slices(self.own, margins.OVER_OWN_ERROR * self._presumed)
 
     def allow_saturation(self) -> None:
         """Where a function saturates, its gradient is often computed as a difference of nearly equal terms.

@@ -19,7 +19,7 @@ from parity.reference.blame import constant_inputs, require_not_our_fault
 from parity.reference.choices import Choices
 from parity.reference.expectations import Expectations, Twinned
 from parity.reference.expected import Expected, ExpectedExactly
-from parity.reference.outside import jobs_that_round_otherwise, way_out_of_torch
+from parity.reference.outside import other_results, way_out_of_torch
 from parity.reference.padding import padding_masks, token_mask, token_positions, with_other_padding
 from parity.reference.rounding import RoundingSample
 from parity.reference.run import Choose, Reduce, ReferenceRun
@@ -73,6 +73,7 @@ class Oracle:
         """Where the reference's weights and outputs were."""
         self._masks = padding_masks(job.inputs, job.padding)
         self._narrow: set[str] = set()
+        self._coarsest = torch.float64
         self._shadowed = self._reduces_early = True
         self._runs: dict[Hashable, tuple[dict[Key, _Sampled], set[str], bool]] = {}
         self._met_jumps = self.has_products = self._has_sampled_all = self._may_leave_torch = False
@@ -88,6 +89,10 @@ class Oracle:
         weights = sum(weight.numel() for weight in self._reference.parameters.values())
         self.is_small = elements <= _MEASURED_ELEMENTS and weights <= _SAMPLED_ELEMENTS
         self._samples_per_run = max(1, min(8, _SAMPLED_ELEMENTS // max(elements, 1)))
+        if self._shadowed and self._coarsest.itemsize > 2 and not self.is_small:
+            for expected in self.expected.trace.values():
+                if isinstance(expected, Expected) and expected.dtype.itemsize > 2:
+                    expected.presume_samples()
         return self
 
     def for_candidate(self, reference: Model, job: Job, noise: Noise) -> Oracle:
@@ -99,6 +104,9 @@ class Oracle:
         )
         other.expected = self.expected.with_own_budgets(parameters=reference.parameters, weights=reference.weights())
         if noise:
+            for expected in other.expected.trace.values():
+                if isinstance(expected, Expected):
+                    expected.declare(noise)
             other.sample_rounding()
         return other
 
@@ -193,10 +201,10 @@ class Oracle:
         return expected
 
     def _leaning(self, key: Key, value: Twinned, dtype: torch.dtype) -> Leaning | None:
-        """Running sums in a narrow dtype stall, and so lean by design. An optimizer's state is such a sum."""
-        if value.constants is None or self._noise.accumulate or key.role not in (*RESULTS, *GRADIENTS, *BOUNDARIES):
+        """An optimizer's state may lean by design, since a running sum in a narrow dtype stalls."""
+        if value.constants is None or key.role not in (*RESULTS, *GRADIENTS, *BOUNDARIES):
             return None
-        return Leaning.of(dtype.to_real(), value.coarsest, value.constants, self._noise)
+        return Leaning(dtype.to_real(), value.coarsest, value.constants)
 
     @property
     def settled(self) -> bool:
@@ -220,12 +228,10 @@ class Oracle:
         if (way := way_out_of_torch(self._reference, self.job)) is None:
             return
         self.notes = [*self.notes, f"The reference leaves torch through {way}, so its own error is only estimated."]
-        for job in jobs_that_round_otherwise(self.job):
-            with contextlib.suppress(Exception):
-                other = self.plain_run(job).observation.trace
-                for key in self._keys_of(tensors):
-                    expected = self.expected.trace[key]
-                    expected.add_sample(expected.error_of(torch.as_tensor(other[key], dtype=torch.float64)))
+        for other in other_results(self.job, self._keys_of(tensors), lambda job: self.plain_run(job).observation.trace):
+            for key, value in other.items():
+                if (expected := self.expected.trace[key]).real.shape == value.shape:
+                    expected.add_sample(expected.error_of(value))
 
     def doubt(self, tensors: Sequence[object]) -> None:
         """In a large example, only these `tensors` are to get the next samples. The count starts anew for new ones."""
@@ -331,6 +337,7 @@ class Oracle:
         self.random |= shadow.random
         self._met_jumps |= shadow.met_jumps
         self.has_products |= shadow.met_products
+        self._coarsest = shadow.coarsest
         self._may_leave_torch |= shadow.met_foreign_values
         return observation
 

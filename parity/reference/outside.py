@@ -1,7 +1,8 @@
 """A reference that computes outside torch, as in NumPy. Its truth is not known, and a more exact port must not fail."""
 
 import contextlib
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,13 +11,14 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from parity.common.dtypes import rounding_unit
+from parity.common.keys import Key
 from parity.examples.seeds import generator
 from parity.trace.execution import Execution
 from parity.trace.job import Job
 from parity.trace.model import Model
+from parity.trace.trace import Trace
 
 _WAYS_OUT = ("numpy", "__array__", "__dlpack__", "tolist", "data_ptr")
-_NUDGED_RUNS = 2
 
 
 class _Exits(TorchFunctionMode):
@@ -46,15 +48,21 @@ def way_out_of_torch(reference: Model, job: Job) -> str | None:
     return search.exits.way
 
 
-def jobs_that_round_otherwise(job: Job) -> Iterator[Job]:
-    """The same in float64, which foreign code may or may not follow, and with inputs that differ in their last bit."""
-    yield replace(job.in_dtype(torch.float64), cast_buffers=True)
+def other_results(job: Job, keys: Collection[Key], run: Callable[[Job], Trace]) -> Iterator[dict[Key, torch.Tensor]]:
+    """Estimates of the truth of these tensors, which are about as far from the real results as the truth is.
 
-    def nudged(run: int, path: str, tensor: torch.Tensor) -> torch.Tensor:
+    One is a run in float64, which foreign code may or may not follow. The other is the mean of two runs on inputs that
+    are moved in opposite directions: far enough to round otherwise, and too little for any curvature to show.
+    """
+
+    def moved(sign: int, path: str, tensor: torch.Tensor) -> torch.Tensor:
         if not tensor.is_floating_point():
             return tensor
-        steps = torch.randint(-1, 2, tensor.shape, generator=generator(job.seed + run, f"nudge {path}"))
-        return (tensor.double() * (1 + 2 * rounding_unit(tensor.dtype) * steps.to(tensor.device).double())).to(tensor)
+        steps = torch.rand(tensor.shape, generator=generator(job.seed, f"nudge {path}")).to(tensor.device) - 0.5
+        return (tensor.double() * (1 + sign * math.sqrt(rounding_unit(tensor.dtype)) * steps.double())).to(tensor)
 
-    for run in range(_NUDGED_RUNS):
-        yield replace(job, inputs=job.inputs.map(partial(nudged, run)))
+    wide = [replace(job.in_dtype(torch.float64), cast_buffers=True)]
+    for jobs in (wide, [replace(job, inputs=job.inputs.map(partial(moved, sign))) for sign in (-1, 1)]):
+        with contextlib.suppress(Exception):
+            traces = [run(one) for one in jobs]
+            yield {key: torch.stack([trace[key] for trace in traces]).double().mean(0) for key in keys}

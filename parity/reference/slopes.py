@@ -7,7 +7,8 @@ import math
 import os
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 
@@ -17,6 +18,7 @@ from parity.suite.budgets import Noise
 
 # Rows and columns are skipped evenly until about so many elements are left.
 _MOST_ROWS, _MOST_ELEMENTS = 256, 2**14
+_CASTS_IN_A_KERNEL = 4
 
 
 @dataclass(frozen=True)
@@ -36,32 +38,46 @@ class Slope:
 
 @dataclass(frozen=True)
 class Leaning:
-    """How far the error of a correct program may lean."""
+    """How far the error of a correct program may lean, in a tensor of `dtype`."""
 
-    unit: float
-    """The coarsest rounding on the way to this tensor."""
-    slope: float
-    must_round: bool
-    """Whether cutting bits off is a fault."""
+    dtype: torch.dtype
+    coarsest: torch.dtype
+    """The narrowest dtype on the way to the tensor."""
+    constants: float
+    """How many constants lie on that way which a kernel might round."""
+    noise: Noise = field(default_factory=Noise)
 
-    @classmethod
-    def of(cls, dtype: torch.dtype, coarsest: torch.dtype, constants: float, noise: Noise) -> "Leaning":
-        """For a tensor of `dtype` that went through the `coarsest` one, and through so many inexact `constants`."""
-        unit = max(map(rounding_unit, filter(None, (dtype, coarsest, noise.arithmetic, noise.autocast))))
+    @cached_property
+    def unit(self) -> float:
+        noise = self.noise
+        unit = max(map(rounding_unit, filter(None, (self.dtype, self.coarsest, noise.arithmetic, noise.autocast))))
         if noise.tf32 or noise.weights or noise.activations or noise.wire:
             # Kernels may cut operands off to make TF32, keep scales in half precision, and clip outliers.
-            unit = max(unit, rounding_unit(torch.bfloat16), noise.wire / 2)
-        # Triton's interpreter cuts bits off wherever it casts to bfloat16, which the kernel would not do on a GPU.
-        is_interpreted = "triton" in sys.modules and os.environ.get("TRITON_INTERPRET") == "1"
-        constants += 4 * (is_interpreted and torch.bfloat16 in (dtype, coarsest))
-        slope = unit * max(margins.SLOPE_UNITS, margins.UNITS_PER_CONSTANT * constants)
-        must_round = dtype.itemsize == 2 and not (noise.arithmetic or (is_interpreted and dtype == torch.bfloat16))
-        return cls(unit, max(slope, margins.LEAST_SLOPE), must_round)
+            return max(unit, rounding_unit(torch.bfloat16), noise.wire / 2)
+        return unit
+
+    @cached_property
+    def slope(self) -> float:
+        if self.noise.accumulate:
+            return math.inf  # A running sum in a narrow dtype stalls.
+        constants = self.constants + _CASTS_IN_A_KERNEL * self._is_interpreted
+        return max(self.unit * max(margins.SLOPE_UNITS, margins.UNITS_PER_CONSTANT * constants), margins.LEAST_SLOPE)
+
+    @property
+    def must_round(self) -> bool:
+        """Whether cutting bits off is a fault."""
+        return self.dtype.itemsize == 2 and not (self.noise.arithmetic or self._is_interpreted)
 
     @property
     def least_error(self) -> float:
         """A smaller relative error cannot lean too far, and is no larger than that of one rounding."""
         return self.unit / 2 if self.must_round else self.slope / 2
+
+    @property
+    def _is_interpreted(self) -> bool:
+        """Triton's interpreter cuts bits off wherever it casts to bfloat16, which the kernel on a GPU would not."""
+        is_on = "triton" in sys.modules and os.environ.get("TRITON_INTERPRET") == "1"
+        return is_on and torch.bfloat16 in (self.dtype, self.coarsest)
 
 
 def _thinned(tensor: torch.Tensor) -> torch.Tensor:

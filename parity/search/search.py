@@ -123,10 +123,11 @@ class Search:
 
     def _announce(self, found: Counterexample) -> None:
         """The verdict stands from here on, however long shrinking and the diagnosis take, or if they are cut short."""
-        so_far = replace(self._result, seconds=time.monotonic() - self._started, notes=[_UNDIAGNOSED])
+        so_far = replace(self._result, seconds=time.monotonic() - self._started, notes=[])
         state_verdict(so_far, found)
         apply_known_fault(so_far, self._case.known_fault)
-        self._settings.on_progress(self._item, f"{so_far.status.replace('_', ' ')}. {so_far.reason}", so_far)
+        news = f"{so_far.status.replace('_', ' ')}. {so_far.reason}"
+        self._settings.on_progress(self._item, news, replace(so_far, reason=f"{so_far.reason}\n{_UNDIAGNOSED}"))
 
     def _first_mismatch(self, example: Example, stored: replay.Replay | None) -> Trial | None:
         if self._failing is not None or stored is not None:
