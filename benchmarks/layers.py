@@ -1,4 +1,4 @@
-"""SmolLM2-135M-Instruct in bfloat16, with sdpa against eager attention: its floor, and planted errors of 5%.
+"""SmolLM2-135M-Instruct in bfloat16, with sdpa against eager attention: its floor, and planted errors of 1%.
 
 Run `python -m benchmarks.layers`. The exit code is 1 if a target is missed.
 """
@@ -26,7 +26,7 @@ PARTS = (
     "input_layernorm", "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "self_attn.o_proj",
     "post_attention_layernorm", "mlp", "mlp.gate_proj", "mlp.up_proj", "mlp.act_fn", "mlp.down_proj",
 )  # fmt: skip
-FACTOR, MOST_FLOOR, LEAST_NAMED = 1.05, 0.04, 0.99
+FACTOR, MOST_FLOOR, LEAST_NAMED = 1.01, 0.04, 0.99
 
 
 def main() -> int:

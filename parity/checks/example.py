@@ -58,7 +58,7 @@ def match_example(runner: Runner, seen: Seen) -> Matches:
 
 def _collect_pairs(runner: Runner, seen: Seen) -> Matches:
     expected, rules, checks = runner.expected, runner.rules, runner.job.checks
-    found = [*match(expected, seen, rules, *BOUNDARIES)]
+    found = [*match(expected, seen, rules, *BOUNDARIES, step=None)]
     found += [item for name in checks if name in CHECKS for item in CHECKS[name](runner, seen)]
     if passes := [name for name in checks if name in PASSES]:
         found += side_effects(expected, seen.ranks, rules, passes[0])

@@ -23,12 +23,13 @@ _UNSCALING = 1 / 128
 def follow(runner: Runner, seen: Seen) -> Runner:
     """Pin what is known before anything is compared. If that is nothing, the reference's first run stands."""
     job, pins = runner.job, runner.pins
+    # A sum over ranks was taken in float64, and the ranks' own sum will be in their dtype.
+    firsts = {key: found[0] for key, found in seen.trace.having(*BOUNDARIES).items()}
+    values = Trace({key: first.value.to(first.dtype or first.value.dtype) for key, first in firsts.items()})
     if job.is_training:
-        return runner.following(Pins(values=_trained_values(runner, seen), skipped_steps=_skipped_steps(seen)))
+        values.update(_trained_values(runner, seen))
+        return runner.following(Pins(values=values, skipped_steps=_skipped_steps(seen)))
     if job.hooked:
-        # A sum over ranks was taken in float64, and the ranks' own sum will be in their dtype.
-        firsts = {key: found[0] for key, found in seen.trace.having(*BOUNDARIES).items()}
-        values = Trace({key: first.value.to(first.dtype or first.value.dtype) for key, first in firsts.items()})
         return runner.following(replace(pins, values=values, choices=pins.choices or None))
     weights, incoming = pinned_weights(runner, seen), seen.ranks[0].output_grads
     if incoming is not None:  # The candidate has run already, on gradients of its own.

@@ -15,7 +15,7 @@ from parity.common.dtypes import narrowest, rounding_unit
 from parity.common.errors import RunError, as_run_error
 from parity.common.keys import BOUNDARIES, RESULTS, Key
 from parity.examples.variations import CALL_BETWEEN, TWO_PASSES, without
-from parity.matching.boundaries import Pairing, is_private, pair_boundaries
+from parity.matching.boundaries import Pairing, is_private, pair_boundaries, within_a_step
 from parity.matching.pair import Pair
 from parity.reference.expectations import Expectations
 from parity.reference.expected import Expected
@@ -25,7 +25,7 @@ from parity.reference.padding import token_mask
 from parity.results.parts import Comparison
 from parity.results.text import listing
 from parity.suite.budgets import Noise
-from parity.suite.case import PASSES, Case
+from parity.suite.case import PASSES, TRAINING, Case
 from parity.trace.observation import Observation, keys_in
 from parity.trace.trace import Trace
 
@@ -61,6 +61,11 @@ class LayerVerdict:
         return f"{owner} (with {listing(span, 3)})" if span else owner
 
 
+def has_layers(comparison: Comparison) -> bool:
+    """Whether the tensor comes out of the model's passes, so that its floor can be lowered layer by layer."""
+    return comparison.check in PASSES or (comparison.check in TRAINING and comparison.key.role in ("loss", "grad"))
+
+
 def would_help(runner: Runner, comparisons: Sequence[Comparison]) -> bool:
     """Whether a pass with these `comparisons` would have a lower floor layer by layer."""
     if runner.job.case.tolerance is not None or len(runner.reference.modules) < 2:
@@ -68,7 +73,7 @@ def would_help(runner: Runner, comparisons: Sequence[Comparison]) -> bool:
     floors = [
         c.allowed
         for c in comparisons
-        if c.check in PASSES and c.allowed and (c.allowed < margins.ZERO_IN_THEORY or not c.key.is_gradient)
+        if has_layers(c) and c.allowed and (c.allowed < margins.ZERO_IN_THEORY or not c.key.is_gradient)
     ]
     quantized = runner.noise.weights or runner.noise.activations
     # A candidate that needed rounding samples to pass is one to look at more closely, whatever floor they gave.
@@ -105,9 +110,14 @@ def judge_layers(plain: Runner, unhooked: Sequence[Observation], passed: bool) -
     is_handed_in = len(observed) == 1 and not observed[0].callers
     pairing = realigned(plain, observed[0], ours.trace, pair) if is_handed_in and not passed else pair(ours.trace)
     pairing = {key: replicas for key, replicas in pairing.items() if not (passed and is_private(replicas))}
+    seen = runner.gather(observed)
+    if seen.steps:
+        steps = [
+            {k: pairing[k] for k in pairing if k.step == n} for n, step in seen.steps.items() if not step.overflowed
+        ]
+        pairing = {key: found for step in steps for key, found in within_a_step(step, ours.trace).items()}
     if not pairing:
         return LayerVerdict("no module of the candidate pairs with one of the reference, by name or by value")
-    seen = runner.gather(observed)
     matches = match_example(runner, replace(seen, trace=Trace(seen.trace | pairing)))
     for backward in (False, True):
         if moved := moved_boundaries(matches.runner, matches.pairs, list(pairing), backward):
@@ -128,7 +138,7 @@ def judge_layers(plain: Runner, unhooked: Sequence[Observation], passed: bool) -
 
 def _with_hooks(plain: Runner, passed: bool) -> Runner:
     job = plain.job
-    checks = tuple(check for check in job.checks if check in PASSES) or ("forward",)
+    checks = tuple(check for check in job.checks if check in (*PASSES, *TRAINING)) or ("forward",)
     # The hooks would take the modules' calls in between for further calls of the pass that is judged.
     variation = without(job.variation, [CALL_BETWEEN])
     if passed:
@@ -191,6 +201,8 @@ def _placed(matches: Matches, pairing: Pairing, ours: Observation) -> LayerVerdi
     within |= dict.fromkeys(unjudged[False], "")
     state = runner.reference.persistent_state()
     for pair in matches.pairs:
+        if pair.key.step and pair.key.role not in (*BOUNDARIES, "loss", "grad"):
+            continue
         key, module = pair.key, pair.key.path.rpartition(".")[0]
         owner, span = "", list(unjudged[key.is_gradient])
         if key.is_boundary:

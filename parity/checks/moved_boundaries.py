@@ -15,7 +15,7 @@ import torch
 from parity.checks.runner import Runner
 from parity.common import margins
 from parity.common.dtypes import rounding_unit
-from parity.common.keys import Key
+from parity.common.keys import BOUNDARIES, Key
 from parity.examples.seeds import generator
 from parity.matching.pair import Pair
 from parity.reference.expectations import Twinned
@@ -49,12 +49,12 @@ class _Tryout:
     def choose(self, key: Key, own: Twinned) -> torch.Tensor | None:
         value: torch.Tensor = self.values[key]
         truth: torch.Tensor = own.twins[0]
-        valid = token_mask(own.real.shape, self.masks)
+        valid = token_mask(truth.shape, self.masks)
         counted = truth.isfinite() & (truth.abs() < 1e30) & (True if valid is None else valid)
         weight = None if counted.all() else counted.double()
         size, error = size_of(truth, weight=weight).rms, size_of(value, [truth], weight).rms
         self.errors[key] = error / size if size else float(error > 0)
-        if error > max(self.tolerances[key] * size, 3 * size_of(own.real, [truth], weight).rms):
+        if error > max(self.tolerances[key] * size, 3 * size_of(torch.as_tensor(own.real), [truth], weight).rms):
             self.differing.add(key)
         if key in self.amplified:
             return truth + self.amplified[key] * (value - truth)
@@ -70,12 +70,9 @@ def moved_boundaries(runner: Runner, pairs: Sequence[Pair], order: Sequence[Key]
     suspects = [key for key in order if key in judged and key.is_gradient == backward and judged[key].excess() > 1]
     if not suspects:
         return set()
-    # Nothing follows the model's outputs, and going backward its inputs, so those can only match or differ.
-    ends = {
-        key: p.actual for key, p in judged.items() if key.role == "output" or (key.is_input and not key.is_boundary)
-    }
-    values = Trace(runner.pins.values | ends)
-    order = [key for key in (*order, *ends) if key.is_gradient == backward]
+    ends = {key: pair.actual for key, pair in judged.items() if _is_an_end(key)}
+    values = Trace(runner.pins.values.having(*BOUNDARIES) | ends)
+    order = sorted((key for key in (*order, *ends) if key.is_gradient == backward), key=lambda key: key.step)
     tolerances = {key: _tolerance(judged.get(key), value) for key, value in values.items()}
     fixed = frozenset(key for key in values if key.is_gradient != backward)
 
@@ -113,6 +110,11 @@ def moved_boundaries(runner: Runner, pairs: Sequence[Pair], order: Sequence[Key]
         if moved
         else set()
     )
+
+
+def _is_an_end(key: Key) -> bool:
+    """Nothing follows the model's outputs, and going backward its inputs, so those can only match or differ."""
+    return key.role in ("output", "loss") or (key.is_input and not key.is_boundary)
 
 
 def _ends_match(tryout: _Tryout) -> bool:

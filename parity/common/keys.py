@@ -55,7 +55,8 @@ class Key:
     def __str__(self) -> str:
         if self.is_boundary:
             name = f"{self.module}: grad({self.path})" if self.is_gradient else f"{self.module}: {self.path}"
-            return f"{name} (call {self.call + 1})" if self.call else name
+            name = f"{name} (call {self.call + 1})" if self.call else name
+            return f"{name} in step {self.step}" if self.step else name
         if self.role == "after_call":
             return f"{self.path} after the call"
         if not self.step:

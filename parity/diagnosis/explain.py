@@ -45,7 +45,8 @@ def explain(failure: Failure, trial: Trial, backend: Backend, enlarged: Callable
     """
     failure.held = pictures.closest_calls(trial)
     if trial.job.is_training:
-        failure.findings += training_findings(trial)
+        layers = trial.layers if trial.layers and wrong_modules(trial.layers) else None
+        failure.findings += module_findings(trial, layers, explained=False) if layers else training_findings(trial)
         failure.profiles += pictures.by_step_and_stage(trial.verdict.comparisons)
         pictures.add_tensors(failure, trial)
         return

@@ -15,9 +15,11 @@ from parity.reference.padding import token_mask
 from parity.trace.observation import Observation, Replica, keys_in, replicas_of
 from parity.trace.trace import Trace
 
-Call = tuple[str, int]
+Call = tuple[str, int, int]
+"""A module, the number of its call, and the training step."""
 Pairing = dict[Key, list[Replica]]
 """For each of the reference's boundaries, the candidate's whole values in the reference's shape."""
+_BySize = dict[tuple[int, int], dict[Call, torch.Tensor]]
 _SAMPLED = 4096
 _DEEPEST_PREFIX = 4
 
@@ -30,7 +32,7 @@ def pair_boundaries(
 ) -> Pairing:
     """`ours` holds the reference's values from a plain run, and `renames` the names that the case maps."""
     mine, theirs = _by_call(ours), _by_call(keys_in(observed, *BOUNDARIES))
-    renames = renames or _rebased({module for module, _ in mine}, {module for module, _ in theirs})
+    renames = renames or _rebased({call[0] for call in mine}, {call[0] for call in theirs})
     pairing: Pairing = {}
 
     def pair(call: Call, other: Call, most: float) -> Pairing:
@@ -61,7 +63,7 @@ def pair_boundaries(
 
     taken = set()
     for call in mine:
-        if (other := (renamed(call[0], renames), call[1])) in theirs and (found := pair(call, other, math.inf)):
+        if (other := (renamed(call[0], renames), *call[1:])) in theirs and (found := pair(call, other, math.inf)):
             pairing |= found
             taken.add(other)
     unpaired = {call: keys for call, keys in mine.items() if not any(key in pairing and key.is_leaving for key in keys)}
@@ -70,6 +72,32 @@ def pair_boundaries(
         fullest = max([pair(call, other, margins.NEAR) for other in others], key=len)
         pairing |= fullest
     return {key: pairing[key] for key in ours if key in pairing}
+
+
+def within_a_step(pairing: Pairing, ours: Mapping[Key, torch.Tensor]) -> Pairing:
+    """Of the boundaries of one training step, those that mean the same on both sides.
+
+    A step function may feed its batch in another order, and then no boundary does. It may also give all gradients a
+    common factor: a scaler's, or the number of ranks that average. The weights' gradients show whether that is taken
+    out again. Only a power of two can be divided out here without rounding.
+    """
+    kept: Pairing = {}
+    for backward in (False, True):
+        keys = [key for key in pairing if key.is_gradient == backward]
+        if (first := next((key for key in keys if ours[key].any()), None)) is None:
+            break
+        value, real = _sample(pairing[first][0].value), _sample(ours[first])
+        factor = float((value.norm() / real.norm()).log2().round().exp2()) if backward else 1.0
+        if not (0 < factor < math.inf and distance(value / factor, real, None) <= margins.SAME):
+            break
+        kept |= {key: [_divided(replica, factor) for replica in pairing[key]] for key in keys}
+    return {key: kept[key] for key in pairing if key in kept}
+
+
+def _divided(replica: Replica, factor: float) -> Replica:
+    if factor != 1 and replica.dtype == torch.float16:  # It would underflow, which is what the factor prevents.
+        replica = replace(replica, value=replica.value.float(), dtype=torch.float32)
+    return replace(replica, value=replica.value / factor)
 
 
 def is_private(replicas: Sequence[Replica]) -> bool:
@@ -89,7 +117,7 @@ def _place(key: Key) -> tuple[bool, bool, bool]:
 def _by_call(keys: Iterable[Key]) -> dict[Call, list[Key]]:
     calls = defaultdict(list)
     for key in keys:
-        calls[key.module, key.call].append(key)
+        calls[key.module, key.call, key.step].append(key)
     return dict(calls)
 
 
@@ -168,12 +196,12 @@ def _nearest_calls(
     This is not one to one, since a module often returns the very tensor that its last child did.
     """
 
-    def outputs(calls: Mapping[Call, list[Key]], trace: Mapping[Key, object]) -> dict[int, dict[Call, torch.Tensor]]:
-        by_size: dict[int, dict[Call, torch.Tensor]] = defaultdict(dict)
+    def outputs(calls: Mapping[Call, list[Key]], trace: Mapping[Key, object]) -> _BySize:
+        by_size: _BySize = defaultdict(dict)
         for call, held in calls.items():
             first = next((trace.get(key) for key in held if key.is_leaving and not key.is_gradient), None)
             if isinstance(first, torch.Tensor) and first.numel() > 1:
-                by_size[first.numel()][call] = first
+                by_size[first.numel(), call[2]][call] = first
         return by_size
 
     candidates = outputs(theirs, seen)

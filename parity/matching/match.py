@@ -30,7 +30,7 @@ _UNPAIRED = (
 )
 
 
-def match(expected: Expectations, seen: Seen, rules: Rules, *roles: Role, step: int = 0) -> Found:
+def match(expected: Expectations, seen: Seen, rules: Rules, *roles: Role, step: int | None = 0) -> Found:
     """Every tensor of these `roles` ends as a pair, a failure or a gap, unless the case has waived it."""
     leftovers = _Leftovers(expected, seen, rules)
     for role in roles:

@@ -125,11 +125,13 @@ class Oracle:
 
     def try_out(self, values: Trace, choose: Choose, backward: bool) -> None:
         """Run once more with other `values` pinned. `choose` sees each such boundary, and each result among them."""
-        job = self.job if backward else dataclasses.replace(self.job, checks=("forward",), output_grads={})
+        job = self.job
+        if not (backward or job.is_training):
+            job = dataclasses.replace(job, checks=("forward",), output_grads={})
         self._choices.rewind()
         self._thresholds.rewind()
         shadow = Shadow([], self._choices, self._thresholds, may_narrow=bool(self._narrow)) if self._shadowed else None
-        pins = dataclasses.replace(self._pins, values=values)
+        pins = dataclasses.replace(self._pins, values=Trace(self._pins.values | values))
         with _kernels_without(self._narrow):
             run = ReferenceRun(self._reference, job, shadow, Noise(), pins, choose=choose)
             trace = run.observe(self._tokens, lambda *_: None).trace
@@ -265,12 +267,20 @@ class Oracle:
         found, random, met_jumps = self._runs[run]
         self.random |= random
         self._met_jumps |= met_jumps
+        # Under declared autocast the real run is a sample too, which shows what torch's own kernels err there.
+        shows_autocast = self._noise.autocast and not self.random
         for key, sampled in found.items():
             expected = self.expected.trace[key]
             for sample in sampled.samples:
                 expected.add_sample(sample, coarse=bool(only))
             if sampled.moved is None or (not self._noise.autocast and expected.exceeds(sampled.moved)):
                 self.unrepeatable = self.unrepeatable or str(key)
+            elif (
+                shows_autocast
+                and isinstance(expected, Expected)
+                and sampled.moved.rms < margins.NEAR * expected.size.rms
+            ):
+                expected.add_sample(sampled.moved)
         self.samples += 0 if only else self._samples_per_run
 
     def _sample(self, noise: Noise, keys: frozenset[Key], coarse: bool) -> dict[Key, _Sampled]:

@@ -13,7 +13,7 @@ import torch
 
 from parity.common import margins
 from parity.common.dtypes import rounding_unit
-from parity.common.keys import Key
+from parity.common.keys import BOUNDARIES, Key
 from parity.reference.expectations import Twinned
 from parity.reference.norms import size_of
 from parity.reference.shadow import Shadow
@@ -75,7 +75,7 @@ class ReferenceTrainer(Trainer):
         """Turn the step's records into what is expected, and then go on from the candidate's weights and buffers."""
         number = self.step.number
         self._rates |= {settings[RATE] for settings in self.step.settings.values() if RATE in settings}
-        records = Trace({key: self.trace.pop(key) for key in [key for key in self.trace if key.step == number]})
+        records = Trace({key: self.trace.pop(key) for key in self.trace.without(*BOUNDARIES) if key.step == number})
         for key, value in records.without("average_before").items():
             if key.role in ("after", "average"):
                 changed = key.to("update") if key.role == "after" else key

@@ -13,13 +13,13 @@ from parity.common.paths import grad_of
 from parity.common.torch_internals import without_dispatch_modes
 from parity.examples.inputs import incoming_gradient
 from parity.examples.variations import strides_of
+from parity.reference.declared_noise import over_the_wire, quantizing_inputs, under_autocast, wiring_modules
 from parity.reference.expectations import Twinned
 from parity.reference.kinks import Conventions
 from parity.reference.pinned_training import ReferenceTrainer
 from parity.reference.rounding import RoundingSample
 from parity.reference.shadow import Shadow
 from parity.reference.watching import Watcher
-from parity.reference.wire import over_the_wire, quantizing_inputs, wiring_modules
 from parity.suite.budgets import Noise
 from parity.trace.execution import Execution
 from parity.trace.job import Job
@@ -124,7 +124,7 @@ class ReferenceRun(Execution):
             super()._call_between()
 
     def _trainer(self) -> ReferenceTrainer:
-        arguments = self.subject, self.job, self.side, self._feed, self._export
+        arguments = self.subject, self.job, self.side, self.observation.trace, self._feed, self._export, self._trace
         return ReferenceTrainer(*arguments, shadow=self._shadow, pins=self._pins, noisy=self._with_declared_noise)
 
     def _reduce(self, reduce: Reduce, name: str, weight: torch.Tensor) -> None:
@@ -202,7 +202,9 @@ class ReferenceRun(Execution):
         with contextlib.ExitStack() as stack:
             if shadow is not None and shadow.samples and noise.autocast:
                 tensors = [*self.subject.parameters.values(), *self.job.inputs.tensors().values(), torch.empty(0)]
-                stack.enter_context(torch.autocast((self.device or tensors[0].device).type, noise.autocast))
+                stack.enter_context(
+                    under_autocast(self.subject, (self.device or tensors[0].device).type, noise.autocast)
+                )
             if shadow is not None and shadow.samples and noise.activations:
                 stack.enter_context(quantizing_inputs(self.subject, shadow))
             if shadow is not None and shadow.samples and noise.wire:

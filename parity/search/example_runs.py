@@ -104,7 +104,7 @@ class ExampleRuns:
 
     def _wants_layers(self, trial: Trial) -> bool:
         asked = self._item.case.layers
-        if asked is False or not {*PASSES} & {*trial.job.checks}:
+        if asked is False or not {*PASSES, *TRAINING} & {*trial.job.checks}:
             return False
         # Such inputs hide what a module's error does further on, which is what tells it from a moved boundary.
         if HARSH.intersection(trial.job.variation):

@@ -6,14 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from parity.checks.layers import LayerVerdict
+from parity.checks.layers import LayerVerdict, has_layers
 from parity.checks.trial import Trial
 from parity.common import margins
 from parity.common.errors import RunError
 from parity.matching.pair import Pair
 from parity.reference.expected import Expected
 from parity.results.parts import Comparison
-from parity.suite.case import PASSES
 from parity.verdict.judge import judge
 
 _MOST_SPARES, _FAR_LOWER = 3, 2.0
@@ -144,7 +143,7 @@ def _merged(comparisons: Sequence[Comparison], hooked: LayerVerdict | None) -> l
         sharper = by_layers.get(comparison.tensor)
         # A gradient that is zero in theory is all noise on both sides, however the span before it was fed.
         if (
-            comparison.check in PASSES
+            has_layers(comparison)
             and sharper
             and ((comparison.allowed or 0) < margins.ZERO_IN_THEORY or (sharper.allowed or 0) < margins.SHARP_FLOOR)
         ):

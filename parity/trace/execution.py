@@ -211,13 +211,13 @@ class Execution:
         observation, probe = self.observation, Probe()
         with probe if self.job.probe else contextlib.nullcontext():
             observation.steps = (trainer := self._trainer()).run()
-        observation.trace = trainer.trace
+        observation.callers = [(*call, caller) for call, caller in trainer.callers.items()]
         observation.choices = [indices.cpu() for indices in probe.choices if id(indices) in probe.of_scores]
         observation.devices, observation.dtypes = names_of(self.subject.parameters.values()), probe.dtypes
         return observation
 
     def _trainer(self) -> Trainer:
-        return Trainer(self.subject, self.job, self.side, self._feed, self._export)
+        return Trainer(self.subject, self.job, self.side, self.observation.trace, self._feed, self._export, self._trace)
 
     def can_backward(self) -> bool:
         """Whether every output that should take a gradient can. Ranks must all agree before any of them starts."""

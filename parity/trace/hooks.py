@@ -3,6 +3,7 @@
 import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, MutableMapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,6 +13,8 @@ from torch import nn
 from parity.common.keys import Boundary, Key
 from parity.common.torch_internals import without_dispatch_modes, write_count
 from parity.trace.model import Model, is_plain
+
+Visit = Callable[[Key, torch.Tensor], torch.Tensor]
 
 
 class _Input(NamedTuple):
@@ -30,14 +33,14 @@ class _Call(NamedTuple):
 class Tracer:
     """`visit(key, tensor)` sees each tensor going forward, and returns the tensor that the model goes on with."""
 
-    def __init__(self, visit: Callable[[Key, torch.Tensor], torch.Tensor]) -> None:
-        self._visit = visit
+    def __init__(self, visit: Visit, step: int = 0) -> None:
+        self._visit: Visit = lambda key, tensor: visit(replace(key, step=step), tensor)
         self._inputs: dict[str, list[torch.Tensor | None]] = defaultdict(list)
         self._open: list[_Call] = []
         self.callers: dict[tuple[str, int], str] = {}
         """For each call of a module, the module that made it."""
         self.recomputing = False
-        """The forward pass is over, so a module that runs now is being recomputed for a checkpoint."""
+        """A forward pass is over, so a module that runs now is being recomputed for a checkpoint."""
 
     @contextlib.contextmanager
     def watching(self, model: Model) -> Iterator[None]:

@@ -43,6 +43,10 @@ def _comparable(leaf: object) -> object:
     return Opaque(type(leaf).__name__)
 
 
+def _local(value: Any) -> Any:
+    return value.local if isinstance(value, Shard) else value
+
+
 class _ByPath:
     """An attribute of an observation that reads and writes one role of its trace."""
 
@@ -129,12 +133,13 @@ class Observation:
 
     def local_results(self) -> list[torch.Tensor]:
         """What this rank itself holds of each tensor that the call returned or changed."""
-        values = [value.local if isinstance(value, Shard) else value for value in self.trace.having(*RESULTS).values()]
-        return [value for value in values if torch.is_tensor(value)]
+        return [value for value in map(_local, self.trace.having(*RESULTS).values()) if torch.is_tensor(value)]
 
     def has_results_of(self, other: Observation) -> bool:
-        """Whether two runs gave the same, bit for bit."""
-        return all(map(same_values, self.local_results(), other.local_results()))
+        """Whether two runs gave the same, bit for bit. In training that is the first loss, or else all gradients."""
+        keys = list(self.trace.having("loss"))[:1] or self.trace.having(*(["grad"] if self.steps else RESULTS))
+        pairs = ([_local(run.trace.get(key)) for run in (self, other)] for key in keys)
+        return all(same_values(one, two) if torch.is_tensor(one) else repr(one) == repr(two) for one, two in pairs)
 
     @classmethod
     def of(

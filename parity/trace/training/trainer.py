@@ -19,6 +19,7 @@ from parity.common.paths import Inputs, grad_of, leaves
 from parity.common.torch_internals import without_dispatch_modes
 from parity.examples.seeds import random_states, seeded
 from parity.suite.training import Side
+from parity.trace.hooks import Tracer, Visit
 from parity.trace.in_place import Watched
 from parity.trace.job import Job
 from parity.trace.model import Model
@@ -43,21 +44,25 @@ class Held(NamedTuple):
 
 
 class Trainer:
-    """`place` puts an input where the model runs, and `export` makes a record of a tensor, as an `Execution` does."""
+    """Records in `trace`. `place` puts an input where the model runs, `export` makes a record of a tensor, and `visit`
+    sees each boundary of a module, all as in an `Execution`."""
 
     def __init__(
         self,
         subject: Model,
         job: Job,
         side: Side,
+        trace: Trace,
         place: Callable[[str, torch.Tensor], torch.Tensor],
         export: Callable[[str, str, Any], Any],
+        visit: Visit,
     ) -> None:
         assert job.case.training is not None
         self.job, self._training, self._side = job, job.case.training, side
-        self._subject, self._place, self._export = subject, place, export
+        self._subject, self._place, self._export, self._visit = subject, place, export, visit
         self.weights = TrainedWeights(subject)
-        self.step, self.trace = Step(0), Trace()
+        self.step, self.trace, self._tracer = Step(0), trace, Tracer(visit)
+        self.callers: dict[tuple[str, int], str] = {}
         self._open: list[tuple[Optimizer, list[Held]]] = []
         self._had_gradient: set[str] = set()
         self._norms: dict[str, float] = {}
@@ -139,7 +144,7 @@ class Trainer:
             raise as_run_error(error, f"The {self._side}'s {name} function", self._side == "reference") from None
 
     def _one_step(self, step: Step, take_step: Callable[..., Any], optimizer: Any, batch: Inputs) -> Step:
-        self.step, self._norms = step, {}
+        self.step, self._norms, self._tracer = step, {}, Tracer(self._visit, step.number)
         self._open.clear()
         self._record("before", self.weights.widest())
         for number, average in enumerate(self.averages):
@@ -151,10 +156,14 @@ class Trainer:
         buffers.add(self.weights.buffers())
         batch = batch.map(self._place)
         # A step gets the same random numbers whether or not the run was resumed before it.
-        with seeded(self.job.seed + self.job.attempt + _SEED_OF_A_STEP * step.number):
+        with (
+            seeded(self.job.seed + self.job.attempt + _SEED_OF_A_STEP * step.number),
+            self._tracer.watching(self._subject) if self.job.hooked else contextlib.nullcontext(),
+        ):
             unused = random_states()
             returned = self.call(take_step, self._subject.target, optimizer, *batch.args, **batch.kwargs)
             step.random_states = dict(random_states().items() - unused.items())
+        self.callers |= self._tracer.callers
         self._schedules.after_step()
         for path, loss in leaves(returned, "loss"):
             if isinstance(loss, float) or (isinstance(loss, torch.Tensor) and loss.is_floating_point()):
@@ -211,10 +220,12 @@ class Trainer:
                 if torch.is_tensor(root) and root.requires_grad and root.numel() == 1:
                     root.register_hook(lambda grad: grad * self.job.damping)
             depth += 1
+            self._tracer.recomputing = True
             try:
                 backward(tensors, grad_tensors, *args, **kwargs)
             finally:
                 depth -= 1
+                self._tracer.recomputing = depth > 0
             if not depth:  # Activation checkpointing may run one backward pass inside another.
                 with without_dispatch_modes():
                     self._after_backward()

@@ -1,4 +1,4 @@
-"""Put declared noise on the tensors that cross a wire codec, or that are quantized on their way into a module."""
+"""Declared noise that is put on at the boundaries of modules: a wire codec, quantized inputs, and autocast."""
 
 import contextlib
 from collections.abc import Iterator
@@ -70,4 +70,19 @@ def quantizing_inputs(model: Model, shadow: Shadow) -> Iterator[None]:
         for module in dict.fromkeys(model.modules.values()):
             if any(weight.ndim > 1 for weight in module.parameters(recurse=False)):
                 hooks.enter_context(module.register_forward_pre_hook(quantize))
+        yield
+
+
+@contextlib.contextmanager
+def under_autocast(model: Model, device: str, dtype: torch.dtype) -> Iterator[None]:
+    """The code around the model may say `autocast(enabled=False)` for the reference. Inside the model, that stands."""
+
+    def turn_on(*_: object) -> None:
+        if not torch.is_autocast_enabled(device):
+            torch.set_autocast_enabled(device, True)
+            torch.set_autocast_dtype(device, dtype)
+
+    with torch.autocast(device, dtype), contextlib.ExitStack() as hooks:
+        for root in [root for root in model.roots if not isinstance(root, torch.jit.ScriptModule)]:
+            hooks.enter_context(root.register_forward_pre_hook(turn_on))
         yield
