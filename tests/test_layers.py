@@ -389,3 +389,17 @@ def test_another_runtime_hands_in_its_intermediate_values(run, names, factor):
         assert (result.status, result.layers["paired"] >= 3) == ("passed", True)
     else:
         assert wrong(result) == ["blocks.1"]
+
+
+def test_a_failure_under_hooks_leaves_torch_compile_on():
+    def through_numpy(x):
+        return torch.from_numpy(x.float().numpy() * 2).to(x.dtype)
+
+    model = nn.Sequential(nn.Linear(8, 8), nn.Identity(), nn.Linear(8, 8))
+    model[1].forward = through_numpy
+    wrong = copy.deepcopy(model)
+    scale_output(wrong[2], 1.5)
+    assert parity.check(model, wrong, torch.randn(4, 8), checks=["forward"]).failure.modules == ["2"]
+    graphs = []
+    torch.compile(lambda x: x + 2, backend=lambda graph, _: graphs.append(graph) or graph.forward)(torch.ones(2))
+    assert len(graphs) == 1

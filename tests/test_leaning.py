@@ -132,3 +132,14 @@ def test_a_pass_that_saw_too_little_is_inconclusive_unless_that_is_allowed():
     assert result.status == "inconclusive"
     assert "max_floor=" in result.reason
     assert parity.check(model, port, x, dtype=BF16, max_floor=1).is_blind
+
+
+def test_float32_does_not_make_up_for_an_output_that_could_have_been_zeros():
+    def drowned(x):
+        return (x + 4096) - 4096
+
+    def zeros_in_bfloat16(x):
+        return drowned(x) * (x.dtype == torch.float32)
+
+    result = parity.check(drowned, zeros_in_bfloat16, torch.randn(8, 8), dtype="bf16", checks=["forward"])
+    assert result.status == "inconclusive", result

@@ -271,7 +271,7 @@ def test_known_faults_inconclusive_items_and_blind_passes(pytester, project):
         HEADER
         + """
 zero = lambda: lambda x: x * 0
-noisy = lambda: lambda x: (x + 40) - 40
+noisy = lambda: lambda x: (x + 12) - 12
 suite = parity.Suite([
     case("known", lambda y: 2 * y, known_fault="<b>twice</b>"),
     case("mended", known_fault="was twice"),

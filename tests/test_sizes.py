@@ -47,7 +47,10 @@ def test_treating_tensors_as_large_changes_no_verdict(run, monkeypatch, dtype, c
     large = run(mlp, candidate, dtype=dtype, examples=2)
     assert (large.status, large.reason) == (small.status, small.reason)
     pairs = zip(*(r.tensors or r.failure.comparisons for r in (small, large)), strict=True)
-    assert {one.usage == pytest.approx(other.usage, rel=0.01) for one, other in pairs} == {True}
+    for one, other in pairs:
+        assert one.error == pytest.approx(other.error, rel=0.01)
+        # A large product's truth is in float32 there, and so the simulated runs round otherwise.
+        assert one.usage == pytest.approx(other.usage, rel=0.3 if dtype == torch.bfloat16 else 0.01)
 
 
 def test_a_large_tensors_truth_takes_two_bytes_an_element_and_one_outlier_shows():

@@ -119,7 +119,7 @@ def test_every_wrong_block_is_named_when_it_is_found_and_can_be_replayed(command
     assert (again.results[0]["examples"], again.results[0]["failure"]["modules"]) == (1, wrong)
 
 
-@pytest.mark.parametrize(("change", "status"), [(1.04, "failed"), (1.0, "inconclusive")])
+@pytest.mark.parametrize(("change", "status"), [(1.04, (1, ["failed"])), (1.0, (2, ["inconclusive"]))])
 def test_the_report_so_far_survives_an_interruption(command, original, monkeypatch, change, status):
     def read(reader, names, usual=ShardReader.__call__):
         if LATE + ".weight" in names and "lm_head.weight" not in names:
@@ -129,7 +129,7 @@ def test_the_report_so_far_survives_an_interruption(command, original, monkeypat
     altered(original, "copy", {"model.layers.0.mlp.up_proj.weight": lambda weight: weight * change})
     monkeypatch.setattr(ShardReader, "__call__", read)
     run = command(f"check {original} --candidate copy --stream {QUICK}")
-    assert (run.status, [result["status"] for result in run.results]) == (2, [status])
+    assert (run.status, [result["status"] for result in run.results]) == status
 
 
 def test_each_side_holds_one_block_at_a_time_and_reads_it_once(command, original, monkeypatch):

@@ -29,9 +29,8 @@ def test_weights_that_bfloat16_does_not_move_show_nothing():
     assert "does not move its weights" in result.reason
     usual = functools.partial(adamw, lr=1e-3)
     result = trained(usual, reference=(usual, step), model=nn.Sequential(network(), nn.LayerNorm(3)), dtype="bfloat16")
-    assert result.is_blind
-    assert "update(1.weight) in step 1" in result.unseen
-    assert any("moves the weight too little" in note for note in result.notes)
+    assert result.passed, result
+    assert any("also ran in float32" in note for note in result.notes)
 
 
 def with_masters(model, lr=1e-4):

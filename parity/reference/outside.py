@@ -43,7 +43,7 @@ def way_out_of_torch(reference: Model, job: Job) -> str | None:
     """The first method by which floating values leave torch in a forward pass, if any do."""
     search = _Search(reference, job)
     search.exits = _Exits()
-    with contextlib.suppress(Exception), search, torch.compiler.set_stance("force_eager"):
+    with contextlib.suppress(Exception), search:
         search.forward()
     return search.exits.way
 

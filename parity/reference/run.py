@@ -85,8 +85,7 @@ class ReferenceRun(Execution):
         only one are held at a time.
         """
         watched = self._watcher.not_writing(self.read_only) if self._watcher else contextlib.nullcontext()
-        # The stance comes first, since a traced run sets one too, and each restores what it found.
-        with torch.compiler.set_stance("force_eager"), self, watched:
+        with self, watched:
             self._reduction = reduce
             with without_dispatch_modes():
                 self._take_weights()

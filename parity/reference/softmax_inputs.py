@@ -60,7 +60,7 @@ class _Search(Execution):
 def masked_inputs(reference: Model, job: Job) -> Inputs | None:
     """The job's inputs with minus infinity in those that only a softmax reads, or None if there are none such."""
     search = _Search(reference, job)
-    with search, torch.compiler.set_stance("force_eager"), torch.no_grad():
+    with search, torch.no_grad():
         search.forward()
     dims = {path: dim for path, dim in search.uses.dims.items() if path not in search.uses.used_otherwise}
     masked = job.inputs.map(lambda path, t: with_minus_infinity(t, dims[path], job.seed, path) if path in dims else t)

@@ -90,9 +90,10 @@ class Summary:
         return [tensor for tensor in tensors if self._floors.has_floor(tensor) and tensor.check not in apart]
 
     def sharpen(self, wider: Floors, least: float) -> None:
-        """Take in a run in float32."""
+        """Take in a run in float32. That cannot make up for a tested dtype in which zeros would have passed."""
         before = self.floor
-        self._floors.sharpen(wider, least)
+        if not self._why_nothing_shown():
+            self._floors.sharpen(wider, least)
         if self.floor < before:
             why = f"In the tested dtype an error of {percent(before)} could have gone unnoticed"
             self.remarks.extend(
@@ -130,17 +131,16 @@ class Summary:
     def _conclude(self, result: Result) -> None:
         """Every example passed. That is a pass only if it would have noticed a candidate that gives zeros."""
         tensors = list(self._floors.tensors.values())
-        result.checks = [check for check in self.checks if any(t.informative for t in tensors if t.check == check)]
+        result.checks = self._informative_checks
         result.not_checked |= {check: _NOTHING_SHOWN[check] for check in self.checks if check not in result.checks}
         self._describe_layers(result)
         self._describe_quantization(result)
-        core = [check for check in self.checks if check in _AGAINST_THE_REFERENCE] or list(self.checks)
-        if why := self._why_nothing_shown(result, core):
+        if why := self._why_nothing_shown():
             result.status, result.reason = "inconclusive", why
             return
         result.variations = [feature for feature in FEATURES if feature in self._features]
         result.budget_used = max((tensor.usage or 0.0 for tensor in tensors), default=0.0)
-        result.tensors = [tensor for tensor in tensors if tensor.check in core]
+        result.tensors = [tensor for tensor in tensors if tensor.check in self._core_checks]
         silent = [t for t in result.tensors if not t.informative and t.usage is not None and t.check in result.checks]
         # A frozen weight, or one in a skipped step, was due to stay exactly as it was, and did.
         silent = [t for t in silent if not (t.check in TRAINING and t.allowed is None)]
@@ -155,9 +155,17 @@ class Summary:
         result.profiles = [*pictures.by_depth(self._floors.boundaries.values()), *pictures.by_step_and_stage(tensors)]
         self._state_floor(result)
 
-    def _why_nothing_shown(self, result: Result, core: list[str]) -> str | None:
-        empty = [check for check in core if check not in result.checks]
-        if len(empty) == len(core) or {*empty} & {*(self._case.checks or ())} & {*_AGAINST_THE_REFERENCE}:
+    @property
+    def _informative_checks(self) -> list[str]:
+        return [check for check in self.checks if any(t.informative for t in self.tensors.values() if t.check == check)]
+
+    @property
+    def _core_checks(self) -> list[str]:
+        return [check for check in self.checks if check in _AGAINST_THE_REFERENCE] or list(self.checks)
+
+    def _why_nothing_shown(self) -> str | None:
+        empty = [check for check in self._core_checks if check not in self._informative_checks]
+        if empty == self._core_checks or {*empty} & {*(self._case.checks or ())} & {*_AGAINST_THE_REFERENCE}:
             why = _NOTHING_SHOWN[empty[0]]
             return f"Nothing was shown by {empty[0]}: {why}, so a candidate that gives zeros would pass too."
         outputs = [
@@ -172,7 +180,7 @@ class Summary:
         for check in [check for check in self.checks if check in TRAINING]:
             updates = [t for t in self._floors.tensors.values() if t.check == check and t.key.role == "update"]
             if not any(update.informative for update in updates):
-                return _why_no_update(updates, result.dtype)
+                return _why_no_update(updates)
         if self._case.layers and not self._layers:
             return (
                 f"layers=True asks for a verdict layer by layer, but there was nothing to pair: {self._no_layers}. "
@@ -237,10 +245,10 @@ class Summary:
             result.notes.append(f"The layers whose outputs lose most to quantization: {most}.")
 
 
-def _why_no_update(updates: list[Comparison], dtype: str) -> str:
+def _why_no_update(updates: list[Comparison]) -> str:
     if any(update.allowed for update in updates):
         return (
-            f"Nothing was shown of the updates: in {dtype} the reference does not move its weights by more than their "
+            "Nothing was shown of the updates: in this dtype the reference does not move its weights by more than their "
             "rounding, so an optimizer that does nothing would pass too. Raise the learning rate, or keep float32 "
             "master weights."
         )

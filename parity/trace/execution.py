@@ -101,6 +101,8 @@ class Execution:
             stack.enter_context(seeded(job.seed + job.attempt))
             stack.enter_context(torch.set_grad_enabled(job.has_gradients))
             stack.enter_context(without_recompile_limit())
+            if job.hooked or self.side == "reference":  # A compiled graph would call no hooks, and show no ops.
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(library_settings(subject, job, self.side))
             self._weights.add(self._observable_state())
             self._stack = stack.pop_all()

@@ -46,8 +46,6 @@ class Tracer:
     def watching(self, model: Model) -> Iterator[None]:
         named = {id(module): (name, module) for name, module in reversed(model.modules.items())}
         with contextlib.ExitStack() as hooks:
-            # A graph that was compiled earlier would not call the hooks.
-            hooks.enter_context(torch.compiler.set_stance("force_eager"))
             for name, module in named.values():
                 if name and not isinstance(module, torch.jit.ScriptModule):
                     before, after = partial(self._before, name), partial(self._after, name)
