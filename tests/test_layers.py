@@ -398,7 +398,7 @@ def test_a_failure_under_hooks_leaves_torch_compile_on():
     model = nn.Sequential(nn.Linear(8, 8), nn.Identity(), nn.Linear(8, 8))
     model[1].forward = through_numpy
     wrong = copy.deepcopy(model)
-    scale_output(wrong[2], 1.5)
+    deep.scale_output(wrong[2], 1.5)
     assert parity.check(model, wrong, torch.randn(4, 8), checks=["forward"]).failure.modules == ["2"]
     graphs = []
     torch.compile(lambda x: x + 2, backend=lambda graph, _: graphs.append(graph) or graph.forward)(torch.ones(2))

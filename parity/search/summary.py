@@ -248,9 +248,9 @@ class Summary:
 def _why_no_update(updates: list[Comparison]) -> str:
     if any(update.allowed for update in updates):
         return (
-            "Nothing was shown of the updates: in this dtype the reference does not move its weights by more than their "
-            "rounding, so an optimizer that does nothing would pass too. Raise the learning rate, or keep float32 "
-            "master weights."
+            "Nothing was shown of the updates: in this dtype the reference does not move its weights by more than "
+            "their rounding, so an optimizer that does nothing would pass too. Raise the learning rate, or keep "
+            "float32 master weights."
         )
     return (
         "Nothing was shown of the updates: the reference did not change a weight in any step that was compared. If a "
