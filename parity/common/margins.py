@@ -12,8 +12,8 @@ OVER_OWN_ERROR = 2.5
 """Another order of the same operations errs about as much as the reference does, and seldom twice as much."""
 OVER_WORST_SAMPLE = 3.0
 """A few rounding samples do not reach the tail that thousands of examples do."""
-PEAK = 1.5
-"""The worst element is a noisier statistic than the RMS, so its budget is wider by this factor."""
+PEAK, FEW_VALUES = 1.5, 4
+"""The worst element is a noisier statistic than the RMS, so its budget is wider. So is the RMS of a few values."""
 SATURATION_UNITS = 8
 """Where a function saturates, its gradient is a difference of terms as large as the incoming gradient."""
 FEW_ROUNDINGS_HALF, FEW_ROUNDINGS_FULL = 4, 256

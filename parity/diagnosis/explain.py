@@ -21,6 +21,7 @@ from parity.matching.pair import Pair
 from parity.reference.norms import as_real
 from parity.results.parts import Failure, Finding
 from parity.results.text import example_text, listing, ranks_text
+from parity.suite.case import PASSES
 
 _HALF = (torch.float16, torch.bfloat16)
 _MOST_TENSORS = 12
@@ -228,11 +229,7 @@ def _from_reruns(trial: Trial, larger: Trial | None, failure: Failure) -> Iterat
     precise = None
     with contextlib.suppress(RunError, Skip):
         if dtype in _HALF and not (trial.reference.is_streamed or trial.runner.backend.builds_once):
-            widened = trial.variant(dtype=torch.float32)
-            widened.judge()
-            if trial.layers is not None and not widened.mismatches:
-                widened.judge_layers()
-            precise = widened
+            precise = _in_float32(trial)
     explained = False
     if precise is not None and not precise.mismatches:
         yield Finding(
@@ -244,7 +241,8 @@ def _from_reruns(trial: Trial, larger: Trial | None, failure: Failure) -> Iterat
     elif precise is not None:
         if not precise.runner.expected.choices.unseen_ties:
             yield Finding("logic", "The same example fails in float32 too, so this is not a matter of precision.")
-        trial, rerun = precise, f"in float32 {rerun}".strip()
+        if not _has_named_modules(trial):
+            trial, rerun = precise, f"in float32 {rerun}".strip()
     elif dtype not in _HALF and (finding := lower_precision(trial)):
         yield finding
         explained = True
@@ -265,6 +263,21 @@ def _from_reruns(trial: Trial, larger: Trial | None, failure: Failure) -> Iterat
         pictures.add_layers(failure, trial, layers)
         failure.modules = list(wrong_modules(layers))
         yield from module_findings(trial, layers, explained, rerun)
+
+
+def _has_named_modules(trial: Trial) -> bool:
+    """Whether a large model's own layers show where it is wrong. Those in float32 would take twice as long again."""
+    return trial.runner.is_large and trial.job.case.layers is not False and bool(wrong_modules(trial.judge_layers()))
+
+
+def _in_float32(trial: Trial) -> Trial:
+    has_wrong_output = _has_named_modules(trial) and any(not c.key.is_gradient for c in trial.mismatches)
+    is_forward_enough = has_wrong_output and {c.check for c in trial.mismatches} <= {*PASSES, "layers"}
+    widened = trial.variant(dtype=torch.float32, checks=("forward",) if is_forward_enough else trial.job.checks)
+    widened.judge()
+    if trial.layers is not None and not widened.mismatches:
+        widened.judge_layers()
+    return widened
 
 
 def _patterns(trial: Trial, pairs: list[Pair], at: str) -> Iterator[Finding]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from parity.common.paths import leaves
+from parity.hf.attention import WHOLE_SCORES
 from parity.hf.checkpoint import Checkpoint
 from parity.hf.loading import quietly
 
@@ -42,11 +43,15 @@ def _media_size(batch: Mapping[str, torch.Tensor]) -> int:
 
 def _sizes_of_activations(model: Any, inputs: Mapping[str, torch.Tensor]) -> list[int]:
     """Run a model on the meta device, which knows only shapes. Where it needs a value, what came before counts."""
-    seen: dict[int, torch.Tensor] = {}
+    seen: dict[int, tuple[torch.Tensor, int]] = {}
+
+    def note(module: object, args: object, output: object) -> None:
+        for position, tensor in enumerate(leaf for _, leaf in leaves(output, "") if torch.is_tensor(leaf)):
+            # Attention returns its scores second, and large ones are computed in pieces.
+            seen.setdefault(id(tensor), (tensor, min(tensor.numel(), WHOLE_SCORES) if position else tensor.numel()))
+
     for module in model.modules():
-        module.register_forward_hook(
-            lambda _, __, out: seen.update({id(t): t for _, t in leaves(out, "") if torch.is_tensor(t)})
-        )
+        module.register_forward_hook(note)
     given = {
         # The few integers that describe an image are read as numbers.
         name: t.to("meta", torch.float32) if t.is_floating_point() else t.to("meta") if name.endswith("_ids") else t
@@ -55,4 +60,4 @@ def _sizes_of_activations(model: Any, inputs: Mapping[str, torch.Tensor]) -> lis
     }
     with contextlib.suppress(Exception), quietly(), torch.no_grad(), torch.random.fork_rng(devices=[]):
         model.eval()(**given)
-    return [tensor.numel() for tensor in seen.values()]
+    return [size for _, size in seen.values()]

@@ -72,6 +72,7 @@ class Expected:
             self._hold(whole(truth), weight if self.valid is None else self.valid.double())
         self.slices = SmallSlices.of(self.truth, self.weight, self.size.rms, self.dtype) if by_slices else None
         self._leaning, self._shared_slope = leaning, 0.0
+        self._has_few_values = real.numel() < margins.STEADY_ELEMENTS and len(self.truth.unique()) <= margins.FEW_VALUES
         self.own = self.error_of(real)
         self._allow_slope(self.own)
         self._allow_in_slices(self.own, margins.OVER_OWN_ERROR)
@@ -200,7 +201,8 @@ class Expected:
 
     def allowed(self) -> Size:
         budgets = self.budgets().values()
-        return Size(max(budget.rms for budget in budgets), margins.PEAK * max(budget.peak for budget in budgets))
+        rms, peak = max(budget.rms for budget in budgets), max(budget.peak for budget in budgets)
+        return Size(rms * (margins.PEAK if self._has_few_values else 1), peak * margins.PEAK)
 
     def floor(self) -> float:
         """The RMS error that would have gone unnoticed.
@@ -237,14 +239,17 @@ class Expected:
         self._presumed = margins.PRESUMED_FULL
         self._allow_in_slices(self.own, margins.OVER_OWN_ERROR * self._presumed)
 
-    def allow_saturation(self) -> None:
+    def allow_saturation(self, throughout: bool) -> None:
         """Where a function saturates, its gradient is often computed as a difference of nearly equal terms.
 
-        They have the size of the incoming gradient, which is drawn at 1, and are kept in float32 at the least.
+        They are kept in float32 at the least, and are as large as the rest of the gradient. If it may have saturated
+        `throughout`, they have the size of the incoming gradient, which is drawn at 1.
         """
-        self._saturation = margins.SATURATION_UNITS * min(rounding_unit(self.dtype), rounding_unit(torch.float32))
+        error = margins.SATURATION_UNITS * min(rounding_unit(self.dtype), rounding_unit(torch.float32))
+        self._saturation = error if throughout else 0.0
         if self.slices is not None:
-            self.slices = self.slices.allowing(torch.full_like(self.slices.noise, self._saturation))
+            error *= 1 if throughout else min(self.size.rms, 1)
+            self.slices = self.slices.allowing(torch.full_like(self.slices.noise, error))
 
     def _allow_in_slices(self, error: Size, margin: float) -> None:
         if self.slices is not None and error.slices is not None:
@@ -302,6 +307,7 @@ class Expected:
         """Whether more samples could plausibly cover this error."""
         sizes, excess = [sample.rms for sample in self.samples], self.excesses(error)
         steady = max(sizes, default=0.0) < margins.STEADY_SAMPLES * min(sizes, default=0.0)
+        steady &= len(sizes) >= 4 or self.real.numel() >= margins.STEADY_ELEMENTS
         most = margins.STEADY_EXCESS if steady else margins.UNSTEADY_EXCESS
         most_slope = margins.UNSTEADY_EXCESS if self._shared_slope else 1
         return (

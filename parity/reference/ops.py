@@ -28,11 +28,12 @@ _EXACT = _names("""
     histc mode nanmedian _unique2 unique_dim unique_consecutive
 """)
 # These jump at some value of an operand, so that a rounding error there has an effect of order one.
-_JUMPS = _names("""
+_STEPS = _names("""
     threshold threshold_backward leaky_relu_backward hardtanh_backward hardswish_backward hardsigmoid_backward
-    elu_backward _prelu_kernel_backward hardshrink hardshrink_backward softshrink_backward sign sgn round floor ceil
+    _prelu_kernel_backward hardshrink hardshrink_backward softshrink_backward sign sgn round floor ceil
     trunc frac remainder fmod heaviside gt ge lt le histc
 """)
+_JUMPS = _STEPS | {"elu_backward"}
 # Element by element, though torch does not tag them so.
 _ELEMENTWISE = _names("""
     gelu gelu_backward silu silu_backward mish mish_backward softplus softplus_backward elu elu_backward leaky_relu
@@ -54,9 +55,12 @@ _VALUELESS = _names("""
 """)
 # These have a pole or an edge of their domain, which a twin may cross where the real value does not.
 _PARTIAL = _names("sqrt rsqrt log log2 log10 log1p acos asin acosh atanh erfinv logit pow div reciprocal xlogy")
-# Far out these are tiny differences of terms of size 1, or of the size of their first operand.
-_SATURATING = _names("sigmoid softplus elu expm1 log1p log_sigmoid_forward tanh erf")
+# Formulas are built from these, so each keeps its digits however small its result is.
+_PRIMITIVE = _names("add sub rsub mul div pow sqrt rsqrt reciprocal exp exp2 ldexp log log2 log10 sin cos leaky_relu")
+# The formulas for these have a constant 1 among their terms.
+_SATURATING = _names("sigmoid softplus elu celu expm1 log1p log_sigmoid_forward tanh erf sinh asinh atanh")
 _GATED = _names("gelu silu mish gelu_backward silu_backward mish_backward softplus_backward log_sigmoid_backward")
+_SUMS = _names("lerp addcmul addcdiv hardswish hardswish_backward hardsigmoid hardsigmoid_backward")
 # In training these update their running statistics, though their schemas do not say so.
 _BATCH_NORMS = _names("native_batch_norm cudnn_batch_norm miopen_batch_norm")
 # The kernels of fused optimizers and of gradient scalers read these arguments as float32, whatever the others are.
@@ -81,6 +85,8 @@ class Op:
     follows_twin: bool
     bounded: bool
     partial: bool
+    compound: bool
+    """It is an elementwise formula of several steps, which another program may arrange otherwise."""
     saturates: bool
     gated: bool
     normalizes: bool
@@ -127,6 +133,7 @@ def describe(func: Any) -> Op:
         follows_twin=elementwise or name in _FOLLOW_TWIN,
         bounded=aten and name in _BOUNDED,
         partial=aten and name in _PARTIAL,
+        compound=aten and elementwise and not (for_each or controls or name in _PRIMITIVE | _EXACT | _STEPS),
         saturates=aten and name in _SATURATING,
         gated=aten and name in _GATED,
         normalizes=aten and name in ("_log_softmax", "_softmax", "_safe_softmax"),
@@ -135,6 +142,13 @@ def describe(func: Any) -> Op:
         seeded=torch.Tag.nondeterministic_seeded in func.tags,
         controls=(*controls, "self", "growth_tracker") if name == "_amp_update_scale" else controls,
     )
+
+
+def is_a_sum(op: Op, bound: dict[str, Any]) -> bool:
+    """Whether a call adds up terms that it computes itself, and that another formula would round first."""
+    if op.elementwise:
+        return op.name in _SUMS or (op.name in ("add", "sub") and bound.get("alpha", 1) != 1)
+    return not op.exact
 
 
 def terms(op: Op, operands: Sequence[torch.Tensor], results: Sequence[torch.Tensor], bound: dict[str, Any]) -> float:

@@ -196,8 +196,8 @@ class Oracle:
             leaning=self._leaning(key, value, coarsest),
         )
         expected.slack = value.slack
-        if self.job.has_hard_values and key.is_gradient:
-            expected.allow_saturation()
+        if self.job.unbounded and key.is_gradient:
+            expected.allow_saturation(throughout=self.job.has_hard_values)
         expected.spans_one_module = self.job.hooked
         expected.constant = value.constant
         return expected
@@ -211,7 +211,7 @@ class Oracle:
     @property
     def settled(self) -> bool:
         """Whether there are enough rounding samples to call a large excess a failure."""
-        return not self._shadowed or self.samples >= (16 if self._met_jumps else max(2 * self._samples_per_run, 4))
+        return not self._shadowed or self.samples >= (16 if self._met_jumps or self.is_small else 2)
 
     @property
     def exhausted(self) -> bool:

@@ -20,7 +20,7 @@ class RoundingSample:
 
     def __init__(self, seed: int, noise: Noise, any_scale: bool = False) -> None:
         """`any_scale` says that tiny inputs are none of the user's, so that digits need not be kept there."""
-        self._any_scale = any_scale
+        self.any_scale = any_scale
         self._random = random.Random(seed)
         self._noise, self._quantizes = noise, seed % 2 == 1
 
@@ -92,15 +92,9 @@ class RoundingSample:
         """The error of a form such as `(1 + tanh(x)) / 2`, which does not shrink with the result."""
         return self.unit(dtype) * (2 * torch.rand(values.shape, generator=self._stream()).to(values) - 1)
 
-    def at_scale_of(self, operand: torch.Tensor, result: torch.Tensor, dtype: torch.dtype, gated: bool) -> torch.Tensor:
-        """A tiny `result`, as from a formula such as `exp(x) - 1`, which errs at the scale of its operands.
-
-        That is the scale of the `operand` for a `gated` function. Any other has a constant 1 among its operands.
-        """
-        scale = (
-            operand.abs().nan_to_num(0.0, 0.0, 0.0) if gated else 1.0 if self._any_scale else operand.abs().clamp(max=1)
-        )
-        error = self.of_saturation(result, dtype if self._any_scale else torch.promote_types(dtype, torch.float32))
+    def at_scale_of(self, scale: torch.Tensor, result: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """`result`, which where it is tiny errs at the `scale` of the terms of a formula such as `exp(x) - 1`."""
+        error = self.of_saturation(result, dtype if self.any_scale else torch.promote_types(dtype, torch.float32))
         return result + (error * scale).where(result.abs() < margins.TINY_RESULT * scale, 0.0)
 
     def quantize(self, weight: torch.Tensor) -> torch.Tensor:

@@ -220,6 +220,8 @@ class ReferenceRun(Execution):
             return value
         with without_dispatch_modes():
             real = super()._snapshot(value, copy)
+            if shadow is None and self._records_all and not self.job.is_training:
+                return Twinned(real, [])
             if shadow is None:
                 return Twinned(real, [real.to(torch.complex128 if real.is_complex() else torch.float64)])
             twins: list[Any] = shadow.twins.deferred(value) if deferred else []

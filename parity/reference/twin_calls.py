@@ -1,5 +1,6 @@
 """Repeat one op of the reference in float64: once exactly, and once for each rounding sample."""
 
+import functools
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -150,11 +151,12 @@ class Call:
         op, results = self.op, self.results
         rounds = [self.rounds(real, truth) for real, truth in zip(results, exact, strict=True)]
         floats = [t for t in self.operands if is_inexact(t)]
-        sums = bool(floats) and not (op.exact or op.elementwise) and any(map(is_inexact, results))
+        sums = bool(floats) and ops.is_a_sum(op, self.bound) and any(map(is_inexact, results))
         terms = ops.terms(op, floats, results, self.bound) if sums else 1.0
         perturbed = (
             [(t, narrowest([t], kept_in or torch.float64)) for t in self._terms_to_perturb(floats)] if sums else []
         )
+        scale = self._scale_of_terms({key: held[1] for key, held in twins.items()}, samples[0].any_scale)
         for index, sample in enumerate(samples, start=1):
             given = {key: held[index] for key, held in twins.items()}
             values = dict(given)
@@ -191,13 +193,32 @@ class Call:
                 with sample.without_declared_noise():
                     error = sample.of_saturation(found[0], results[0].dtype)
                 found[0] = found[0] * (1 + error * given[id(floats[1])].clamp(0, _OPEN_GATE))
-            if (op.saturates or op.gated) and found[0].is_floating_point():
-                found[0] = sample.at_scale_of(given[id(floats[0])], found[0], results[0].dtype, op.gated)
+            if scale is not None:
+                found[0] = sample.at_scale_of(scale, found[0], results[0].dtype)
             for statistic in self.written:
                 if is_inexact(statistic) and not any(statistic is result for result in results):
                     twin = given[id(statistic)]
                     twin.copy_(sample.round(twin, statistic.dtype, sample.unit(statistic.dtype)))
             yield [_within_one(value, mirrored=bool(index % 2)) for value in found] if op.bounded else found
+
+    def _scale_of_terms(self, values: Operands, any_scale: bool) -> torch.Tensor | None:
+        """How large the terms of a formula for this op are, wherever its result is small only by their difference.
+
+        That shows in what it gives for an operand of the other sign, or for an input that does not saturate it.
+        """
+        floats = [id(operand) for operand in self.operands if is_inexact(operand)]
+        if not (self.op.compound and floats and all(values[key].is_floating_point() for key in floats)):
+            return None
+        if not self.results[0].is_floating_point():
+            return None
+        if self.op.saturates:
+            return values[floats[0]].abs().clamp(float(any_scale), 1).nan_to_num(0.0)
+        changes = [*({key: -values[key]} for key in floats), {floats[-1]: values[floats[-1]].clamp(-1, 1)}]
+        others = (
+            self.repeat(values | {id(t): values[id(t)].clone() for t in self.written} | one)[0] for one in changes
+        )
+        sizes = [found[0].abs().nan_to_num(0.0, 0.0, 0.0) for found in others if found]
+        return functools.reduce(torch.maximum, sizes) if sizes else None
 
     def _rounded(self, value: Any, result: torch.Tensor, sample: RoundingSample, terms: float) -> Any:
         is_update = any(result is weight for weight in self.updates)
