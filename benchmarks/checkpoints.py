@@ -32,9 +32,11 @@ class Llama:
 
 
 TWO_BILLION = Llama("2B parameters, forward", 32, 2048, 8192, 16, 4, 32_000)
+EIGHT_BILLION = Llama("Llama-3-8B, forward", 32, 4096, 14336, 32, 8, 128_256)
 SHAPES = {
     "2b": TWO_BILLION,
-    "8b": Llama("Llama-3-8B, forward and backward", 32, 4096, 14336, 32, 8, 128_256, ("--checks=forward,backward",)),
+    "8b": EIGHT_BILLION,
+    "8b-backward": replace(EIGHT_BILLION, title="Llama-3-8B, both passes", options=("--checks=forward,backward",)),
     "70b": Llama("Llama-3-70B, forward", 2, 8192, 28672, 64, 8, 128_256),
     "shallow": Llama("A width of 1,024, forward", 4, 1024, 4096, 16, 4, 8000),
     "deep": Llama("A width of 1,024, forward", 40, 1024, 4096, 16, 4, 8000),

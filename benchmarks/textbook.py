@@ -172,7 +172,7 @@ TUNED = {
     ),
     "softmin": Formula(lambda x: F.softmin(x, -1), in_float32(lambda x: (-x - (-x).logsumexp(-1, True)).exp())),
     "average pooling": Formula(
-        lambda x: F.avg_pool1d(x, 3, 1, 1), lambda x: sum(F.pad(x, (n, 2 - n)) for n in range(3))[:, 1:-1] / 3
+        lambda x: F.avg_pool1d(x, 3, 1, 1), lambda x: sum(F.pad(x, (n, 2 - n))[:, 1:-1] for n in range(3)) / 3
     ),
     "a rotation in complex numbers": Formula(
         lambda x, y: x * math.cos(1) - y * math.sin(1),
@@ -207,7 +207,7 @@ HELD_OUT = {
     ),
     "a convolution as shifts": Formula(
         lambda x: F.conv1d(x[:, None], x.new_tensor([[[0.3, -1.1, 0.7]]]), padding=1)[:, 0],
-        lambda x: sum(w * F.pad(x, (2 - n, n)) for n, w in enumerate(x.new_tensor([0.3, -1.1, 0.7])))[:, 1:-1],
+        lambda x: sum(w * F.pad(x, (2 - n, n))[:, 1:-1] for n, w in enumerate(x.new_tensor([0.3, -1.1, 0.7]))),
     ),
     "GeGLU in one kernel": Formula(
         lambda x, y: F.gelu(x) * y, in_float32(lambda x, y: x * y * torch.special.ndtr(x)), inputs=(X, X)
