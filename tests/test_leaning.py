@@ -143,3 +143,10 @@ def test_float32_does_not_make_up_for_an_output_that_could_have_been_zeros():
 
     result = parity.check(drowned, zeros_in_bfloat16, torch.randn(8, 8), dtype="bf16", checks=["forward"])
     assert result.status == "inconclusive", result
+
+
+def test_zeros_do_not_lean_against_a_truth_that_is_lost_in_its_noise():
+    def nothing(x):
+        return x.clone(), (x * 0.1 + x * 0.2) - x * 0.3
+
+    assert parity.check(nothing, lambda x: (x.clone(), x * 0), torch.randn(64, 64), checks=["forward"]).failure is None

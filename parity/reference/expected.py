@@ -259,7 +259,9 @@ class Expected:
         self._shared_slope = max(self._shared_slope, error.slope.shared if error.slope else 0.0)
 
     def allowed_slope(self, slope: Slope | None) -> float:
-        if slope is None or self._leaning is None:
+        # A truth that is lost in the noise may also come out as zeros, which have the steepest slope of all.
+        is_lost = max(error.rms for error in (self.own, *self.samples)) > margins.NEAR * self.size.rms
+        if slope is None or self._leaning is None or is_lost:
             return math.inf
         shared = margins.OVER_WORST_SAMPLE * self._shared_slope
         return math.hypot(self._leaning.slope, slope.chance, shared) + slope.shrinkage
