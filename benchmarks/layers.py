@@ -44,9 +44,8 @@ def main() -> int:
         result = parity.check(reference, candidate, kwargs={"input_ids": ids}, call=outputs, timeout=900, **more)
         return result, time.perf_counter() - start
 
-    (plain, baseline), (layered, seconds) = timed(layers=False, vary=[]), timed()
-    print(f"One plain run of {ids.numel()} tokens: {plain.status}, floor {plain.detection_floor}, {baseline:.0f} s")
-    print(f"By default: {layered}\n{seconds / baseline:.1f}x the time (target: 2x), floor target {MOST_FLOOR:.0%}")
+    layered, seconds = timed()
+    print(f"{layered}\n{ids.numel()} tokens in {seconds:.0f} s. The target for the floor is {MOST_FLOOR:.0%}.")
 
     draw, trials, named, others = random.Random(0), 0, 0, 0
     for run in range(options.runs):

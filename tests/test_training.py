@@ -19,7 +19,7 @@ def test_a_correct_rewrite_passes(change):
     # The two precisions take turns, since the benchmark runs them all.
     _, result = run_training(change.entry(autocast=bool(catalog.REWRITES.index(change) % 2)).name, 1, 0)
     assert result.passed, result
-    assert result.checks == ["training"]
+    assert result.checks[0] == "training"
 
 
 @pytest.mark.parametrize("change", catalog.FAULTS, ids=lambda change: change.name)

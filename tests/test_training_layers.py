@@ -36,16 +36,20 @@ def sgd(model):
     return torch.optim.SGD(model.parameters(), lr=0.01)
 
 
-def step(model, optimizer, x, y, dtype=None, scale=1.0, flip=False, recompute=False):
+def step(model, optimizer, x, y, dtype=None, scale=1.0, flip=False, recompute=False, parts=1):
     x, y = (x.flip(0), y.flip(0)) if flip else (x, y)
-    with torch.autocast("cpu", dtype, enabled=dtype is not None):
-        loss = F.cross_entropy(checkpoint(model, x, use_reentrant=False) if recompute else model(x), y)
-    (loss * scale).backward()
+    total = 0.0
+    for rows, labels in zip(x.chunk(parts), y.chunk(parts), strict=True):
+        with torch.autocast("cpu", dtype, enabled=dtype is not None):
+            logits = checkpoint(model, rows, use_reentrant=False) if recompute else model(rows)
+            loss = F.cross_entropy(logits, labels) / parts
+        (loss * scale).backward()
+        total += loss.item()
     for weight in model.parameters():
         weight.grad /= scale
     optimizer.step()
     optimizer.zero_grad()
-    return loss.item()
+    return total
 
 
 def trained(candidate, dtype=torch.bfloat16, layers=None, **how):
@@ -55,7 +59,9 @@ def trained(candidate, dtype=torch.bfloat16, layers=None, **how):
     return parity.check(deep(), candidate, batch, training=training, noise=noise, layers=layers)
 
 
-@pytest.mark.parametrize("how", [{}, {"recompute": True}, {"scale": 1024.0}, {"scale": 1024.0, "dtype": torch.float16}])
+@pytest.mark.parametrize(
+    "how", [{}, {"recompute": True}, {"parts": 2}, {"scale": 1024.0}, {"scale": 1024.0, "dtype": torch.float16}]
+)
 def test_layers_lower_the_floor(how):
     result = trained(deep(), **how)
     assert result.checks == ["training", "layers"], result

@@ -31,6 +31,7 @@ def pair_boundaries(
     masks: Sequence[torch.Tensor],
 ) -> Pairing:
     """`ours` holds the reference's values from a plain run, and `renames` the names that the case maps."""
+    observed = [_with_whole_batches(own, ours) if own.steps else own for own in observed]
     mine, theirs = _by_call(ours), _by_call(keys_in(observed, *BOUNDARIES))
     renames = renames or _rebased({call[0] for call in mine}, {call[0] for call in theirs})
     pairing: Pairing = {}
@@ -72,6 +73,22 @@ def pair_boundaries(
         fullest = max([pair(call, other, margins.NEAR) for other in others], key=len)
         pairing |= fullest
     return {key: pairing[key] for key in ours if key in pairing}
+
+
+def _with_whole_batches(own: Observation, ours: Mapping[Key, torch.Tensor]) -> Observation:
+    """Where the reference calls a module once in a step, further calls of the candidate are its micro-batches."""
+    parts: dict[Key, dict[int, torch.Tensor]] = defaultdict(dict)
+    for key, value in own.trace.having(*BOUNDARIES).items():
+        is_called_once = replace(key, call=0) in ours and replace(key, call=1) not in ours
+        parts[replace(key, call=0) if is_called_once else key][key.call] = value
+    trace = Trace()
+    for key, calls in parts.items():
+        values = [calls[call] for call in sorted(calls)]
+        fits = all(torch.is_tensor(value) and value.ndim and value.shape[1:] == values[0].shape[1:] for value in values)
+        # A second call on the whole batch is none, as in a step that looks ahead.
+        is_split = len(values) > 1 and fits and sum(value.numel() for value in values) <= ours[key].numel()
+        trace[key] = torch.cat(values) if is_split else values[0]
+    return replace(own, trace=trace)
 
 
 def within_a_step(pairing: Pairing, ours: Mapping[Key, torch.Tensor]) -> Pairing:

@@ -266,6 +266,14 @@ class Expected:
         shared = margins.OVER_WORST_SAMPLE * self._shared_slope
         return math.hypot(self._leaning.slope, slope.chance, shared) + slope.shrinkage
 
+    def scale_floor(self, actual: torch.Tensor, error: Size) -> float | None:
+        """How wrong a factor could have gone unnoticed, if that is less than the floor."""
+        floor, leaning = self.floor() / self.size.rms, self._leaning
+        if leaning is None or floor <= leaning.slope:
+            return None
+        slope = error.slope or slope_of(as_real(actual), self._terms, self.weight, leaning.unit)
+        return allowed if (allowed := self.allowed_slope(slope)) < floor else None
+
     def excesses(self, error: Size) -> dict[Test, float]:
         """The error as a multiple of the budget, by each test."""
         allowed, slices = self.allowed(), self.slices

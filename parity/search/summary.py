@@ -85,9 +85,14 @@ class Summary:
         return min(max((tensor.allowed or 0.0 for tensor in self._with_a_floor(self.tensors.values())), default=0.0), 1)
 
     def _with_a_floor(self, tensors: Iterable[Comparison]) -> list[Comparison]:
-        """Cached steps and single rows are judged at the model's end only, which would hide what the layers show."""
-        apart = ON_REQUEST if self._floors.places else ()
-        return [tensor for tensor in tensors if self._floors.has_floor(tensor) and tensor.check not in apart]
+        return [tensor for tensor in tensors if self._floors.has_floor(tensor) and not self._apart(tensor)]
+
+    def _apart(self, tensor: Comparison) -> str | None:
+        """Some runs are judged at the model's end only. Their floor is stated apart, lest it hide what layers show."""
+        if not self._floors.places:
+            return None
+        is_further_run = tensor.key.role == "grad" and bool(tensor.key.part)
+        return tensor.check if tensor.check in ON_REQUEST else "The run on a scaled loss" if is_further_run else None
 
     def sharpen(self, wider: Floors, least: float) -> None:
         """Take in a run in float32. That cannot make up for a tested dtype in which zeros would have passed."""
@@ -192,10 +197,10 @@ class Summary:
         boundaries = [t for t in self._floors.tensors.values() if t.check == "layers" and self._floors.has_floor(t)]
         result.tensors += sorted(boundaries, key=lambda tensor: -(tensor.allowed or 0))[:_MOST_BOUNDARIES]
         floors = self._with_a_floor(result.tensors)
-        for check in sorted(ON_REQUEST) if self._floors.places else ():
-            if own := [t.allowed or 0 for t in result.tensors if t.check == check and self._floors.has_floor(t)]:
+        for run in sorted(set(filter(None, map(self._apart, result.tensors)))):
+            if own := [t.allowed or 0 for t in result.tensors if self._apart(t) == run and self._floors.has_floor(t)]:
                 result.notes.append(
-                    f"{check} is not judged layer by layer. Its own floor is {percent(min(max(own), 1))}."
+                    f"{run} is not judged layer by layer. Its own floor is {percent(min(max(own), 1))}."
                 )
         worst = max(floors, key=lambda tensor: tensor.allowed or 0, default=None)
         result.detection_floor = min(worst.allowed or 0.0, 1.0) if worst else 0.0

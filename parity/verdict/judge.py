@@ -44,7 +44,7 @@ def _judge_by_budget(pair: Pair, expected: Expected, result: Comparison) -> None
     result.informative = size / allowed > 1 and expected.mostly_finite(pair.actual)
     if size.rms:
         result.error, result.allowed = error.rms / size.rms, expected.floor() / size.rms
-        result.allowed_scale = min(expected.allowed_slope(error.slope), result.allowed) if error.slope else None
+        result.allowed_scale = expected.scale_floor(pair.actual, error)
     if result.usage <= 1:
         if not result.informative and (rounding := expected.rounding_of_real(pair.actual)) is not None:
             result.informative = True
