@@ -104,7 +104,7 @@ by_name = {"tan": suite(torch.tan), "more": (ports[1], suite(torch.sin))}
 
 @pytest.mark.parametrize(
     "declaration",
-    ["suite(torch.cos)", "for port in (torch.cos, torch.sin): one = suite(port)", "held = {suite(torch.cos)}"],
+    ["parity.Suite(sound.cases)", "for port in (torch.cos, torch.sin): one = suite(port)", "held = {suite(torch.cos)}"],
     ids=["no name", "a name that is used again", "in a set"],
 )
 def test_a_suite_that_pytest_cannot_find_is_a_collection_error(pytester, project, declaration):
@@ -112,6 +112,12 @@ def test_a_suite_that_pytest_cannot_find_is_a_collection_error(pytester, project
     outcome = project()
     outcome.assert_outcomes(errors=1)
     assert "test_it.py:6 declares a suite that would never run" in outcome.stdout.str()
+
+
+def test_a_suite_of_an_imported_file_need_not_run(pytester, project):
+    pytester.makepyfile(other=f"{SUITES}theirs = parity.Suite(suite(torch.cos).cases)")
+    pytester.makepyfile(test_it="import torch\nfrom other import suite\nmine = suite(torch.sin)")
+    project().assert_outcomes(passed=1)
 
 
 def test_a_model_that_cannot_be_downloaded_is_an_error(pytester, project, monkeypatch):

@@ -1,5 +1,6 @@
 """A suite: cases, crossed with backends, dtypes and a grid of options."""
 
+import inspect
 import itertools
 import math
 import traceback
@@ -77,7 +78,7 @@ class Declaration(Generic[B]):
             # The line that declares the suite is all the traceback that its author needs.
             raise InvalidArgument(getattr(error, "reason", str(error))) from None
         if PYTEST.suites is not None:
-            frames = [(frame.f_code, line) for frame, line in traceback.walk_stack(None)]
+            frames = [(frame.f_code, line) for frame, line in traceback.walk_stack(inspect.currentframe())]
             PYTEST.suites += [(self, code.co_filename, line) for code, line in frames if code.co_name == "<module>"][:1]
 
     def grid_points(self) -> Iterator[dict[str, Any]]:
