@@ -150,3 +150,12 @@ def test_zeros_do_not_lean_against_a_truth_that_is_lost_in_its_noise():
         return x.clone(), (x * 0.1 + x * 0.2) - x * 0.3
 
     assert parity.check(nothing, lambda x: (x.clone(), x * 0), torch.randn(64, 64), checks=["forward"]).failure is None
+
+
+def test_declared_half_precision_may_not_hide_everything_either():
+    def noisy(x):
+        return (x + 40) - 40
+
+    options = {"args": torch.randn(8, 8), "noise": parity.Noise(arithmetic=torch.bfloat16)}
+    assert parity.check(noisy, noisy, **options).status == "inconclusive"
+    assert parity.check(noisy, noisy, max_floor=1, **options).passed

@@ -40,6 +40,7 @@ class Summary:
         """`tries_layers` says that layers count even where the floor is low without them."""
         self._case, self.checks = case, checks
         self._asked_floor = min(filter(None, (case.max_floor, max_floor)), default=None)
+        is_half |= any(dtype and dtype.itemsize == 2 for dtype in (case.noise.autocast, case.noise.arithmetic))
         self._max_floor = self._asked_floor or (margins.HALF_PRECISION_FLOOR if is_half else 1.0)
         self._layered, self._plain = Floors(with_layers=True), Floors(with_layers=False)
         self._tries_layers = self._needs_layers = tries_layers
