@@ -243,6 +243,14 @@ def test_a_hard_swish_that_is_written_out_may_round_onto_its_kink_but_not_move_i
     assert parity.check(F.hardswish, written_out, x).status == ("passed" if top == 6 else "failed")
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("gate", [lambda x: F.relu6(x + 3) / 6, lambda x: (x / 6 + 0.5).clamp(0, 1)])
+def test_every_number_beside_the_kinks_of_a_hard_swish_may_take_the_side_that_its_formula_gives(gate, dtype):
+    beside = 3 + torch.arange(-4, 5, dtype=dtype) * 2 * torch.finfo(dtype).eps
+    result = parity.assert_parity(F.hardswish, lambda x: x * gate(x), torch.cat([-beside, beside]))
+    assert result.detection_floor < 0.05
+
+
 def test_a_nan_that_only_the_twin_has_is_no_fault():
     def direct(x, factor=1):
         return factor * torch.cdist(x, x, compute_mode="donot_use_mm_for_euclid_dist")

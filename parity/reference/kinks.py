@@ -1,7 +1,7 @@
 """At a kink, and at a tied maximum, several gradients are valid. This lets the reference take another one of them.
 
 A place where a call meets such a point is a site, such as "relu at its point 0". `conventions` says which gradient to
-take at a kind of site, or at one site by its number. Only elements that lie exactly on the point are affected.
+take at a kind of site, or at one site by its number. Only elements that lie on the point are affected.
 """
 
 import math
@@ -17,6 +17,8 @@ from parity.trace.model import is_plain
 SLOPES, TIES, FLIPS = ("left", "right", "between"), ("first", "last", "even"), ("flipped",)
 EVERY_KINK = "every kink"
 _HARD_GATES = ("hardsigmoid", "hardswish")
+# Written out, a hard gate rounds before it clamps. That moves its kink by up to so many representable numbers.
+_MOVES = {"left, 1 past": 1, "left, 2 past": 2, "right, 1 early": -1, "right, 2 early": -2}
 # For each function, the names and defaults of its arguments after the first that are kinks, or the kinks themselves.
 _KINKS: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(["relu", "abs", "absolute", "leaky_relu", "prelu", "rrelu", "elu", "selu", "celu"], (0.0,)),
@@ -91,10 +93,11 @@ class Conventions(TorchFunctionMode):
     def _kink(self, name: str, call: Callable[[torch.Tensor], Any], x: torch.Tensor, points: list[Any]) -> Any:
         """The value at `x`, with the gradient that `call` has a little to one side of its kinks, or on both."""
         with without_dispatch_modes():
-            # Written out, a hard gate adds 3 before it clamps, and that sum cannot tell 3 from its neighbours.
-            seen = x.where(x + 3 != 6, 3.0) if name in _HARD_GATES else x
-            hits = [(n, at) for n, point in enumerate(points) if point is not None and (at := seen == point).any()]
-        chosen = [(at, side) for n, at in hits if (side := self._convention(f"{name} at its point {n}", SLOPES))]
+            chosen = [
+                found
+                for n, point in enumerate(points)
+                if point is not None and (found := self._beside(f"{name} at its point {n}", x, point))
+            ]
         if not chosen:
             return call(x)
         copy = x.clone()
@@ -102,15 +105,27 @@ class Conventions(TorchFunctionMode):
         surrogates = []
         for between in ("left", "right"):
             with without_dispatch_modes():
-                info, nudged = torch.finfo(x.dtype), x.detach().expand(chosen[0][0].shape)
-                for at, side in chosen:
-                    step = 8 * (nudged.abs() * info.eps + info.tiny)
-                    nudged = nudged.where(
-                        ~at, nudged + (step if side.replace("between", between) == "right" else -step)
-                    )
+                nudged = x.detach().expand(chosen[0][0].shape)
+                for at, side, beside in chosen:
+                    nudged = nudged.where(~at, beside[side.replace("between", between)])
             surrogates.append(call(_with_gradient_of(nudged, x.expand(nudged.shape)).clone()))
         result = _with_gradient_of(value, (surrogates[0] + surrogates[1]) / 2)
         return x.copy_(result) if value is copy else result
+
+    def _beside(self, kind: str, x: torch.Tensor, point: Any) -> tuple[torch.Tensor, str, dict[str, Any]] | None:
+        """The elements that take the gradient of one side of `point`, that side, and a place on each side."""
+        info = torch.finfo(x.dtype)
+        if not kind.startswith(_HARD_GATES):
+            side = self._convention(kind, SLOPES) if (at := x == point).any() else None
+            step = 8 * (x.detach().abs() * info.eps + info.tiny) if side else 0
+            return (at, side, {"left": x.detach() - step, "right": x.detach() + step}) if side else None
+        spacing = 2 * info.eps
+        places = (x - point) / spacing
+        if not (side := self._convention(kind, (*SLOPES, *_MOVES)) if (places.abs() <= 2).any() else None):
+            return None
+        low, high = sorted((0, _MOVES.get(side, 0)))
+        beside = {"left": point - spacing, "right": point + spacing}
+        return (low <= places) & (places <= high), side.partition(",")[0], beside
 
     def _extreme(self, name: str, result: Any, x: torch.Tensor, dim: Any) -> Any:
         """`result`, whose gradient goes to the first or the last of the tied elements, or evenly to all."""

@@ -29,11 +29,11 @@ _EXACT = _names("""
 """)
 # These jump at some value of an operand, so that a rounding error there has an effect of order one.
 _STEPS = _names("""
-    threshold threshold_backward leaky_relu_backward hardtanh_backward hardswish_backward hardsigmoid_backward
-    _prelu_kernel_backward hardshrink hardshrink_backward softshrink_backward sign sgn round floor ceil
-    trunc frac remainder fmod heaviside gt ge lt le histc
+    threshold threshold_backward leaky_relu_backward hardtanh_backward hardsigmoid_backward _prelu_kernel_backward
+    hardshrink hardshrink_backward softshrink_backward sign sgn round floor ceil trunc frac remainder fmod heaviside
+    gt ge lt le histc
 """)
-_JUMPS = _STEPS | {"elu_backward"}
+_JUMPS = _STEPS | {"elu_backward", "hardswish_backward"}
 # Element by element, though torch does not tag them so.
 _ELEMENTWISE = _names("""
     gelu gelu_backward silu silu_backward mish mish_backward softplus softplus_backward elu elu_backward leaky_relu
@@ -60,7 +60,7 @@ _PRIMITIVE = _names("add sub rsub mul div pow sqrt rsqrt reciprocal exp exp2 lde
 # The formulas for these have a constant 1 among their terms.
 _SATURATING = _names("sigmoid softplus elu celu expm1 log1p log_sigmoid_forward tanh erf sinh asinh atanh")
 _GATED = _names("gelu silu mish gelu_backward silu_backward mish_backward softplus_backward log_sigmoid_backward")
-_SUMS = _names("lerp addcmul addcdiv hardswish hardswish_backward hardsigmoid hardsigmoid_backward")
+_SUMS = _names("lerp addcmul addcdiv hardswish hardsigmoid")
 # In training these update their running statistics, though their schemas do not say so.
 _BATCH_NORMS = _names("native_batch_norm cudnn_batch_norm miopen_batch_norm")
 # The kernels of fused optimizers and of gradient scalers read these arguments as float32, whatever the others are.

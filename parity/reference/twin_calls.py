@@ -24,6 +24,7 @@ Operands = dict[int, torch.Tensor]
 # From this input on, a sigmoid is 1 in float32.
 _OPEN_GATE = 17.0
 _LARGE = 2**16
+_POLE = 4
 _WIDENINGS: dict[str, Callable[[torch.dtype], torch.dtype]] = {
     "float64": widest,
     "float32": lambda dtype: dtype if widest(dtype) == dtype else torch.promote_types(dtype, torch.float32),
@@ -205,6 +206,7 @@ class Call:
         """How large the terms of a formula for this op are, wherever its result is small only by their difference.
 
         That shows in what it gives for an operand of the other sign, or for an input that does not saturate it.
+        What is far above the product of the operands is no term, but a pole that the other operand has met.
         """
         floats = [id(operand) for operand in self.operands if is_inexact(operand)]
         if not (self.op.compound and floats and all(values[key].is_floating_point() for key in floats)):
@@ -218,7 +220,9 @@ class Call:
             self.repeat(values | {id(t): values[id(t)].clone() for t in self.written} | one)[0] for one in changes
         )
         sizes = [found[0].abs().nan_to_num(0.0, 0.0, 0.0) for found in others if found]
-        return functools.reduce(torch.maximum, sizes) if sizes else None
+        most = _POLE * math.prod(values[key].abs().clamp(min=1) for key in floats)
+        terms = [size.where(size <= most, 0.0) for size in sizes]
+        return functools.reduce(torch.maximum, terms) if terms else None
 
     def _rounded(self, value: Any, result: torch.Tensor, sample: RoundingSample, terms: float) -> Any:
         is_update = any(result is weight for weight in self.updates)
