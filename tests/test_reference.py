@@ -173,6 +173,15 @@ def test_simulated_rounding_keeps_a_probability_below_one(dtype, largest):
     assert (right.status, right.checks, right.notes) == ("passed", ["forward", "backward"], [])
 
 
+@pytest.mark.parametrize("rows", [4, 0])
+def test_rounding_is_simulated_for_an_op_whose_result_is_smaller_than_its_operand(rows):
+    def gated(x, y):
+        return torch.cat([F.glu(x), F.glu(y)])
+
+    args = torch.randn(rows, 8), torch.randn(2, 8)
+    assert parity.check(gated, lambda x, y: gated(x, y) * 1.01, args).status == "failed"
+
+
 def test_an_output_that_its_budget_hides_is_inconclusive():
     def tiny(x, offset=0):
         return x.sin(), x.sum() - x.flip(0).sum() + offset

@@ -14,6 +14,7 @@ from parity.common.dtypes import narrowest, rounding_unit
 from parity.common.errors import TooLarge
 from parity.reference import ops
 from parity.reference.deferred import Deferred, deferred_call
+from parity.reference.norms import size_of
 from parity.reference.products import wide_product
 from parity.reference.rounding import RoundingSample
 from parity.reference.twins import Twins, is_inexact, widest
@@ -220,7 +221,7 @@ class Call:
             self.repeat(values | {id(t): values[id(t)].clone() for t in self.written} | one)[0] for one in changes
         )
         sizes = [found[0].abs().nan_to_num(0.0, 0.0, 0.0) for found in others if found]
-        most = _POLE * math.prod(values[key].abs().clamp(min=1) for key in floats)
+        most = _POLE * math.prod(max(size_of(values[key].nan_to_num(0.0, 0.0, 0.0)).peak, 1) for key in floats)
         terms = [size.where(size <= most, 0.0) for size in sizes]
         return functools.reduce(torch.maximum, terms) if terms else None
 
