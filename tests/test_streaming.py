@@ -1,8 +1,10 @@
 """Checking a checkpoint a block at a time, from the command and from Python."""
 
+import contextlib
 import functools
 import json
 import shutil
+import weakref
 from pathlib import Path
 
 import pytest
@@ -150,6 +152,24 @@ def test_each_side_holds_one_block_at_a_time_and_reads_it_once(command, original
     monkeypatch.setattr(LazyWeights, "__init__", init)
     run = command(f"check {original} --stream --seq 8")
     assert (run.status, run.results[0]["examples"], reads.count(f"{LATE}.weight")) == (0, 4, 2)
+
+
+@pytest.mark.parametrize("change", [1, 1.5], ids=["sound", "faulty"])
+@pytest.mark.parametrize("options", ["--checks forward", "--dtype bf16"])
+def test_nothing_keeps_the_weights_of_a_block_that_is_done(command, original, monkeypatch, options, change):
+    seen, kept = [], set()
+
+    def holding(weights, modules=None, *args, usual=LazyWeights.holding, **kwargs):
+        if blocks := weights.blocks.keys() & set(modules or ()):
+            kept.update(block for block, weight in seen if block not in blocks and weight() is not None)
+        with usual(weights, modules, *args, **kwargs):
+            seen.extend((block, weakref.ref(w)) for block in blocks for w in weights.blocks[block].parameters())
+            yield
+
+    altered(original, "copy", {"model.layers.0.mlp.up_proj.weight": lambda weight: weight * change})
+    monkeypatch.setattr(LazyWeights, "holding", contextlib.contextmanager(holding))
+    run = command(f"check {original} --candidate copy --stream {QUICK} {options}")
+    assert (run.status, len({block for block, _ in seen}), kept) == (int(change != 1), 3, set())
 
 
 def test_a_model_that_does_not_fit_is_streamed_and_a_refusal_gives_a_command_that_fits(command, original, monkeypatch):

@@ -19,7 +19,13 @@ _MOST_NOTES = 12
 
 class Remarks:
     def __init__(self, case: Case) -> None:
-        self._case = case
+        tolerances = [pattern for pattern in as_tolerances(case.tolerance) if pattern not in ("*", "grad(*)")]
+        self._patterns = {
+            "layout": case.layout,
+            "ignore": case.ignore,
+            "overwrites": case.overwrites,
+            "tolerance": tolerances,
+        }
         self._notes: dict[Note | str, None] = {}
         self._names: set[str] = set()
         """Every name that one of the case's patterns could have meant."""
@@ -47,12 +53,10 @@ class Remarks:
         self._followed += other._followed
 
     def sentences(self) -> list[str]:
-        case, notes = self._case, worded(self._notes)
+        notes = worded(self._notes)
         if self._followed:
             notes.append(f"The reference followed the candidate's choice at {self._followed} near-tie(s).")
-        tolerances = [pattern for pattern in as_tolerances(case.tolerance) if pattern not in ("*", "grad(*)")]
-        options = {"layout": case.layout, "ignore": case.ignore, "overwrites": case.overwrites, "tolerance": tolerances}
-        for option, patterns in options.items():
+        for option, patterns in self._patterns.items():
             unused = [p for p in patterns if self._names and not any(matches(p, name) for name in self._names)]
             notes[:0] = [f"{option}= names {pattern!r}, which matches no tensor here." for pattern in unused]
         if len(notes) > _MOST_NOTES:

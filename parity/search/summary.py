@@ -38,7 +38,9 @@ class Summary:
         self, case: Case, checks: tuple[str, ...], max_floor: float | None, tries_layers: bool, is_half: bool
     ) -> None:
         """`tries_layers` says that layers count even where the floor is low without them."""
-        self._case, self.checks = case, checks
+        self.checks = checks
+        # The case is not kept: that of a streamed stage holds a block's weights, and the summary outlives the stage.
+        self._asked_checks, self._insists_on_layers = case.checks or (), case.layers
         self._asked_floor = min(filter(None, (case.max_floor, max_floor)), default=None)
         is_half |= any(dtype and dtype.itemsize == 2 for dtype in (case.noise.autocast, case.noise.arithmetic))
         self._max_floor = self._asked_floor or (margins.HALF_PRECISION_FLOOR if is_half else 1.0)
@@ -171,7 +173,7 @@ class Summary:
 
     def _why_nothing_shown(self) -> str | None:
         empty = [check for check in self._core_checks if check not in self._informative_checks]
-        if empty == self._core_checks or {*empty} & {*(self._case.checks or ())} & {*_AGAINST_THE_REFERENCE}:
+        if empty == self._core_checks or {*empty} & {*self._asked_checks} & {*_AGAINST_THE_REFERENCE}:
             why = _NOTHING_SHOWN[empty[0]]
             return f"Nothing was shown by {empty[0]}: {why}, so a candidate that gives zeros would pass too."
         outputs = [
@@ -187,7 +189,7 @@ class Summary:
             updates = [t for t in self._floors.tensors.values() if t.check == check and t.key.role == "update"]
             if not any(update.informative for update in updates):
                 return _why_no_update(updates)
-        if self._case.layers and not self._layers:
+        if self._insists_on_layers and not self._layers:
             return (
                 f"layers=True asks for a verdict layer by layer, but there was nothing to pair: {self._no_layers}. "
                 "Map the modules' names with modules=, or leave layers out."
