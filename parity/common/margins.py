@@ -47,6 +47,10 @@ LINEAR_SCORES = 0.25
 """A softmax's error grows faster than that of its scores once that is above this, so the rest is multiplied too."""
 TINY_RESULT = 0.25
 """A result below this share of its operands is tiny. Another formula errs there by their scale, and not by its own."""
+POLE = 4
+"""A result above so many times the product of its operands is at a pole, and tells nothing of a formula's terms."""
+KINK_MOVE = 2
+"""Written out, a hard gate rounds before it clamps. That moves its kink by up to so many representable numbers."""
 NEAR_TIE = 2.5
 """Two scores are a near-tie when their gap is at most this many times their largest observed errors."""
 

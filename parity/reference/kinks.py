@@ -6,19 +6,24 @@ take at a kind of site, or at one site by its number. Only elements that lie on 
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
 
+from parity.common import margins
 from parity.common.torch_internals import without_dispatch_modes
 from parity.trace.model import is_plain
 
 SLOPES, TIES, FLIPS = ("left", "right", "between"), ("first", "last", "even"), ("flipped",)
 EVERY_KINK = "every kink"
 _HARD_GATES = ("hardsigmoid", "hardswish")
-# Written out, a hard gate rounds before it clamps. That moves its kink by up to so many representable numbers.
-_MOVES = {"left, 1 past": 1, "left, 2 past": 2, "right, 1 early": -1, "right, 2 early": -2}
+# The further conventions of a hard gate: a side, and by how many representable numbers its kink has moved.
+_MOVES = {
+    f"{side}, moved by {count}": (side, sign * count)
+    for side, sign in (("left", 1), ("right", -1))
+    for count in range(1, margins.KINK_MOVE + 1)
+}
 # For each function, the names and defaults of its arguments after the first that are kinks, or the kinks themselves.
 _KINKS: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(["relu", "abs", "absolute", "leaky_relu", "prelu", "rrelu", "elu", "selu", "celu"], (0.0,)),
@@ -35,6 +40,14 @@ _KINKS: dict[str, tuple[Any, ...]] = {
 }
 # A kink that is written with `where` or a mask may give its point to either side.
 _FLIPPED = {"gt": torch.ge, "ge": torch.gt, "lt": torch.le, "le": torch.lt}
+
+
+class _Taken(NamedTuple):
+    """The elements `at` a kink take the gradient of one `side`. `beside` has a place on each side of the kink."""
+
+    at: torch.Tensor
+    side: str
+    beside: dict[str, Any]
 
 
 class _WithGradientOf(torch.autograd.Function):
@@ -92,12 +105,10 @@ class Conventions(TorchFunctionMode):
 
     def _kink(self, name: str, call: Callable[[torch.Tensor], Any], x: torch.Tensor, points: list[Any]) -> Any:
         """The value at `x`, with the gradient that `call` has a little to one side of its kinks, or on both."""
+        find = self._near_point if name in _HARD_GATES else self._at_point
         with without_dispatch_modes():
-            chosen = [
-                found
-                for n, point in enumerate(points)
-                if point is not None and (found := self._beside(f"{name} at its point {n}", x, point))
-            ]
+            found = [find(f"{name} at its point {n}", x, point) for n, point in enumerate(points) if point is not None]
+        chosen = [taken for taken in found if taken]
         if not chosen:
             return call(x)
         copy = x.clone()
@@ -105,27 +116,31 @@ class Conventions(TorchFunctionMode):
         surrogates = []
         for between in ("left", "right"):
             with without_dispatch_modes():
-                nudged = x.detach().expand(chosen[0][0].shape)
+                nudged = x.detach().expand(chosen[0].at.shape)
                 for at, side, beside in chosen:
                     nudged = nudged.where(~at, beside[side.replace("between", between)])
             surrogates.append(call(_with_gradient_of(nudged, x.expand(nudged.shape)).clone()))
         result = _with_gradient_of(value, (surrogates[0] + surrogates[1]) / 2)
         return x.copy_(result) if value is copy else result
 
-    def _beside(self, kind: str, x: torch.Tensor, point: Any) -> tuple[torch.Tensor, str, dict[str, Any]] | None:
-        """The elements that take the gradient of one side of `point`, that side, and a place on each side."""
-        info = torch.finfo(x.dtype)
-        if not kind.startswith(_HARD_GATES):
-            side = self._convention(kind, SLOPES) if (at := x == point).any() else None
-            step = 8 * (x.detach().abs() * info.eps + info.tiny) if side else 0
-            return (at, side, {"left": x.detach() - step, "right": x.detach() + step}) if side else None
-        spacing = 2 * info.eps
-        places = (x - point) / spacing
-        if not (side := self._convention(kind, (*SLOPES, *_MOVES)) if (places.abs() <= 2).any() else None):
+    def _at_point(self, kind: str, x: torch.Tensor, point: Any) -> _Taken | None:
+        at = x == point
+        if not (at.any() and (side := self._convention(kind, SLOPES))):
             return None
-        low, high = sorted((0, _MOVES.get(side, 0)))
-        beside = {"left": point - spacing, "right": point + spacing}
-        return (low <= places) & (places <= high), side.partition(",")[0], beside
+        info, value = torch.finfo(x.dtype), x.detach()
+        step = 8 * (value.abs() * info.eps + info.tiny)
+        return _Taken(at, side, {"left": value - step, "right": value + step})
+
+    def _near_point(self, kind: str, x: torch.Tensor, point: float) -> _Taken | None:
+        """For a hard gate, whose kink may have moved."""
+        spacing = 2 * torch.finfo(x.dtype).eps  # That of the numbers around 3.
+        places = (x - point) / spacing
+        is_near = (places.abs() <= margins.KINK_MOVE).any()
+        if not (is_near and (convention := self._convention(kind, (*SLOPES, *_MOVES)))):
+            return None
+        side, move = _MOVES.get(convention, (convention, 0))
+        at = (min(move, 0) <= places) & (places <= max(move, 0))
+        return _Taken(at, side, {"left": point - spacing, "right": point + spacing})
 
     def _extreme(self, name: str, result: Any, x: torch.Tensor, dim: Any) -> Any:
         """`result`, whose gradient goes to the first or the last of the tied elements, or evenly to all."""

@@ -25,7 +25,6 @@ Operands = dict[int, torch.Tensor]
 # From this input on, a sigmoid is 1 in float32.
 _OPEN_GATE = 17.0
 _LARGE = 2**16
-_POLE = 4
 _WIDENINGS: dict[str, Callable[[torch.dtype], torch.dtype]] = {
     "float64": widest,
     "float32": lambda dtype: dtype if widest(dtype) == dtype else torch.promote_types(dtype, torch.float32),
@@ -221,7 +220,7 @@ class Call:
             self.repeat(values | {id(t): values[id(t)].clone() for t in self.written} | one)[0] for one in changes
         )
         sizes = [found[0].abs().nan_to_num(0.0, 0.0, 0.0) for found in others if found]
-        most = _POLE * math.prod(max(size_of(values[key].nan_to_num(0.0, 0.0, 0.0)).peak, 1) for key in floats)
+        most = margins.POLE * math.prod(max(size_of(values[key].nan_to_num(0.0, 0.0, 0.0)).peak, 1) for key in floats)
         terms = [size.where(size <= most, 0.0) for size in sizes]
         return functools.reduce(torch.maximum, terms) if terms else None
 
