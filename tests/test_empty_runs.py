@@ -1,5 +1,7 @@
 """A run is not green if one of its checks failed unseen, or if one of its suites never ran."""
 
+import re
+
 import pytest
 
 LOOKS = """
@@ -59,7 +61,8 @@ class TestNeverRead:
 def test_a_check_that_did_not_pass_fails_its_test_unless_that_looks_at_it(pytester, project, options):
     pytester.makepyfile(test_it=LOOKS)
     outcome = project("-rfE", *options)
-    red = {line.split()[1].partition("::")[2] for line in outcome.outlines[-8:] if line.startswith(("FAILED", "ERROR"))}
+    summary = outcome.stdout.str().partition("short test summary info")[2]
+    red = set(re.findall(r"^(?:FAILED|ERROR) test_it\.py::(\S+)", summary, re.MULTILINE))
     assert red == {
         "test_ignored",
         "test_ignored_crash",
