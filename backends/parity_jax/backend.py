@@ -29,7 +29,7 @@ class Jax(Backend):
 
     name = "jax"
     checks = ("forward", "backward", "batch")
-    varies = ("values",)
+    varies = ("values", "masks", "weights")
     runs_modules = False
 
     def __init__(self, *, precision: str = "highest", jit: bool = True) -> None:

@@ -57,7 +57,7 @@ class OnnxRuntime(Backend):
     name = "onnx"
     checks = ("forward", "batch")
     dtypes = (torch.float16, torch.float32, torch.float64)
-    varies = ("values",)
+    varies = ("values", "masks")
     runs_modules, builds_once = False, True
 
     def __init__(

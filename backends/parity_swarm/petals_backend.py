@@ -160,7 +160,7 @@ class Petals(Backend):
             network.ensure_spare()
         decoded: dict[str, Any] = {}
         try:
-            decoded.update(decode(None, step, job.inputs))
+            decoded.update(decode(None, step, job.inputs, job.seed))
         except _GaveUp as failure:
             # Surviving the kill is what is being checked, so this is a failure, not an error. The outputs are missing.
             self._findings = [Finding("failover", str(failure))]

@@ -19,7 +19,7 @@ from parity.matching.seen import Seen
 from parity.results.coverage import Gap
 from parity.results.parts import Comparison
 from parity.trace.pins import NO_PINS
-from parity.trace.training.steps import Step
+from parity.trace.training.steps import IDLE_STEP, Step
 from parity.verdict.judge import judge
 
 # Each try lowers the loss scale by this factor. A larger step could go from overflow straight to underflow.
@@ -47,7 +47,7 @@ def beyond_the_steps(matches: Matches) -> Found:
     found = [*_in_skipped_steps(runner, seen), *_behind_clipping(runner)]
     if end_of_comparable_steps(runner.expected, seen) > len(seen.steps):
         found += [*_beyond_clipping(runner), *_slow_averages(runner, matches.pairs)]
-        found += [*hyperparameters(runner, seen), *schedules(runner, seen)]
+        found += [*hyperparameters(runner, seen), *schedules(runner, seen), *_without_a_gradient(runner, seen)]
     yield from (replace(item, check=job.checks[0]) if isinstance(item, Comparison) else item for item in found)
 
 
@@ -94,6 +94,35 @@ def _slow_averages(runner: Runner, pairs: Sequence[Pair]) -> Found:
     if is_faint and runner.job.looks_beyond:
         pairs = match_example(*_train(runner, len(runner.job.later_inputs) + 1, displaces_averages=True)).pairs
         yield from (_described(pair, " from half its value") for pair in pairs if pair.key.role == "average")
+
+
+def _without_a_gradient(runner: Runner, seen: Seen) -> Found:
+    """torch's optimizers leave a weight alone in a step that gives it no gradient, and do not count that step."""
+    job = runner.job
+    trained = [key.path for key, grad in runner.expected.tensors("grad").items() if key.step == IDLE_STEP]
+    if not (job.looks_beyond and "weights" in job.case.vary and len(trained) > 1):
+        return
+    idle = tuple(dict.fromkeys([trained[0], *trained[2:][-1:]]))
+    try:
+        again, seen = _train(runner, IDLE_STEP + 1, idle_weights=idle)
+        pairs = match_example(again, seen).pairs
+    except RunError as error:
+        yield f"No step was tried in which a weight gets no gradient. {error.reason}"
+        return
+    grads = [
+        r.value for key, found in seen.trace.having("grad", step=IDLE_STEP).items() if key.path in idle for r in found
+    ]
+    if not grads or any(grad is not None and grad.any() for grad in grads):
+        yield "No step was tried in which a weight gets no gradient, since the candidate keeps its gradients elsewhere."
+        return
+    cause = (
+        f"in step {IDLE_STEP} this weight was given no gradient, as an expert without tokens gets none. The reference "
+        "then leaves it alone, and does not count that step for it. Look for a gradient of zeros in place of None, or "
+        "for one step count for all weights."
+    )
+    for pair in [pair for pair in pairs if pair.key.role == "update" and pair.key.path in idle]:
+        if not (result := judge(replace(pair, key=replace(pair.key, part=" with an idle step")))).passed:
+            yield replace(result, problem="idle", detail=f"{cause} {result.detail.splitlines()[0]}")
 
 
 def _vanishes(runner: Runner, number: int) -> bool:

@@ -33,7 +33,7 @@ def decode(runner: Runner, seen: Seen) -> Found:
     outputs, step_choices = runner.expected.tensors("output"), cache(partial(_step_choices, runner))
     full = per_token(list(outputs.values()), tuple(sequence_of(runner.job.inputs)[1].shape[:2]))[1]
     key = next(key for key, real in outputs.items() if real is full)
-    for schedule in schedules_of(runner.job.inputs):
+    for schedule in schedules_of(runner.job.inputs, runner.job.seed):
         for replica in replicas_of(seen.ranks, Key("decoded", schedule)):
             pair = runner.rules.pair(key, replica, runner.expected.trace[key])
             pair = replace(pair, check="decode", key=replace(key, part=f" decoded {schedule}"))

@@ -126,7 +126,7 @@ class Recorded(Backend):
                 remedy = f"Save an output as output.{name}. Leave a value that is meant to differ out with ignore=."
                 yield from () if trial.mismatches else [Gap.undecided(name, why, remedy)]
             elif trial.layers is not None or not trial.mismatches:
-                yield Gap.unavailable(name, "it matches the output of no module of the reference")
+                yield Gap.unavailable(name, "it matches the output or input of no module of the reference")
         if not self._gradients and "backward" in (trial.job.case.checks or ("backward",)):
             yield Gap.unavailable("backward", "no gradients were saved")
         for name in self._gradients:

@@ -7,14 +7,14 @@ import torch
 from parity.checks.placement import reference_device, require_room_on_gpus
 from parity.checks.runner import Runner
 from parity.checks.runtime import Runtime
+from parity.checks.triggers import with_triggers
 from parity.common.errors import RunError, as_run_error
 from parity.common.keys import RESULTS
 from parity.examples.strides import laid_out
-from parity.examples.variations import MINUS_INFINITY, REPEATED_CALLS, strides_of, without
+from parity.examples.variations import REPEATED_CALLS, strides_of
 from parity.examples.weights import to_candidate
 from parity.reference.cache import OracleCache
 from parity.reference.oracle import Oracle
-from parity.reference.softmax_inputs import masked_inputs
 from parity.trace.job import Job
 from parity.trace.lazy import LazyWeights
 from parity.trace.loading import Prebuilt, require_room_for, survey
@@ -52,8 +52,11 @@ def _first_run(backend: Runtime, job: Job, cache: OracleCache) -> Runner:
         noise = backend.noise_for(job, reference.modules) | job.case.noise
     except BaseException as error:
         raise as_run_error(error, f"Loading the candidate on the backend {backend.name!r}") from None
-    if MINUS_INFINITY in job.variation:
-        job = _with_masked_scores(reference, job)
+    try:
+        job = with_triggers(backend, reference, job, noise)
+    except BaseException:
+        reference.cleanup.close()
+        raise
     assumes_no_state = "backward" in job.checks and bool(REPEATED_CALLS & {*job.variation})
     # Training is judged on a later run that follows the candidate, so this one need only show that a step works.
     first = replace(job.without_earlier_calls() if assumes_no_state else job, later_inputs=())
@@ -85,14 +88,6 @@ def _load_reference(backend: Runtime, job: Job) -> tuple[Model, Job, tuple[str, 
         require_room_for(reference.parameters.values(), job.has_gradients)
     require_room_on_gpus(backend, job, reference)
     return reference, job, notes
-
-
-def _with_masked_scores(reference: Model, job: Job) -> Job:
-    try:
-        masked = masked_inputs(reference, job)
-    except Exception as error:
-        raise as_run_error(error, "The reference", of_reference=True) from None
-    return replace(job, inputs=masked) if masked else replace(job, variation=without(job.variation, [MINUS_INFINITY]))
 
 
 def _completed(job: Job, oracle: Oracle) -> Job:

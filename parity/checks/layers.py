@@ -1,5 +1,7 @@
 """The verdict layer by layer: compare at each module, and then let the reference go on from the candidate's value."""
 
+import itertools
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -17,6 +19,7 @@ from parity.common.keys import BOUNDARIES, RESULTS, Key
 from parity.examples.variations import CALL_BETWEEN, TWO_PASSES, without
 from parity.matching.boundaries import Pairing, is_private, pair_boundaries, within_a_step
 from parity.matching.pair import Pair
+from parity.matching.saved_values import Orders, in_the_references_order, with_inputs
 from parity.reference.expectations import Expectations
 from parity.reference.expected import Expected
 from parity.reference.norms import size_of
@@ -30,6 +33,8 @@ from parity.trace.observation import Observation, keys_in
 from parity.trace.trace import Trace
 
 _MOST_LOSSES = 5
+ATTENTION = re.compile(r"att(n|ention)\w*$")
+"""The names that models give their modules of attention."""
 NO_LAYERS = "the candidate showed no module and no intermediate value"
 
 
@@ -52,6 +57,8 @@ class LayerVerdict:
     oracle: Oracle | None = None
     their_names: dict[Key, str] = field(default_factory=dict)
     """For each paired tensor, in the order of the reference, its name in a runtime that handed it in."""
+    orders: Orders = field(default_factory=dict)
+    """The outputs whose channels the runtime keeps in another order."""
     losses: dict[str, float] = field(default_factory=dict)
     """The modules whose outputs lose most to quantization."""
 
@@ -103,12 +110,18 @@ def judge_layers(plain: Runner, unhooked: Sequence[Observation], passed: bool) -
         why = as_run_error(error, "It").args[0]
         return LayerVerdict(f"the reference does not run with hooks on its modules ({why})")
 
+    orders = Orders()
+    if plain.backend.lists_layers:
+        observed[0].trace, orders = in_the_references_order(observed[0].trace, ours.trace)
+
     def pair(values: Trace) -> Pairing:
         return pair_boundaries(values, observed, module_names(plain.job.case), plain.expected.padding_masks)
 
     # Values that no hook recorded may pair only by value, which a large fault before them spoils.
     is_handed_in = len(observed) == 1 and not observed[0].callers
     pairing = realigned(plain, observed[0], ours.trace, pair) if is_handed_in and not passed else pair(ours.trace)
+    if plain.backend.lists_layers:
+        pairing = with_inputs(pairing, observed[0].trace, ours.trace, margins.SAME if passed else margins.NEAR)
     pairing = {key: replicas for key, replicas in pairing.items() if not (passed and is_private(replicas))}
     seen = runner.gather(observed)
     if seen.steps:
@@ -126,6 +139,7 @@ def judge_layers(plain: Runner, unhooked: Sequence[Observation], passed: bool) -
                 return LayerVerdict("no module's boundary means the same on both sides")
             matches = match_example(matches.runner, replace(seen, trace=Trace(seen.trace | pairing)))
     verdict = _placed(matches, pairing, ours)
+    verdict.orders = orders
     verdict.same_program = all(map(Observation.has_results_of, unhooked, observed))
     if len(observed) == 1 and not verdict.same_program:
         verdict.shifts = _shifts(plain.expected, unhooked[0].trace, observed[0].trace)
@@ -207,6 +221,10 @@ def _placed(matches: Matches, pairing: Pairing, ours: Observation) -> LayerVerdi
         owner, span = "", list(unjudged[key.is_gradient])
         if key.is_boundary:
             owner, span = owner_of(key), spans[key]
+            if key.is_leaving and _follows_unseen_attention(
+                key, caller := callers[key.module, key.call], pairing, ours
+            ):
+                owner, span = caller, [*span, key.module]
         elif key.role == "grad" or (
             key.role == "after_call" and key.path in state and module in runner.reference.modules
         ):
@@ -219,6 +237,17 @@ def _placed(matches: Matches, pairing: Pairing, ours: Observation) -> LayerVerdi
         verdict.pairs.append(pair)
         verdict.owners[key], verdict.spans[key] = owner, span
     return verdict
+
+
+def _follows_unseen_attention(key: Key, caller: str, pairing: Pairing, ours: Observation) -> bool:
+    """Whether this is an output projection whose input was not paired, so that it answers for the attention too."""
+    given = replace(key, path="input")
+    if key.is_gradient or given in pairing or given not in ours.trace or not ATTENTION.search(caller):
+        return False
+    # What a module was handed as it came from another one has gone through no code of the caller's.
+    earlier = itertools.takewhile(given.__ne__, ours.trace)
+    value = ours.trace[given].flatten()
+    return not any(torch.equal(ours.trace[other].flatten(), value) for other in earlier)
 
 
 def _losses(runner: Runner) -> dict[str, float]:

@@ -13,6 +13,7 @@ from parity.checks.layers import LayerVerdict, judge_layers
 from parity.checks.quantized import cost_of_format, with_declared_weights
 from parity.checks.runner import Runner
 from parity.checks.verdicts import Verdict, judge_example
+from parity.common.errors import RunError
 from parity.common.keys import RESULTS
 from parity.matching.pair import Pair
 from parity.matching.routes import Routing
@@ -63,7 +64,8 @@ class Trial:
         if self.mismatches and self._first.assumes_no_state:
             self._first = self._first.with_earlier_calls()
             self.verdict.comparisons = self._compare(self)
-        self.may_be_chance = bool(self.runner.oracle.random and self.mismatches) and not self._same_random_numbers()
+        is_random = bool(self.runner.oracle.random and self.mismatches)
+        self.may_be_chance = is_random and not (self._same_random_numbers() or self._same_draws())
         return self.verdict.comparisons
 
     def run_checks(self) -> list[Comparison]:
@@ -96,6 +98,14 @@ class Trial:
         if job.dtype != self.job.dtype:
             job = replace(job.in_dtype(job.dtype), output_grads={})
         return Trial(start_runner(self.runner.backend, job), self._compare)
+
+    def _same_draws(self) -> bool:
+        """Whether both sides are seen to make the same calls of a generator that is in the same state."""
+        try:
+            ours = self.runner.oracle.plain_run(replace(self.job, probe=True)).observation.draws
+            return bool(ours) and all(own.draws == ours for own in self.runner.observe(probe=True))
+        except RunError:
+            return False
 
     def _same_random_numbers(self) -> bool:
         """Whether the outputs agree, though they would not under other random numbers."""

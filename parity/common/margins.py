@@ -131,3 +131,20 @@ PLAIN_TO_SEE = 10
 """An update shows for certain an error that is so many times its budget."""
 FAINT_AVERAGE = 0.01
 """The change of an average shows too little if so large a share of it could go unnoticed."""
+
+# The search for triggers. Set by `benchmarks.verdicts`, `benchmarks.public_faults` and the shipped suites.
+
+LARGE_INSIDE, LARGE_INSIDE_FLOAT16 = 128.0, 32.0
+"""Weights are scaled until a module's largest value is this. An exponential overflows there, but no product."""
+HEADROOM = 4.0
+"""Scaled values stay this far below overflow, since another order of operations may pass through larger ones."""
+RARE_SIDE, FAIR_SHARE = 0.01, 0.1
+"""A side of a branch that fewer values take is aimed at, until the second share takes it."""
+SATURATED_TANH = 2.0
+"""Beyond this, a soft cap halves its input, so that leaving it out shows."""
+OVERFLOW_GUARD = 6e4
+"""A bound this large keeps a value within the range of a dtype, and no input is meant to reach it."""
+POISON, POISON_FLOAT16 = 1000.0, 100.0
+"""The size of the values in rows that must be ignored, where the reference does not ignore NaN."""
+AMPLIFYING = 3.0
+"""An input keeps its precision if the model makes this many times as much of its rounding. Most make about as much."""

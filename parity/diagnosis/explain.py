@@ -29,13 +29,13 @@ _MOST_TENSORS = 12
 _NARROWLY = 2.0
 # Inputs with so many elements, such as an image's, show patterns as they are, and a larger example would be slow.
 _LARGE_INPUTS = 2**16
-_NARROWING = {
-    "values": "If it never meets such values, narrow the domain: give normal() a std or a mean, or say vary={}.",
-    "strides": "Look for a kernel that ignores strides or offsets. If it gets only contiguous tensors, say vary={}.",
-    "calls": (
-        "Look for a table or a workspace that outlives a call, a gradient that is replaced, or a path that only "
-        "inference takes. If it is only ever called once, say vary={}."
-    ),
+_WHERE_TO_LOOK = {
+    "values": "Look for a clamp or a cap that only one side has, an unstable formula, or a value that overflows.",
+    "masks": "Look for code that counts the tokens of a row, or that multiplies by zero what it should leave unread.",
+    "weights": "Look for a gain, a bias, a gate or a statistic that is left out. A trained model would show it.",
+    "strides": "Look for a kernel that ignores strides or offsets.",
+    "calls": "Look for a table or a workspace that outlives a call, a gradient that is replaced, or a path that only "
+    "inference takes.",
 }
 
 
@@ -79,12 +79,13 @@ def _names(trial: Trial, *problems: str) -> list[str]:
 def _circumstances(trial: Trial) -> Iterator[Finding]:
     """What the failure needs, since the same example passes without it."""
     narrowly = all(c.problem == "values" and (c.usage or 0) < _NARROWLY for c in trial.mismatches)
-    for kind, advice in _NARROWING.items():
+    for kind, advice in _WHERE_TO_LOOK.items():
         if needed := tuple(feature for feature in trial.job.variation if FEATURES[feature][0] == kind):
-            rest = [other for other in trial.job.case.vary if other != kind]
             if kind == "strides" and narrowly:
                 advice = "It fails narrowly, so those strides may only have changed how the two sides round."
-            yield Finding(f"needs_{kind}", f"The candidate fails only {conditions(needed)}. {advice.format(rest)}")
+            changes = filter(None, map(trial.job.triggers.get, needed))
+            text = " ".join([f"The candidate fails only {conditions(needed)}.", *changes, advice])
+            yield Finding(f"needs_{kind}", text)
     for comparison in [c for c in trial.mismatches if c.problem in ("overwritten", "aliased")][:1]:
         yield Finding(
             str(comparison.problem),
@@ -237,6 +238,9 @@ def _from_reruns(trial: Trial, larger: Trial | None, failure: Failure) -> Iterat
             "Precision only: the same example passes in float32, so the logic is right, but the candidate loses more "
             f"in {name_of(dtype)} than the reference does.",
         )
+        floating = {path: t for path, t in trial.job.inputs.tensors().items() if t.is_floating_point()}
+        if wider := [path for path, tensor in floating.items() if tensor.element_size() > dtype.itemsize]:
+            yield Finding("input_dtype", f"Both sides got {listing(wider)} in full precision. Look for a cast of that.")
         explained = True
     elif precise is not None:
         if not precise.runner.expected.choices.unseen_ties:

@@ -4,10 +4,11 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from parity.checks.layers import LayerVerdict
+from parity.checks.layers import ATTENTION, LayerVerdict
 from parity.checks.trial import Trial
 from parity.diagnosis.patterns import Mismatch
 from parity.matching.pair import Pair
+from parity.matching.saved_values import block_of
 from parity.reference.expected import Expected
 from parity.results.parts import Finding
 from parity.results.text import listing, percent
@@ -53,7 +54,7 @@ def module_findings(trial: Trial, layers: LayerVerdict, explained: bool, rerun: 
 
     `rerun` says how `trial` differs from the example that the failure shows, since its errors differ too.
     """
-    wrong, directions = wrong_modules(layers), set()
+    wrong, directions = wrong_modules(layers), set[bool]()
     for owner, pair in list(wrong.items())[:_MOST_DESCRIBED]:
         backward, boundary = pair.key.is_gradient, pair.key if pair.key.is_boundary else None
         kind = type(trial.reference.modules.get(owner, trial.reference.target)).__name__
@@ -84,6 +85,7 @@ def module_findings(trial: Trial, layers: LayerVerdict, explained: bool, rerun: 
             yield Finding("first_backward", f"Going backward, the first module that diverges is {name}: {what}")
         else:
             yield Finding("first_forward", f"The first module whose output diverges is {name}: {what}")
+        yield from () if directions else _within_attention(trial, layers, owner, pair)
         if names := layers.their_names:
             before = list(itertools.takewhile(pair.key.__ne__, names))
             if place := trial.runner.backend.locate(names.get(pair.key), [names[key] for key in before]):
@@ -94,3 +96,29 @@ def module_findings(trial: Trial, layers: LayerVerdict, explained: bool, rerun: 
         explained = True
     if rest := list(wrong)[_MOST_DESCRIBED:]:
         yield Finding("wrong_module", f"{len(rest)} more modules are wrong: {listing(rest, most=40)}.")
+
+
+def _within_attention(trial: Trial, layers: LayerVerdict, owner: str, pair: Pair) -> Iterator[Finding]:
+    """For a fault in a module's own code, between its parts that were right."""
+    earlier = itertools.takewhile(pair.key.__ne__, layers.their_names)
+    parts = [key for key in earlier if key.is_leaving and key.module.startswith(f"{owner}.")]
+    blocks = {key.module: block_of(layers.orders[key]) for key in parts if key in layers.orders}
+    # Queries and keys are reordered together, so one by itself is as suspect as two that differ.
+    if len(set(blocks.values())) > 1 or len(blocks) == 1:
+        how = listing([f"{name} within blocks of {size}" for name, size in blocks.items()])
+        same = [key.module for key in parts if key.module not in blocks]
+        head = getattr(trial.reference.modules.get(owner), "head_dim", None)
+        odd = [name for name, size in blocks.items() if head and size != head]
+        yield Finding(
+            "channel_order",
+            f"The candidate keeps channels in another order: those of {how}"
+            + (f", but not those of {listing(same)}" if same else "")
+            + ". Queries and keys must be reordered alike, head by head."
+            + (f" A head has {head} channels, so look at the conversion of {listing(odd)}." if odd else ""),
+        )
+    elif parts and ATTENTION.search(owner):
+        yield Finding(
+            "attention",
+            f"{listing([key.module for key in parts])} are right, so look at the attention between the projections: "
+            "the rotary base and layout, the scale, the mask and the grouping of heads.",
+        )

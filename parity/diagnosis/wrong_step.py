@@ -17,7 +17,7 @@ from parity.results.parts import Comparison, Finding
 from parity.results.text import listing, percent, ranks_text
 from parity.verdict.hyperparameters import differences
 
-_OWN_STAGES = ("no_step", "not_restored", "setting", "schedule")
+_OWN_STAGES = ("no_step", "not_restored", "setting", "schedule", "idle")
 
 
 def training_findings(trial: Trial) -> Iterator[Finding]:
@@ -45,6 +45,9 @@ class _FirstWrongStep:
                 f"After loading, these are not what was saved: {listing(names)}. See that the checkpoint covers the "
                 "model, all that the optimizer function returns, and the random generators that the steps draw from.",
             )
+            return
+        if "idle" in wrong:
+            yield Finding("training_idle", f"As to {listing(self._names('idle'))}: {wrong['idle'][0].detail}")
             return
         untied = {
             n

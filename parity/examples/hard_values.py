@@ -37,3 +37,11 @@ def with_minus_infinity(scores: torch.Tensor, dim: int, seed: int, path: str) ->
         in_block, position < kept, (torch.rand(rows.shape, generator=stream) < 0.5) & (position != kept)
     )
     return strided_like(rows.masked_fill(masked, -math.inf).movedim(-1, dim).contiguous(), scores)
+
+
+def moved_padding(mask: torch.Tensor, holes: bool, seed: int, path: str) -> torch.Tensor:
+    """A (batch, seq) mask with as many tokens in each row, which stand at its end or else anywhere in it."""
+    places = torch.arange(mask.shape[1]).flip(0).expand(mask.shape)
+    if holes:
+        places = torch.rand(mask.shape, generator=generator(seed, f"holes {path}")).argsort(1)
+    return (places < mask.bool().sum(1, keepdim=True)).to(mask.dtype)

@@ -2,18 +2,18 @@
 
 import copy
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from parity.common import dtypes
 from parity.common.limits import require_memory, require_within
-from parity.common.paths import Inputs, leaves
+from parity.common.paths import Inputs, covers, leaves
 from parity.examples.hard_values import hardened
 from parity.examples.seeds import generator, seeded
 from parity.examples.strides import laid_out, strided_like
-from parity.examples.variations import HARD_VALUES, Variation, strides_of
+from parity.examples.variations import HARD_VALUES, POISON, Variation, strides_of
 from parity.suite.factories import call_by_name
 from parity.suite.inputs import Spec
 
@@ -44,8 +44,11 @@ def draw_inputs(
     )
 
     def varied(path: str, tensor: torch.Tensor) -> torch.Tensor:
-        if path not in specs or specs[path].kind == "padding_mask":
+        if path not in specs:
             return tensor
+        if specs[path].kind == "padding_mask":
+            # There must be some padding to poison.
+            return _draw(specs[path], provided, 3 * seed + 1, path) if POISON in variation else tensor
         tensor = _like_the_first(tensor) if alike else tensor
         if specs[path].is_unbounded and HARD_VALUES & {*variation}:
             tensor = hardened(tensor, variation, generator(seed, f"hard {path}"))
@@ -127,11 +130,11 @@ def rounded(tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
     return result
 
 
-def rounded_inputs(inputs: Inputs, dtype: torch.dtype | None) -> Inputs:
-    """The inputs in the tested dtype, with the strides and offsets that they had."""
+def rounded_inputs(inputs: Inputs, dtype: torch.dtype | None, kept: Collection[str] = ()) -> Inputs:
+    """All but the `kept` inputs in the tested dtype, with the strides and offsets that they had."""
 
-    def cast(_: str, tensor: torch.Tensor) -> torch.Tensor:
-        values = rounded(given := tensor.detach(), dtype)
+    def cast(path: str, tensor: torch.Tensor) -> torch.Tensor:
+        values = rounded(given := tensor.detach(), None if covers(kept, path) else dtype)
         return given if values is given else strided_like(values, given)
 
     return inputs.map(cast)
@@ -141,7 +144,8 @@ def is_mask(path: str, tensor: torch.Tensor) -> bool:
     """Whether a floating input is an attention mask, which no kernel is expected to differentiate."""
     if path.endswith("mask"):
         return True
-    return not tensor.is_complex() and bool((tensor <= -1e4).any() and ((tensor == 0) | (tensor <= -1e4)).all())
+    is_ordered = not tensor.is_complex() and (tensor.element_size() > 1 or not tensor.is_floating_point())
+    return is_ordered and bool((tensor <= -1e4).any() and ((tensor == 0) | (tensor <= -1e4)).all())
 
 
 def incoming_gradient(

@@ -33,18 +33,24 @@ def strided_like(values: torch.Tensor, template: torch.Tensor) -> torch.Tensor:
 
 
 def laid_out(values: torch.Tensor, how: str | None) -> torch.Tensor:
-    """`values` as a "transposed", "sliced", "expanded" or "offset" tensor. Expanding repeats the first slice."""
+    """`values` in one of the layouts that `variations` lists. Expanding repeats the first slice."""
     if how is None or not (values.ndim and values.numel() and values.is_contiguous()):
         return values
     *leading, last = values.shape
     strides, offset = list(values.stride()), 0
-    if how == "transposed" and leading:
+    if how == "narrowed" and len(leading) > 1:
+        # This is the used part of a cache or of fused heads, whose rows follow each other and whose batches do not.
+        strides = list(torch.empty(leading[0], *(size + 3 for size in leading[1:]), last, device="meta").stride())
+    elif how == "permuted" and len(leading) > 1:
+        # This is (batch, heads, seq, size) as a view of (batch, seq, heads, size).
+        strides[-3:-1] = last, last * leading[-2]
+    elif how in ("transposed", "permuted") and leading:
         strides[-2:] = 1, leading[-1]
     elif how == "expanded" and leading:
         strides[0] = 0
     elif how == "offset":
         offset = 3
-    elif how == "sliced" and leading:
+    elif how in ("sliced", "narrowed") and leading:
         # This is the second half of rows that are twice as long, as `chunk` leaves it.
         strides, offset = [*(2 * stride for stride in strides[:-1]), 1], last
     elif how != "expanded":

@@ -11,6 +11,10 @@ LARGE, UNEVEN_ROWS, ZERO_ROWS, MINUS_INFINITY = "large values", "uneven rows", "
 SECOND_CALL, AFTER_SHORTER, AFTER_LONGER = "second call", "after shorter", "after longer"
 OTHER_VALUES, TWO_PASSES, NO_GRADIENTS = "other values", "two backward passes", "no gradients"
 CALL_BETWEEN = "call between the passes"
+LARGE_INSIDE, RARE_BRANCHES, POISON = "large values inside", "rare branches", "poisoned padding"
+LEFT_PADDING, HOLES, BLANK_WEIGHTS = "left padding", "holes in the mask", "other gains and biases"
+AIMED = frozenset({LARGE_INSIDE, RARE_BRANCHES, POISON})
+"""Each of these has a run of its own, which is made only where the feature has a use."""
 HARD_VALUES = frozenset({LARGE, UNEVEN_ROWS, ZERO_ROWS, MINUS_INFINITY})
 EARLIER_CALLS = frozenset({SECOND_CALL, AFTER_SHORTER, AFTER_LONGER})
 REPEATED_CALLS = EARLIER_CALLS | {TWO_PASSES, CALL_BETWEEN}
@@ -19,6 +23,8 @@ _STRIDES = {
     "transposed": "that are transposed in memory",
     "sliced": "that are slices of a wider tensor",
     "expanded": "that are expanded, with a stride of 0",
+    "narrowed": "that are slices along their inner axes",
+    "permuted": "whose inner axes are swapped in memory",
     "offset": "that have a storage offset",
 }
 FEATURES: dict[str, tuple[str, str]] = {
@@ -26,6 +32,12 @@ FEATURES: dict[str, tuple[str, str]] = {
     UNEVEN_ROWS: ("values", "with input rows on very different scales"),
     ZERO_ROWS: ("values", "with input rows of zeros"),
     MINUS_INFINITY: ("values", "with minus infinity among the scores of a softmax"),
+    LARGE_INSIDE: ("values", "with large values inside the model"),
+    RARE_BRANCHES: ("values", "with values that take a rare branch"),
+    POISON: ("masks", "with other values in the positions that the reference ignores"),
+    LEFT_PADDING: ("masks", "with padding on the left"),
+    HOLES: ("masks", "with padding between the tokens"),
+    BLANK_WEIGHTS: ("weights", "with other values in the weights that were filled with one number"),
     **{f"{how} inputs": ("strides", f"with inputs {text}") for how, text in _STRIDES.items()},
     **{f"{how} gradients": ("strides", f"with incoming gradients {text}") for how, text in _STRIDES.items()},
     SECOND_CALL: ("calls", "on a second call, after one with other values"),
@@ -42,15 +54,18 @@ FEATURES: dict[str, tuple[str, str]] = {
 _VALUE_CYCLE: tuple[Variation, ...] = (
     (LARGE,), (), (UNEVEN_ROWS, ZERO_ROWS), (), (), (ZERO_ROWS,), (), (LARGE,), (), (UNEVEN_ROWS, ZERO_ROWS), (),
 )  # fmt: skip
-_STRIDE_CYCLE = (None, "transposed", "sliced", "offset", "transposed", "expanded", "sliced")
+_STRIDE_CYCLE = (None, "transposed", "sliced", "offset", "permuted", "expanded", "narrowed")
+# A seed that is a multiple of three draws no padding.
+_PADDING_CYCLE = (None, LEFT_PADDING, None, None, HOLES, LEFT_PADDING, None, None, HOLES)
+_AIMED_CYCLE = (None, RARE_BRANCHES, POISON, LARGE_INSIDE, None, None)
 _CALL_CYCLE: tuple[Variation, ...] = ((), (AFTER_SHORTER,), (SECOND_CALL, TWO_PASSES, CALL_BETWEEN), (AFTER_LONGER,))
 # These leave less of an ordinary fault to be seen, so the first few examples of an item go without them.
-HARSH = HARD_VALUES | {"expanded inputs", "expanded gradients"}
+HARSH = HARD_VALUES | AIMED | {"expanded inputs", "expanded gradients"}
 _GENTLE_EXAMPLES = 3
 
 OF_GIVEN_INPUTS: tuple[Variation, ...] = (
     (),
-    (SECOND_CALL, OTHER_VALUES, NO_GRADIENTS),
+    (SECOND_CALL, OTHER_VALUES, NO_GRADIENTS, BLANK_WEIGHTS),
     (SECOND_CALL, TWO_PASSES, CALL_BETWEEN, "transposed gradients"),
 )
 """The runs of `parity.check`, which has only one example to try everything on."""
@@ -64,14 +79,17 @@ def of_drawn_example(seed: int, position: int) -> list[Variation]:
     for shift, tensors in ((0, "inputs"), (3, "gradients")):
         how = _STRIDE_CYCLE[(seed + shift) % len(_STRIDE_CYCLE)]
         features += [f"{how} {tensors}"] if how else []
+    features += filter(None, [_PADDING_CYCLE[seed % len(_PADDING_CYCLE)], BLANK_WEIGHTS if seed % 2 else None])
     variation = without(features, HARSH if position < _GENTLE_EXAMPLES else ())
     calls = _CALL_CYCLE[seed % len(_CALL_CYCLE)]
-    return [(*variation, *calls)] if calls else [variation, (*variation, SECOND_CALL, NO_GRADIENTS)]
+    runs = [(*variation, *calls)] if calls else [variation, (*variation, SECOND_CALL, NO_GRADIENTS)]
+    aimed = _AIMED_CYCLE[position % len(_AIMED_CYCLE)]
+    return [*runs, (aimed,)] if aimed else runs
 
 
 def of_replayed_example(seed: int) -> list[Variation]:
     """Every run that an example with this seed can have had, wherever it came in its item."""
-    return [variation for position in (0, 1, _GENTLE_EXAMPLES) for variation in of_drawn_example(seed, position)]
+    return [variation for position in range(1 + _GENTLE_EXAMPLES) for variation in of_drawn_example(seed, position)]
 
 
 def without(variation: Iterable[str], features: Collection[str]) -> Variation:

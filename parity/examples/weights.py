@@ -10,6 +10,9 @@ from parity.examples.seeds import generator
 from parity.suite.case import StateDict, WeightMapping
 
 _SPREAD = 0.3
+_WORDS_OF_WEIGHTS = ("weight", "bias", "mean", "var")
+# A gain that starts below this, as a layer scale does, would hide its whole branch.
+_FAINT_GAIN = 0.01
 
 
 def replaceable(first: Mapping[str, torch.Tensor], second: Mapping[str, torch.Tensor]) -> set[str]:
@@ -41,6 +44,18 @@ def is_blank(buffer: torch.Tensor) -> bool:
     return table and buffer.element_size() > 1 and _is_constant(buffer) and bool(buffer.isfinite().all())
 
 
+def hides_its_omission(name: str, weight: torch.Tensor) -> bool:
+    """Whether it is a gain, a bias, a gate or a statistic that still has the one number that it was filled with."""
+    if not (weight.is_floating_point() and weight.element_size() > 1 and weight.numel()):
+        return False
+    is_learned = weight.requires_grad or isinstance(weight, torch.nn.Parameter)
+    if not (is_learned or any(word in name.rpartition(".")[2] for word in _WORDS_OF_WEIGHTS)):
+        return False  # A mask or a table may be constant too.
+    first, last = (float(weight.detach()[(end,) * weight.ndim]) for end in (0, -1))
+    # Any other single number is a setting, such as a temperature.
+    return first == last and (first in (0, 1) or (weight.numel() > 1 and math.isfinite(first))) and _is_constant(weight)
+
+
 def redrawn(name: str, initial: torch.Tensor, seed: int, buffer: bool = False) -> torch.Tensor:
     """Values that keep activations of order one, and under which no gain is 1 and no bias is 0."""
     wide = torch.promote_types(initial.dtype, torch.float32)
@@ -48,7 +63,7 @@ def redrawn(name: str, initial: torch.Tensor, seed: int, buffer: bool = False) -
     leaf = name.rpartition(".")[2]
     if leaf == "running_var":
         return (_SPREAD * noise).exp()
-    if initial.numel() > 1 and _is_constant(initial) and initial.any():
+    if initial.numel() > 1 and _is_constant(initial) and initial.abs().max() > (0 if buffer else _FAINT_GAIN):
         # A buffer may be a variance or a divisor, which must keep its sign.
         return initial * ((_SPREAD * noise).exp() if buffer else 1 + _SPREAD * noise)
     if initial.ndim < 2 or "bias" in leaf:

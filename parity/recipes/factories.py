@@ -45,6 +45,7 @@ def readers(folder: Path) -> dict[str, Callable[[Any], Any]]:
         "noise": _noise,
         "ignore": several(text, split=False),
         "known_fault": text,
+        "keep_dtype": lambda value: several(text, split=False)(value) if value != [] else (),
         "overwrites": several(text, split=False),
         "vary": lambda value: several(one_of("kind of variation", lambda: VARIED))(value) if value != [] else (),
         "max_floor": READERS["max_floor"],

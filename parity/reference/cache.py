@@ -38,6 +38,7 @@ class OracleCache:
         """One without pins, since a run that follows one candidate is of no use to the next."""
         key = _key(job, backend_sizes), noise.output_dtype, job.reference_device
         given = {f"weight {name}": t for name, t in reference.state().items()} | dict(job.inputs.leaves())
+        given |= {f"weight {name}": t for name, t in job.changed_weights.get("reference", {}).items()}
         given |= {f"earlier {path}": leaf for path, leaf in (job.earlier.leaves() if job.earlier else ())}
         for values, oracle in self._kept.get(key, ()):
             if values.keys() == given.keys() and all(_same(values[name], given[name]) for name in given):
@@ -63,7 +64,7 @@ def _key(job: Job, backend_sizes: Collection[str]) -> Hashable:
         if type(value) is int and (name not in backend_sizes or any(asks_for(f, name) for f in factories))
     )
     variation = frozenset(job.variation) & (HARD_VALUES | {TWO_PASSES, CALL_BETWEEN, "expanded gradients"})
-    passes = "backward" in job.checks, job.is_training
+    passes = "backward" in job.checks, job.is_training, job.may_be_undefined, job.has_hard_values
     return variation, job.case, options, job.seed, job.attempt, job.dtype, passes, job.cast_buffers
 
 

@@ -16,6 +16,7 @@ from parity.common import dtypes, margins
 from parity.common.errors import RunError, TooLarge, as_run_error
 from parity.common.keys import BOUNDARIES, GRADIENTS, RESULTS, Key
 from parity.reference.blame import constant_inputs, require_not_our_fault
+from parity.reference.branches import Counts
 from parity.reference.choices import Choices
 from parity.reference.expectations import Expectations, Twinned
 from parity.reference.expected import Expected, ExpectedExactly
@@ -71,6 +72,7 @@ class Oracle:
         """The ops with which the reference draws random numbers."""
         self.devices: list[str] = []
         """Where the reference's weights and outputs were."""
+        self.branches: Counts = {}
         self._masks = padding_masks(job.inputs, job.padding)
         self._narrow: set[str] = set()
         self._coarsest = torch.float64
@@ -191,7 +193,7 @@ class Oracle:
         expected = Expected(
             *(value.real, value.twins[0], valid, coarsest),
             by_slices=by_slices and value.weight is None,
-            finite_only=self.job.has_hard_values,
+            finite_only=self.job.may_be_undefined,
             weight=value.weight,
             leaning=self._leaning(key, value, coarsest),
         )
@@ -359,7 +361,7 @@ class Oracle:
             observation = run.observe(self._tokens, reduce, backward)
         except BaseException as error:
             raise as_run_error(error, "The reference", of_reference=True) from None
-        self.devices = observation.devices
+        self.devices, self.branches = observation.devices, self.branches or run.branches.counts
         self._reduces_early &= not run.reduced_too_early
         self.job = dataclasses.replace(self.job, output_grads=self.job.output_grads or run.job.output_grads)
         return observation

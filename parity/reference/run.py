@@ -13,6 +13,7 @@ from parity.common.paths import grad_of
 from parity.common.torch_internals import without_dispatch_modes
 from parity.examples.inputs import incoming_gradient
 from parity.examples.variations import strides_of
+from parity.reference.branches import Branches
 from parity.reference.declared_noise import over_the_wire, quantizing_inputs, under_autocast, wiring_modules
 from parity.reference.expectations import Twinned
 from parity.reference.kinks import Conventions
@@ -70,6 +71,7 @@ class ReferenceRun(Execution):
         self._reduction: Reduce | None = None
         self._reduced: dict[str, Any] = {}
         self.sites: list[tuple[str, tuple[str, ...]]] = []
+        self.branches = Branches(model.modules, only_in_modules=job.is_training)
         self.reduced_too_early = False
         """A gradient came in several parts, as under reentrant checkpointing."""
         self._watcher = shadow or (Watcher() if watches_ops else None)
@@ -91,7 +93,7 @@ class ReferenceRun(Execution):
                 self._take_weights()
             with self._shadow.choosing_freely() if self._shadow else contextlib.nullcontext():
                 self.earlier_calls()
-            self.forward()
+            self._forward_counting_branches()
             if not backward:
                 return self.observation
             if "backward" in self.job.checks and not self.job.output_grads:
@@ -117,6 +119,15 @@ class ReferenceRun(Execution):
                     self._stack.enter_context(weight.register_post_accumulate_grad_hook(hook))
             self.backward().trace.add("grad", self._reduced)
             return self.observation
+
+    def _forward_counting_branches(self) -> None:
+        shadow = self._shadow
+        # A run for rounding samples only repeats one whose branches have been counted.
+        if shadow is not None and not (shadow.samples and self._pins.choices is None):
+            shadow.branches = self.branches
+        self.forward()
+        if shadow is not None:
+            shadow.branches = None
 
     def _call_between(self) -> None:
         with self._shadow.choosing_freely() if self._shadow else contextlib.nullcontext():

@@ -18,6 +18,7 @@ from parity.common.errors import RunError
 from parity.common.limits import require_memory
 from parity.common.torch_internals import without_dispatch_modes
 from parity.reference import ops
+from parity.reference.branches import BRANCHING, Branches
 from parity.reference.choices import Choices
 from parity.reference.products import run_op
 from parity.reference.rounding import RoundingSample
@@ -53,6 +54,8 @@ class Shadow(Watcher):
         self.met_foreign_values = False
         """Some floating tensor was made from values outside torch."""
         self.going_backward = False
+        self.branches: Branches | None = None
+        """While this is set, it counts which way the values go."""
         self.coarsest = torch.float64
         """The narrowest dtype that an op has computed on."""
         self._updated: set[torch.UntypedStorage] = set()
@@ -93,6 +96,8 @@ class Shadow(Watcher):
             raise Unfollowable("It uses nested tensors.")
         operands = list(tensors_in([args, list(kwargs.values())]))
         bound = op.bind(args, kwargs)
+        if self.branches is not None and op.name in BRANCHING:
+            self.branches.see(op.name, bound)
         written = list(tensors_in(op.targets(bound)))
         self._before_writing(written)
         if controls := list(tensors_in([bound.get(name) for name in op.controls])):

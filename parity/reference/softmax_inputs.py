@@ -1,5 +1,6 @@
 """Finds the inputs that the reference hands straight to a softmax, where real models put minus infinity."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -8,9 +9,9 @@ from parity.common.paths import Inputs
 from parity.common.torch_internals import DispatchMode
 from parity.examples.hard_values import with_minus_infinity
 from parity.reference import ops
+from parity.reference.probing import probe
 from parity.reference.products import run_op
 from parity.reference.twin_calls import tensors_in
-from parity.trace.execution import Execution
 from parity.trace.job import Job
 from parity.trace.model import Model, is_plain
 
@@ -44,24 +45,15 @@ class _Uses(DispatchMode):
         return result
 
 
-class _Search(Execution):
-    side = "reference"
-    uses: _Uses
-
-    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        tensors = Inputs(args, kwargs).tensors()
-        self.uses = _Uses(
-            {path: tensors[path] for path in self.job.unbounded if tensors[path].ndim and tensors[path].numel()}
-        )
-        with self.uses:
-            return super()._call(args, kwargs)
-
-
 def masked_inputs(reference: Model, job: Job) -> Inputs | None:
     """The job's inputs with minus infinity in those that only a softmax reads, or None if there are none such."""
-    search = _Search(reference, job)
-    with search, torch.no_grad():
-        search.forward()
-    dims = {path: dim for path, dim in search.uses.dims.items() if path not in search.uses.used_otherwise}
+    runs: list[_Uses] = []
+
+    def watch(inputs: Mapping[str, torch.Tensor]) -> _Uses:
+        runs.append(_Uses({path: inputs[path] for path in job.unbounded if inputs[path].ndim and inputs[path].numel()}))
+        return runs[-1]
+
+    probe(reference, job, watch)
+    dims = {path: dim for path, dim in runs[-1].dims.items() if path not in runs[-1].used_otherwise}
     masked = job.inputs.map(lambda path, t: with_minus_infinity(t, dims[path], job.seed, path) if path in dims else t)
     return masked if dims else None

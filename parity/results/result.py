@@ -52,6 +52,10 @@ class Result:
     """The gradients of a pass that could have been all zeros in every example."""
     variations: list[str] = field(default_factory=list)
     """The hard values, strides and repeated calls that a pass covers."""
+    branches: dict[str, int] = field(default_factory=dict)
+    """Of `all` the sides of the reference's clamps, thresholds and masks, how many a pass has `reached`."""
+    unreached: list[str] = field(default_factory=list)
+    """What no example of a pass did, in words."""
     layers: dict[str, Any] = field(default_factory=dict)
     """How many `modules` ran, how many of them were `paired`, and the `spans` that were judged as one."""
     quantization: dict[str, Any] = field(default_factory=dict)

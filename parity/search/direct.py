@@ -73,6 +73,7 @@ def check(
     dequantize: Callable[[Any], Mapping[str, torch.Tensor]] | None = None,
     reference_device: torch.device | str | None = None,
     training: Training | None = None,
+    keep_dtype: Sequence[str] | None = None,
     name: str | None = None,
     dims: Mapping[str, int | tuple[int, int] | list[int] | Dim] | None = None,
     max_examples: int | None = None,
@@ -153,6 +154,7 @@ def check(
         dequantize=dequantize,
         reference_device=reference_device,
         training=training,
+        keep_dtype=keep_dtype,
     )
     floating = (t.dtype for t in (*first.parameters.values(), *inputs.tensors().values()) if t.is_floating_point())
     backend, is_drawn = backend or Local(), has_specs(inputs)

@@ -6,13 +6,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from parity.checks.first_run import start_runner
+from parity.checks.given_weights import halved_weights, own_vectors, with_weights
+from parity.checks.input_precision import needing_full_precision
 from parity.checks.layers import would_help
 from parity.checks.trial import Trial
+from parity.checks.triggers import NothingToTry
 from parity.common.errors import RunError, Skip
 from parity.common.garbage import quick_collections
 from parity.common.limits import require_within
 from parity.examples.example import Example, Space
 from parity.examples.variations import (
+    AIMED,
     FEATURES,
     HARSH,
     NO_GRADIENTS,
@@ -24,6 +28,7 @@ from parity.examples.variations import (
     without,
 )
 from parity.results.coverage import Gap
+from parity.results.text import listing
 from parity.search.item import Item, Settings
 from parity.search.replay import Replay
 from parity.suite.case import PASSES, TRAINING
@@ -42,7 +47,7 @@ class ExampleRuns:
         self._item, self._settings, self._space = item, settings, space
         self._refused: set[str] = set()
         self._collections = contextlib.ExitStack()
-        self.is_large = self._has_layers = False
+        self.is_large = self._has_layers = self._has_chosen_dtypes = False
         self._tried_layers, self._looks_beyond = 0, True
         self.notes: dict[str, str] = {}
         """What could not be tried, and why."""
@@ -56,17 +61,19 @@ class ExampleRuns:
 
     def of(self, example: Example, variations: Sequence[Variation], stored: Replay | None = None) -> Iterator[Trial]:
         """A judged trial for each distinct variation. Features that a side refuses with an exception are left out."""
+        self._choose_input_dtypes(example)
         done: set[Variation] = set()
         for variation in variations if self._item.plain_checks else ():
             job = self._job(example, without(variation, self._refused))
-            if job.variation not in done:
+            if job.variation not in done and AIMED & {*variation} <= {*job.variation}:
                 # Decoding, reading weights back and judging layers are done once for each example.
                 if later := bool(done):
                     job = replace(job, checks=tuple(check for check in job.checks if check in PASSES) or job.checks)
                 done.add(job.variation)
-                yield self._tolerantly(
-                    example, job if stored is None else stored.applied_to(job), stored is None, not later
-                )
+                with contextlib.suppress(NothingToTry):
+                    yield self._tolerantly(
+                        example, job if stored is None else stored.applied_to(job), stored is None, not later
+                    )
         for check in [check for check in self._item.checks if check in TRAINING]:
             self._make_room()
             job = replace(
@@ -76,6 +83,21 @@ class ExampleRuns:
             self._looks_beyond &= bool(trial.mismatches)
             yield trial
             del trial
+
+    def _choose_input_dtypes(self, example: Example) -> None:
+        """Once for the item, so that a candidate gets each input in the same dtype every time."""
+        item = self._item
+        if self._has_chosen_dtypes or not item.may_keep_dtypes:
+            return
+        self._has_chosen_dtypes, example = True, Example(self._space.enlarged(example).dims, 0)
+        with contextlib.suppress(RunError, Skip):
+            job = item.job(example, self._settings.timeout)
+            if kept := needing_full_precision(item.backend, job, item.unrounded_inputs(example)):
+                self._item = replace(item, full_precision=kept)
+                self.notes["dtypes"] = (
+                    f"Kept in full precision, since the reference takes it so and rounding would change its result: "
+                    f"{listing(kept)}."
+                )
 
     def judged(self, example: Example, variation: Variation) -> Trial:
         return self._judged(self._job(example, variation))
@@ -129,12 +151,24 @@ class ExampleRuns:
 
     def _tolerantly(self, example: Example, job: Job, drawn: bool, layers: bool) -> Trial:
         try:
-            return self._judged(job, layers)
+            trial = self._judged(job, layers)
+            if trial.mismatches and trial.job.changed_weights and (why := _why_weights_are_fixed(trial)):
+                self.notes["weights"] = f"No other weights were tried, since {why}."
+                case = replace(self._item.case, vary=[kind for kind in self._item.case.vary if kind != "weights"])
+                self._item = replace(self._item, case=case)
+                return self._tolerantly(example, self._job(example, job.variation), drawn, layers)
+            return trial
         except _CallsOnce:
             self._refused |= REPEATED_CALLS | {OTHER_VALUES}
             self.notes["calls"] = "No second call was tried, since this backend calls each candidate only once."
             return self._tolerantly(example, self._job(example, without(job.variation, self._refused)), drawn, layers)
         except RunError as error:
+            if self._item.full_precision and error.shrinkable and not job.variation:
+                # The candidate may take all its inputs in one dtype.
+                kept, self._item = listing(self._item.full_precision), replace(self._item, full_precision=())
+                self.gaps["dtypes"] = Gap.unavailable(f"{kept} in full precision", f"it is refused ({error.reason})")
+                del self.notes["dtypes"]
+                return self._tolerantly(example, self._job(example, ()), drawn, layers)
             if not (drawn and error.shrinkable and job.variation):
                 raise
         trial = self.judged(example, ())
@@ -163,6 +197,19 @@ class ExampleRuns:
             self.notes.setdefault(feature, f"Nothing was compared {FEATURES[feature][1]}. {error.reason}")
         if by_candidate or feature == NO_GRADIENTS:
             self._refused.add(feature)
+
+
+def _why_weights_are_fixed(trial: Trial) -> str | None:
+    """A sound candidate may have copied or folded its weights when it was made, and so cannot follow a change."""
+    if trial.variant(changed_weights={}, output_grads={}).judge():
+        return None
+    if names := own_vectors(trial.job):
+        return f"the two sides then differ, and the candidate may have the old values in its {listing(names, 3)}"
+    if halved := halved_weights(trial.job):
+        control = trial.variant(changed_weights=with_weights(trial.job, halved).changed_weights, output_grads={})
+        if control.judge():
+            return "the candidate does not follow a change of its weights, as if it had copied them"
+    return None
 
 
 def _is_refusal(feature: str, error: RunError) -> bool:

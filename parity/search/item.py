@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import itemgetter
 from pathlib import Path
@@ -15,7 +15,7 @@ import torch
 from parity.checks.backend import Backend
 from parity.common.dtypes import name_of
 from parity.common.errors import as_run_error
-from parity.common.paths import Inputs
+from parity.common.paths import Inputs, covers
 from parity.common.progress import SLOW_SECONDS
 from parity.examples.example import Example, Space
 from parity.examples.inputs import draw_inputs, rounded, rounded_inputs
@@ -27,8 +27,10 @@ from parity.examples.variations import (
     EARLIER_CALLS,
     FEATURES,
     HARD_VALUES,
+    LARGE_INSIDE,
     NO_GRADIENTS,
     OTHER_VALUES,
+    POISON,
     REPEATED_CALLS,
     SECOND_CALL,
     TWO_PASSES,
@@ -97,6 +99,8 @@ class Item:
     """The inputs of each training step, if they are given and not drawn."""
     rounded_to: torch.dtype | None = field(default=None, kw_only=True)
     """The dtype that was asked for, if this item only stands in for it with a wider one."""
+    full_precision: Sequence[str] = field(default=(), kw_only=True)
+    """The inputs that were found to need their own dtype, where the case does not say which do."""
 
     @property
     def checks(self) -> tuple[str, ...]:
@@ -109,6 +113,11 @@ class Item:
     @property
     def is_half_precision(self) -> bool:
         return (self.dtype or self.native_dtype).itemsize == 2
+
+    @property
+    def may_keep_dtypes(self) -> bool:
+        """Whether to look for inputs that need their full precision."""
+        return self.is_half_precision and self.case.keep_dtype is None
 
     @property
     def always_tries_layers(self) -> bool:
@@ -150,12 +159,21 @@ class Item:
             checks = ("forward",)
         else:
             variation = without(variation, [NO_GRADIENTS])
+        if not {LARGE_INSIDE, POISON}.isdisjoint(variation) and "forward" in checks:
+            checks = ("forward",)  # Saturated gradients show nothing, and those of ignored values mean nothing.
+        else:
+            variation = without(variation, [LARGE_INSIDE, POISON])
         if "backward" not in checks:
             incoming = [feature for feature in variation if feature.endswith(" gradients") and feature != NO_GRADIENTS]
             variation = without(variation, [TWO_PASSES, CALL_BETWEEN, *incoming])
         inputs, specs = self._inputs(example, variation)
         unbounded = tuple(path for path, spec in specs.items() if spec.is_unbounded)
         variation = without(variation, [] if unbounded else HARD_VALUES)
+        # A mask, lengths or a table of pages must say which of the drawn values count.
+        kinds = {(t.is_floating_point(), path in specs) for path, t in inputs.tensors().items()}
+        variation = without(
+            variation, [] if (True, True) in kinds and kinds & {(False, True), (False, False)} else [POISON]
+        )
         # A scalar has no strides to vary, and a pass must list only what was really tried.
         is_strided = any(not is_packed(tensor) for path, tensor in inputs.tensors().items() if path in specs)
         variation = tuple(feature for feature in variation if is_strided or not feature.endswith(" inputs"))
@@ -185,6 +203,7 @@ class Item:
             variation=variation,
             earlier=earlier,
             unbounded=unbounded,
+            specs=specs,
             rounded_to=self.rounded_to,
             extremes=partial(self._extremes, example, space) if space and self.backend.builds_once else None,
         )
@@ -203,7 +222,9 @@ class Item:
         assert self.case.training is not None
         count = self.case.training.steps or (len(self.batches) if len(self.batches) > 1 else DEFAULT_STEPS)
         if self.batches:
-            batches = [rounded_inputs(self.batches[n % len(self.batches)], self.dtype) for n in range(count)]
+            batches = [
+                rounded_inputs(self.batches[n % len(self.batches)], self.dtype, self._kept) for n in range(count)
+            ]
         else:
             seeds = [(example.seed + n * _STEP_SEED) % 2**32 for n in range(count)]
             batches = [self._inputs(Example(example.dims, seed), ())[0] for seed in seeds]
@@ -219,6 +240,13 @@ class Item:
             rounded_to=self.rounded_to,
         )
 
+    def unrounded_inputs(self, example: Example) -> Inputs:
+        return replace(self, full_precision=["input"])._inputs(example, ())[0]
+
+    @property
+    def _kept(self) -> Sequence[str]:
+        return self.full_precision if self.case.keep_dtype is None else self.case.keep_dtype
+
     def _options(self, example: Example) -> dict[str, Any]:
         return {**self.backend.sizes, **self.point, **example.dims}
 
@@ -229,9 +257,17 @@ class Item:
             inputs, specs = draw_inputs(self.case.inputs, provided, example.seed, alike, variation)
         except BaseException as error:
             raise as_run_error(error, "Drawing the inputs") from None
-        if self.dtype is None and specs:
-            inputs = inputs.map(lambda path, t: strided_like(rounded(t, self.native_dtype), t) if path in specs else t)
-        return rounded_inputs(inputs, self.dtype), specs
+
+        def cast_if_drawn(path: str, tensor: torch.Tensor) -> torch.Tensor:
+            dtype = self.dtype or self.native_dtype
+            dtype = torch.promote_types(dtype, torch.float32) if covers(self._kept, path) else dtype
+            return (
+                strided_like(values, tensor)
+                if path in specs and (values := rounded(tensor, dtype)) is not tensor
+                else tensor
+            )
+
+        return rounded_inputs(inputs.map(cast_if_drawn) if specs else inputs, self.dtype, self._kept), specs
 
 
 def option_text(value: object) -> str:

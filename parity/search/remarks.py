@@ -24,6 +24,7 @@ class Remarks:
             "layout": case.layout,
             "ignore": case.ignore,
             "overwrites": case.overwrites,
+            "keep_dtype": case.keep_dtype or (),
             "tolerance": tolerances,
         }
         self._notes: dict[Note | str, None] = {}

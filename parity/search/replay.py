@@ -62,7 +62,9 @@ class Replay:
         inputs = job.inputs.map(lambda path, tensor: self.inputs.get(path, tensor))
         later = tuple(self._batch(batch, step) for step, batch in enumerate(job.later_inputs, start=2))
         grads = {} if job.is_training else self.output_grads
-        return replace(job, inputs=inputs, later_inputs=later, weights=self.weights, output_grads=grads)
+        return replace(
+            job, inputs=inputs, later_inputs=later, weights=self.weights, output_grads=grads, is_replayed=True
+        )
 
     def _batch(self, drawn: Inputs, step: int) -> Inputs:
         return drawn.map(lambda path, tensor: self.inputs.get(in_step(path, step), tensor))

@@ -17,7 +17,7 @@ from parity.diagnosis.given_modules import given_findings
 from parity.examples.example import Example, Space
 from parity.examples.inputs import has_specs
 from parity.examples.shrinking import Next
-from parity.examples.variations import OF_GIVEN_INPUTS, Variation, of_drawn_example, of_replayed_example
+from parity.examples.variations import OF_GIVEN_INPUTS, RARE_BRANCHES, Variation, of_drawn_example, of_replayed_example
 from parity.results.result import Result
 from parity.results.text import example_text
 from parity.search import replay
@@ -138,6 +138,8 @@ class Search:
             self._variations = of_replayed_example(example.seed)
         else:
             self._variations = of_drawn_example(example.seed, self._result.examples)
+            if not self.summary.reach.has_rare_branches:
+                self._variations = [variation for variation in self._variations if RARE_BRANCHES not in variation]
         self._tell(example, 0)
         runs = 0
         for trial in self._runs.of(example, self._variations, stored):

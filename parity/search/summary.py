@@ -15,6 +15,7 @@ from parity.results.result import Result
 from parity.results.text import listing, percent
 from parity.search.floors import Floors
 from parity.search.gaps import Gaps
+from parity.search.reach import Reach
 from parity.search.remarks import Remarks
 from parity.suite.case import ON_REQUEST, TRAINING, Case
 
@@ -50,7 +51,7 @@ class Summary:
         self._layers: dict[str, Any] = {}
         self._no_layers = ""
         self._quantization: dict[str, Any] = {}
-        self.remarks, self.gaps = Remarks(case), Gaps()
+        self.remarks, self.gaps, self.reach = Remarks(case), Gaps(), Reach()
 
     @property
     def _floors(self) -> Floors:
@@ -62,6 +63,7 @@ class Summary:
         self.gaps.add(trial)
         if trial.mismatches:
             return
+        self.reach.add(trial)
         self._layered.add(trial)
         if not self._tries_layers:
             self._plain.add(trial)
@@ -116,6 +118,7 @@ class Summary:
         """Take in a later stage of the same streamed model."""
         self.remarks.absorb(stage.remarks)
         self.gaps.extend(stage.gaps)
+        self.reach.absorb(stage.reach)
         self._needs_layers |= stage._needs_layers
         for floors in (self._layered, self._plain):
             floors.absorb(stage._floors)
@@ -147,6 +150,7 @@ class Summary:
             result.status, result.reason = "inconclusive", why
             return
         result.variations = [feature for feature in FEATURES if feature in self._features]
+        self.reach.describe(result)
         result.budget_used = max((tensor.usage or 0.0 for tensor in tensors), default=0.0)
         result.tensors = [tensor for tensor in tensors if tensor.check in self._core_checks]
         silent = [t for t in result.tensors if not t.informative and t.usage is not None and t.check in result.checks]

@@ -16,7 +16,7 @@ from parity.suite.training import Side as Side
 from parity.suite.training import Training
 
 CHECK_NAMES = ("forward", "backward", "replicas", "round_trip", "decode", "generate", "batch", "training", "resume")
-VARIED = ("values", "strides", "calls")
+VARIED = ("values", "masks", "weights", "strides", "calls")
 PASSES = ("forward", "backward")
 STEPPING = frozenset({"decode", "generate"})
 ON_REQUEST = STEPPING | {"batch"}
@@ -59,6 +59,7 @@ class Case:
     dequantize: Callable[[Any], Mapping[str, torch.Tensor]] | None = None
     reference_device: torch.device | str | None = None
     training: Training | None = None
+    keep_dtype: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         __tracebackhide__ = True
@@ -95,7 +96,7 @@ class Case:
             )
 
     def _validate_options(self) -> None:
-        for name in ("checks", "ignore", "marks", "overwrites", "vary"):
+        for name in ("checks", "ignore", "marks", "overwrites", "vary", "keep_dtype"):
             value = getattr(self, name)
             if isinstance(value, str) or not (
                 isinstance(value, Sequence) or (value is None and name not in ("overwrites", "vary"))

@@ -50,6 +50,10 @@ class Spec:
         """Whether it was given no scale, so that any values will do."""
         return self.kind == "normal" and self.settings["mean"] is None and self.settings["std"] is None
 
+    def may_have(self, holes: bool) -> bool:
+        """Whether a padding mask may have `holes`, or else padding on either side."""
+        return bool(self.settings["holes"]) if holes else self.settings["side"] is None
+
     def names(self) -> list[str]:
         return [node.id for size in self.sizes for node in ast.walk(_parse(size)) if isinstance(node, ast.Name)]
 
@@ -87,11 +91,24 @@ def token_ids(shape: Shape, vocab: int | str = "vocab") -> Spec:
     return Spec("token_ids", _sizes(shape) + _sizes([vocab]), {})
 
 
-def padding_mask(shape: Shape, *, side: Literal["left", "right"] = "right", dtype: torch.dtype = torch.int64) -> Spec:
-    """1 at tokens and 0 at padding, for a (batch, seq) shape. Outputs at padded positions are not compared."""
+def padding_mask(
+    shape: Shape,
+    *,
+    side: Literal["left", "right"] | None = None,
+    holes: bool | None = None,
+    dtype: torch.dtype = torch.int64,
+) -> Spec:
+    """1 at tokens and 0 at padding, for a (batch, seq) shape. Outputs at padded positions are not compared.
+
+    Unless a `side` is named, the padding comes on either side, and also as `holes` between the tokens.
+    """
     sizes = _sizes(shape)
     if len(sizes) != 2:
         raise InvalidArgument(f"A padding mask has two sizes, as in 'batch seq', but {shape!r} has {len(sizes)}.")
-    if side not in ("left", "right"):
-        raise InvalidArgument(f"side={side!r} must be 'left' or 'right'.")
-    return Spec("padding_mask", sizes, {"side": side, "dtype": dtype})
+    if side not in ("left", "right", None):
+        raise InvalidArgument(f"side={side!r} must be 'left' or 'right'. Leave it out to have both.")
+    if holes not in (True, False, None):
+        raise InvalidArgument(f"holes={holes!r} must be True or False.")
+    return Spec(
+        "padding_mask", sizes, {"side": side, "holes": side is None if holes is None else holes, "dtype": dtype}
+    )

@@ -96,6 +96,9 @@ class Execution:
             if subject.given or (subject.shared and job.cast_buffers):
                 subject.cast(job.rounded_to if subject.given else None, job.cast_buffers)
                 subject.cast(job.dtype, job.cast_buffers)
+            if changed := job.changed_weights.get(self.side):
+                for name, weight in subject.persistent_state().items():
+                    weight.data = changed[name].to(weight, copy=True) if name in changed else weight.data
             stack.enter_context(moved(subject, self._destination))
             subject.set_mode(job.mode)
             stack.enter_context(seeded(job.seed + job.attempt))
@@ -198,6 +201,7 @@ class Execution:
         # Of the proposals that fit a near-tie the first is followed, and a sort of integers may fit by chance.
         choices = sorted(probe.choices, key=lambda indices: id(indices) not in probe.of_scores)
         observation.choices, observation.dtypes = [indices.cpu() for indices in choices], probe.dtypes
+        observation.draws = probe.draws
         if job.probe and self.side == "candidate":
             observation.other_weights = distances_of_weights(self.subject, job)
         self._record("output", self._outputs)
@@ -216,6 +220,7 @@ class Execution:
         observation.callers = [(*call, caller) for call, caller in trainer.callers.items()]
         observation.choices = [indices.cpu() for indices in probe.choices if id(indices) in probe.of_scores]
         observation.devices, observation.dtypes = names_of(self.subject.parameters.values()), probe.dtypes
+        observation.draws = probe.draws
         return observation
 
     def _trainer(self) -> Trainer:
@@ -300,10 +305,10 @@ class Execution:
         target, observation = self.subject.target, self.observation
         batch = len(stepping.sequence_of(inputs)[1])
         with StepProbe(self.job.probe).watching(target, stepping.step_for(target, self.job.case.step)) as (probe, step):
-            for schedule, output in stepping.decode(target, step, inputs):
+            for schedule, output in stepping.decode(target, step, inputs, self.job.seed):
                 path = next((p for p, full in self._outputs.items() if getattr(full, "shape", 0) == output.shape), "")
                 observation.decoded[schedule] = self._export(path, path, output)
-                if choices := probe.take(batch, stepping.schedules_of(inputs)[schedule]):
+                if choices := probe.take(batch, stepping.schedules_of(inputs, self.job.seed)[schedule]):
                     observation.step_choices[schedule] = choices
 
     def _generate(self, inputs: Inputs) -> None:

@@ -8,8 +8,19 @@ import torch
 
 from parity.common.paths import Inputs
 from parity.examples.inputs import rounded_inputs
-from parity.examples.variations import HARD_VALUES, REPEATED_CALLS, Variation, without
+from parity.examples.variations import (
+    AIMED,
+    HARD_VALUES,
+    HOLES,
+    LARGE_INSIDE,
+    LEFT_PADDING,
+    RARE_BRANCHES,
+    REPEATED_CALLS,
+    Variation,
+    without,
+)
 from parity.suite.case import TRAINING, Case, StateDict
+from parity.suite.inputs import Spec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +49,14 @@ class Job:
     """The inputs that are padding masks."""
     variation: Variation = ()
     """How this run departs from one plain call."""
+    triggers: Mapping[str, str] = field(default_factory=dict)
+    """The features that have been applied with the reference's help, each with a sentence on what was changed."""
+    changed_weights: Mapping[str, StateDict] = field(default_factory=dict)
+    """For each side of given models, the values that stand in for some of its weights during a run."""
+    specs: Mapping[str, Spec] = field(default_factory=dict)
+    """Those of the inputs that were drawn."""
+    is_replayed: bool = False
+    """The inputs and weights come from a replay bundle."""
     earlier: Inputs | None = None
     """The inputs of a call that the same candidate gets first, and whose results are not judged."""
     unbounded: tuple[str, ...] = ()
@@ -75,6 +94,8 @@ class Job:
     """The scale that a `GradScaler` is set to in each step, in place of one at which the gradients overflow."""
     displaces_averages: bool = False
     """Before each step the averages of the weights are halved, so that even a slow one has far to move."""
+    idle_weights: tuple[str, ...] = ()
+    """The weights that get no gradient in the second step."""
     forecast: int = 0
     """After training, for so many further steps the schedulers are stepped on their own."""
     looks_beyond: bool = False
@@ -118,4 +139,9 @@ class Job:
 
     @property
     def has_hard_values(self) -> bool:
-        return not HARD_VALUES.isdisjoint(self.variation)
+        return not (HARD_VALUES | {LARGE_INSIDE, RARE_BRANCHES}).isdisjoint(self.variation)
+
+    @property
+    def may_be_undefined(self) -> bool:
+        """Whether the reference may give NaN by no fault of its own, as attention does for a row that is all masked."""
+        return not (HARD_VALUES | AIMED | {LEFT_PADDING, HOLES}).isdisjoint(self.variation)

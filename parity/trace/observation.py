@@ -100,6 +100,8 @@ class Observation:
     """The floating dtypes that the candidate was seen to compute in, when it was probed."""
     other_weights: dict[str, float | None] = field(default_factory=dict)
     """Then also how far each of its weights is from the reference's, as a share, or None for one that it lacks."""
+    draws: list[tuple[Any, ...]] = field(default_factory=list)
+    """Then also each call that drew random numbers, in a form that is equal only where the numbers are."""
     start_token: Any = None
     """What an encoder-decoder's own `generate` starts with."""
     steps: list[Step] = field(default_factory=list)

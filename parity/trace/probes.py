@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from parity.common.torch_internals import uncompiled
+from parity.common.torch_internals import uncompiled, without_dispatch_modes
 from parity.trace.model import is_plain
 
 _CHOOSERS = frozenset({"argmax", "argmin", "argsort", "max", "min", "sort", "topk"})
@@ -31,10 +32,18 @@ class Probe(TorchFunctionMode):
         self.of_scores: set[int] = set()
         """The ids of the choices among floating scores. The others only put integers in order."""
         self._ranked: torch.Size | None = None
+        self.draws: list[tuple[Any, ...]] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        before = _generators()
         result = func(*args, **(kwargs or {}))
         last = result[-1] if isinstance(result, tuple) and result else result
+        if _generators() != before:
+            kind = getattr(func, "__name__", "").strip("_").removesuffix("_like")
+            layout = (
+                (last.shape, last.stride(), last.dtype) if isinstance(last, torch.Tensor) and is_plain(last) else ()
+            )
+            self.draws.append((kind, *layout, *map(zlib.crc32, before)))
         if isinstance(last, torch.Tensor):
             if last.is_floating_point():
                 self.dtypes.add(last.dtype)
@@ -46,6 +55,12 @@ class Probe(TorchFunctionMode):
             elif name in _COMPARISONS and is_plain(last) and last.shape == self._ranked and _are_scores(args[:1]):
                 self.choices.append(last.to(torch.int8) * 2 - 1)
         return result
+
+
+def _generators() -> list[bytes]:
+    with without_dispatch_modes():
+        states = [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
+        return [state.numpy().tobytes() for state in states]
 
 
 class StepProbe(Probe):

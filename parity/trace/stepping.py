@@ -1,6 +1,7 @@
 """Feeding a candidate its sequence in chunks, and letting it generate."""
 
 import itertools
+import random
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,7 +13,7 @@ from parity.common.paths import Inputs, leaves
 from parity.examples.rows import Row
 from parity.trace import transformers_cache
 
-_UNEVEN = (2, 3, 1, 5)
+_BLOCKS, _MOST_EDGES = [2**power for power in range(2, 13)], 4
 _DECODER_IDS = "decoder_input_ids"
 TOKENS_AFTER_MEDIA = 3
 """The tokens that stand for an image must be fed with it, so only these last ones of such a prompt are stepped."""
@@ -53,26 +54,41 @@ def step_for(target: object, step: Step | None) -> Step:
     return step or transformers_cache.step
 
 
-def schedules(length: int) -> dict[str, list[int]]:
-    """Return the chunk sizes of each schedule for `length` tokens. A single chunk uses no cache and is left out."""
-    ends = itertools.takewhile(lambda end: end < length, itertools.accumulate(itertools.cycle(_UNEVEN)))
+def schedules(length: int, seed: int, start: int = 0) -> dict[str, list[int]]:
+    """Return the chunk sizes of each schedule for the `length` tokens after `start` others.
+
+    A single chunk uses no cache and is left out.
+    """
+    stream = random.Random(seed)
+    largest = max(5, length // 3)
+    drawn = list(itertools.accumulate(stream.randint(1, largest) for _ in range(length)))
+    # Caches and scans work in blocks. Chunks end at the edge of one, just before it, and just after it.
+    block = stream.choice([size for size in _BLOCKS if size < start + length][-4:] or [1])
+    edges = [edge - start + stream.choice((-1, 0, 0, 1)) for edge in range(block, start + length, block)]
+
+    def between(ends: list[int]) -> list[int]:
+        inner = sorted({end for end in ends if 0 < end < length})
+        return [end - begin for begin, end in itertools.pairwise([0, *inner, length])]
+
     ways = {
         "one token at a time": [1] * length,
         "after a prefill": [-(-length // 2)] + [1] * (length // 2),
-        "in uneven chunks": [end - start for start, end in itertools.pairwise([0, *ends, length])],
+        "in uneven chunks": between([min(drawn[0], length - 2), *drawn[1:]] if drawn else []),
+        "in chunks around the edges of blocks": between(stream.sample(edges, min(len(edges), _MOST_EDGES))),
     }
     distinct = {tuple(sizes): name for name, sizes in reversed(ways.items()) if len(sizes) > 1}
     return {name: sizes for name, sizes in ways.items() if name in distinct.values()}
 
 
-def schedules_of(inputs: Inputs) -> dict[str, list[int]]:
+def schedules_of(inputs: Inputs, seed: int) -> dict[str, list[int]]:
     """All left padding goes into the first chunk, as in generation, since a cached step assumes its token is real."""
     length, keyword = sequence_of(inputs)[1].shape[1], _conditioned(inputs)
     mask = inputs.kwargs.get(("decoder_" if keyword == _DECODER_IDS else "") + "attention_mask")
     padded = isinstance(mask, torch.Tensor) and mask.ndim == 2 and mask.numel()
     skipped = int((mask != 0).int().argmax(1).max()) if padded and mask is not None else 0
     skipped = max(skipped, length - TOKENS_AFTER_MEDIA - 1) if keyword == "input_ids" else skipped
-    return {name: [sizes[0] + skipped, *sizes[1:]] for name, sizes in schedules(length - skipped).items()}
+    found = schedules(length - skipped, seed, skipped)
+    return {name: [sizes[0] + skipped, *sizes[1:]] for name, sizes in found.items()}
 
 
 def _chunk(inputs: Inputs, shape: torch.Size, start: int, end: int) -> Inputs:
@@ -86,10 +102,10 @@ def _chunk(inputs: Inputs, shape: torch.Size, start: int, end: int) -> Inputs:
     return inputs.map(part)
 
 
-def decode(target: object, step: Step, inputs: Inputs) -> Iterator[tuple[str, torch.Tensor]]:
+def decode(target: object, step: Step, inputs: Inputs, seed: int) -> Iterator[tuple[str, torch.Tensor]]:
     """The per-token output of the whole sequence, for each schedule."""
     shape = sequence_of(inputs)[1].shape[:2]
-    for name, sizes in schedules_of(inputs).items():
+    for name, sizes in schedules_of(inputs, seed).items():
         state, parts = None, []
         for start, end in itertools.pairwise([0, *itertools.accumulate(sizes)]):
             chunk = _chunk(inputs, shape, start, end)

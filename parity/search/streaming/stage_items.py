@@ -25,6 +25,10 @@ class StageItem(Item):
     def checks(self) -> tuple[str, ...]:
         return next(iter(self.jobs.values())).checks
 
+    @property
+    def may_keep_dtypes(self) -> bool:
+        return False
+
     def job(self, example: Example, timeout: float, variation: Variation = (), space: Space | None = None) -> Job:
         return self.jobs[example.seed]
 

@@ -7,6 +7,8 @@ from parity.common.keys import Key
 from parity.trace.trace import Trace
 
 RATE, CLASS = "lr", "class"
+IDLE_STEP = 2
+"""The step in which a job's idle weights get no gradient. They have momentum by then."""
 
 
 @dataclass

@@ -29,7 +29,7 @@ from parity.trace.training import checkpoints
 from parity.trace.training.averages import Averages
 from parity.trace.training.borrowing import borrowing
 from parity.trace.training.schedules import Schedules
-from parity.trace.training.steps import CLASS, Step
+from parity.trace.training.steps import CLASS, IDLE_STEP, Step
 from parity.trace.training.trained_weights import TrainedWeights
 
 _SEED_OF_A_STEP, _SEED_AT_SAVING = 7919, 104_729
@@ -219,6 +219,8 @@ class Trainer:
             for _, root in leaves(tensors, "loss") if self.job.damping is not None and not depth else ():
                 if torch.is_tensor(root) and root.requires_grad and root.numel() == 1:
                     root.register_hook(lambda grad: grad * self.job.damping)
+            idle = self._idle_weights() if not depth else []
+            before = [None if weight.grad is None else weight.grad.clone() for weight in idle]
             depth += 1
             self._tracer.recomputing = True
             try:
@@ -226,6 +228,8 @@ class Trainer:
             finally:
                 depth -= 1
                 self._tracer.recomputing = depth > 0
+            for weight, grad in zip(idle, before, strict=True):
+                weight.grad = grad
             if not depth:  # Activation checkpointing may run one backward pass inside another.
                 with without_dispatch_modes():
                     self._after_backward()
@@ -246,6 +250,11 @@ class Trainer:
             patch.object(torch.amp.GradScaler, "scale", watched_scale),
         ):
             yield
+
+    def _idle_weights(self) -> list[torch.Tensor]:
+        """A backward pass is to leave their gradients as it found them, as it does for an expert without tokens."""
+        names = self.job.idle_weights if self.step.number == IDLE_STEP else ()
+        return [weight for name, weight in self.weights.of_model().items() if name in names]
 
     def _after_backward(self) -> None:
         grads = {name: weight.grad for name, weight in self.weights.of_model().items() if weight.grad is not None}
