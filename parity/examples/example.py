@@ -10,6 +10,8 @@ from typing import Any
 from parity.common.errors import InvalidArgument
 from parity.suite.dims import Sizes, allowed_values
 
+_MOST_VALUES = 1024
+
 
 @dataclass(frozen=True)
 class Example:
@@ -79,6 +81,20 @@ class Space:
                 ):
                     dims[name] = other
         return dims
+
+    def largest(self, names: Collection[str]) -> dict[str, int] | None:
+        """The dims in `names` at their largest, and the others at a few elements. None if there is no choice."""
+        with contextlib.suppress(InvalidArgument):
+            small = self.enlarged(self.pinned({}, 0)).dims
+            dims = self.pick(lambda values: values[-1], {name: small[name] for name in small if name not in names})
+            return dims if self._allows(dims) and any(self.with_smaller(dims, name) for name in names) else None
+        return None
+
+    def with_smaller(self, dims: Mapping[str, int], name: str) -> list[dict[str, int]]:
+        """`dims` with smaller values of one of them, ascending. Of many values, only some are taken."""
+        values = allowed_values(name, self.dims[name], {**self.known, **dims})
+        values = values[: bisect.bisect_left(values, dims[name]) : 1 + len(values) // _MOST_VALUES]
+        return [smaller for value in values if self._allows(smaller := {**dims, name: value})]
 
     def _allows(self, dims: Mapping[str, int]) -> bool:
         try:

@@ -115,6 +115,8 @@ def _draw(spec: Spec, dims: Mapping[str, Any], seed: int, path: str) -> torch.Te
     lengths = (
         torch.randint(1, max(seq, 1) + 1, (batch, 1), generator=stream) if seed % 3 else torch.full((batch, 1), seq)
     )
+    if seed % 3 == 1 and batch > 1:
+        lengths[seed % batch] = 1  # All the further blocks of such a row are empty.
     mask = torch.arange(seq) < lengths
     return (mask.flip(1) if settings["side"] == "left" else mask).to(settings["dtype"])
 

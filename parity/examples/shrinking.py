@@ -1,10 +1,11 @@
 """Look for the smallest example that fails, with Hypothesis."""
 
+import bisect
 import contextlib
 import math
 import random
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from enum import Enum
 
 import hypothesis
@@ -15,6 +16,7 @@ from parity.common.errors import InvalidArgument
 from parity.examples.example import Example, Space
 
 DEFAULT_EXAMPLES = 20
+_ENOUGH_FOR_THE_LARGEST = 10
 _SHRINK_RUNS = 150
 _SHRINK_SECONDS = 60.0
 # Hypothesis mixes in literals from whichever of the user's modules happen to be imported, which would make a run
@@ -37,9 +39,19 @@ def profile_examples() -> int:
 
 
 def search(
-    space: Space, pinned: Sequence[Mapping[str, int]], count: int, seed: int, run: Callable[[Example], Next]
+    space: Space,
+    pinned: Sequence[Mapping[str, int]],
+    count: int,
+    seed: int,
+    run: Callable[[Example], Next],
+    free: Collection[str] = (),
 ) -> None:
-    """Run the `pinned` examples, then `count` drawn ones. After a failure, run ever smaller ones."""
+    """Run the `pinned` examples, then `count` drawn ones. After a failure, run ever smaller ones.
+
+    Kernels change their path beyond some size, so the last of many examples has all the `free` dims at their largest.
+    """
+    largest = space.largest(free) if count >= _ENOUGH_FOR_THE_LARGEST else None
+    count -= largest is not None
     runner = _Runner(run, random.Random(seed).randrange(10**6))
     for position, given in enumerate(pinned):
         if runner.fails(space.pinned(given, runner.next_seed).dims, -1 - position, given.get("seed")):
@@ -57,6 +69,12 @@ def search(
         )
         with contextlib.suppress(NoSuchExample, Unsatisfiable):
             hypothesis.find(_draws(space), lambda d: runner.fails(*d), settings=settings, random=random.Random(seed))
+    if largest is not None and not runner.has_failed and runner.fails(largest, 0):
+        # Hypothesis did not meet this failure, so each dim is bisected.
+        for name in free:
+            options = space.with_smaller(largest, name)
+            smallest = bisect.bisect_left(options, True, key=lambda dims: runner.fails(dims, 0))
+            largest = [*options, largest][smallest]
 
 
 class _Runner:
@@ -85,6 +103,10 @@ class _Runner:
             elif self._failed_at is None:
                 self._failed_at, self.next_seed = (len(self._outcomes), time.monotonic()), seed
         return self._outcomes[key]
+
+    @property
+    def has_failed(self) -> bool:
+        return self._failed_at is not None
 
     def _spent(self) -> bool:
         if self._failed_at is None:

@@ -49,9 +49,10 @@ def hides_its_omission(name: str, weight: torch.Tensor) -> bool:
     if not (weight.is_floating_point() and weight.element_size() > 1 and weight.numel()):
         return False
     is_learned = weight.requires_grad or isinstance(weight, torch.nn.Parameter)
-    if not (is_learned or any(word in name.rpartition(".")[2] for word in _WORDS_OF_WEIGHTS)):
-        return False  # A mask or a table may be constant too.
     first, last = (float(weight.detach()[(end,) * weight.ndim]) for end in (0, -1))
+    is_named = any(word in name.rpartition(".")[2] for word in _WORDS_OF_WEIGHTS)
+    if not (is_learned or is_named or (weight.ndim == 1 < len(weight) and first == 0)):
+        return False  # A mask or a table may be constant too.
     # Any other single number is a setting, such as a temperature.
     return first == last and (first in (0, 1) or (weight.numel() > 1 and math.isfinite(first))) and _is_constant(weight)
 
@@ -66,6 +67,9 @@ def redrawn(name: str, initial: torch.Tensor, seed: int, buffer: bool = False) -
     if initial.numel() > 1 and _is_constant(initial) and initial.abs().max() > (0 if buffer else _FAINT_GAIN):
         # A buffer may be a variance or a divisor, which must keep its sign.
         return initial * ((_SPREAD * noise).exp() if buffer else 1 + _SPREAD * noise)
+    if buffer and not initial.any():
+        # A correction that training has built up is not centred, and may turn all of a router's scores negative.
+        return _SPREAD * noise + (seed // 2 % 3 - 1)
     if initial.ndim < 2 or "bias" in leaf:
         return initial + _SPREAD * noise
     # Stacked experts, (experts, out, in), have three dims too, but a convolution's last dims are its small kernel.

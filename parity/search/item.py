@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import itemgetter
@@ -187,7 +187,7 @@ class Item:
         elif EARLIER_CALLS & {*variation}:
             dims = dict(example.dims)
             if space is not None and SECOND_CALL not in variation:
-                dims = space.resized(example, self._free_dims(example), larger=AFTER_LONGER in variation)
+                dims = space.resized(example, self.free_dims(example.dims), larger=AFTER_LONGER in variation)
             if dims == example.dims:
                 variation = tuple(SECOND_CALL if feature in EARLIER_CALLS else feature for feature in variation)
             earlier = self._inputs(Example(dims, example.seed + _EARLIER_SEED), ())[0]
@@ -208,12 +208,12 @@ class Item:
             extremes=partial(self._extremes, example, space) if space and self.backend.builds_once else None,
         )
 
-    def _free_dims(self, example: Example) -> list[str]:
+    def free_dims(self, names: Iterable[str]) -> list[str]:
         """A dim that a factory asks for is built into the model."""
-        return [n for n in example.dims if not (asks_for(self.case.reference, n) or asks_for(self.case.candidate, n))]
+        return [n for n in names if not (asks_for(self.case.reference, n) or asks_for(self.case.candidate, n))]
 
     def _extremes(self, example: Example, space: Space) -> tuple[Inputs, Inputs]:
-        fixed = {name: size for name, size in example.dims.items() if name not in self._free_dims(example)}
+        fixed = {name: size for name, size in example.dims.items() if name not in self.free_dims(example.dims)}
         smallest, largest = (Example(space.pick(itemgetter(end), fixed), example.seed) for end in (0, -1))
         return self._inputs(smallest, ())[0], self._inputs(largest, ())[0]
 

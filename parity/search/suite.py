@@ -52,7 +52,7 @@ class Suite(Declaration[Backend]):
 
         def explore(attempt: Attempt) -> None:
             if settings.replay is None:
-                search(space, self.examples, count, settings.seed, attempt)
+                search(space, self.examples, count, settings.seed, attempt, item.free_dims(self.dims))
             else:
                 attempt(*replay.resume(settings.replay, space, item.id))
 

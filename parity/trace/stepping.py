@@ -2,7 +2,7 @@
 
 import itertools
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -57,27 +57,24 @@ def step_for(target: object, step: Step | None) -> Step:
 def schedules(length: int, seed: int, start: int = 0) -> dict[str, list[int]]:
     """Return the chunk sizes of each schedule for the `length` tokens after `start` others.
 
-    A single chunk uses no cache and is left out.
+    Which schedules there are does not depend on the seed. A single chunk uses no cache and is left out.
     """
     stream = random.Random(seed)
-    largest = max(5, length // 3)
-    drawn = list(itertools.accumulate(stream.randint(1, largest) for _ in range(length)))
-    # Caches and scans work in blocks. Chunks end at the edge of one, just before it, and just after it.
-    block = stream.choice([size for size in _BLOCKS if size < start + length][-4:] or [1])
-    edges = [edge - start + stream.choice((-1, 0, 0, 1)) for edge in range(block, start + length, block)]
 
-    def between(ends: list[int]) -> list[int]:
-        inner = sorted({end for end in ends if 0 < end < length})
+    def between(ends: Iterable[int]) -> list[int]:
+        inner = sorted({min(max(end, 1), length - 1) for end in ends})
         return [end - begin for begin, end in itertools.pairwise([0, *inner, length])]
 
-    ways = {
-        "one token at a time": [1] * length,
-        "after a prefill": [-(-length // 2)] + [1] * (length // 2),
-        "in uneven chunks": between([min(drawn[0], length - 2), *drawn[1:]] if drawn else []),
-        "in chunks around the edges of blocks": between(stream.sample(edges, min(len(edges), _MOST_EDGES))),
-    }
-    distinct = {tuple(sizes): name for name, sizes in reversed(ways.items()) if len(sizes) > 1}
-    return {name: sizes for name, sizes in ways.items() if name in distinct.values()}
+    ways = {"one token at a time": [1] * length} if length > 1 else {}
+    if length > 2:
+        ways["after a prefill"] = [-(-length // 2)] + [1] * (length // 2)
+        ways["in uneven chunks"] = between(stream.sample(range(1, length - 1), stream.randint(1, length // 3)))
+    if length > 2 and (blocks := [size for size in _BLOCKS if size < start + length]):
+        # Caches and scans work in blocks. Chunks end at the edge of one, just before it, and just after it.
+        edges = range(block := stream.choice(blocks[-4:]), start + length, block)
+        ends = stream.sample(edges, stream.randint(1, min(len(edges), _MOST_EDGES)))
+        ways["in chunks around the edges of blocks"] = between(end - start + stream.choice((-1, 0, 1)) for end in ends)
+    return ways
 
 
 def schedules_of(inputs: Inputs, seed: int) -> dict[str, list[int]]:
@@ -102,8 +99,8 @@ def _chunk(inputs: Inputs, shape: torch.Size, start: int, end: int) -> Inputs:
     return inputs.map(part)
 
 
-def decode(target: object, step: Step, inputs: Inputs, seed: int) -> Iterator[tuple[str, torch.Tensor]]:
-    """The per-token output of the whole sequence, for each schedule."""
+def decode(target: object, step: Step, inputs: Inputs, seed: int = 0) -> Iterator[tuple[str, torch.Tensor]]:
+    """The per-token output of the whole sequence, for each schedule. The job's `seed` draws the chunks."""
     shape = sequence_of(inputs)[1].shape[:2]
     for name, sizes in schedules_of(inputs, seed).items():
         state, parts = None, []
