@@ -22,6 +22,8 @@ from parity.trace.job import Job
 from parity.trace.loading import require_options_for_file
 from parity.trace.observation import Observation
 
+_BYTES = (torch.int8, torch.uint8)
+
 
 class Dump:
     """The inputs, outputs and intermediate values of one run of any engine, from a .safetensors or .npz file.
@@ -58,7 +60,10 @@ class Dump:
     def _arguments(self, tensors: dict[str, torch.Tensor]) -> Inputs:
         # Engines keep indices in whatever integers they like, and torch insists on int64 for some.
         narrow = (torch.int16, torch.int32, torch.uint16, torch.uint32, torch.uint64)
-        tensors = {name: tensor.long() if tensor.dtype in narrow else tensor for name, tensor in tensors.items()}
+        tensors = {
+            name: t.long() if t.dtype in narrow or (t.dtype in _BYTES and name.endswith("ids")) else t
+            for name, t in tensors.items()
+        }
         keywords = {name.removeprefix("input."): tensor for name, tensor in tensors.items() if "." in name}
         given = sorted((int(name[6:-1] or 0), name) for name in tensors if "." not in name)
         if [position for position, _ in given] != list(range(len(given))):
@@ -82,6 +87,12 @@ class Recorded(Backend):
         self._gradients, self._reference_ran = dump._gradients, False
         self.checks = ("forward", "backward") if self._gradients else ("forward",)
         self._trial: Trial | None = None
+
+    def inputs_for(self, modules: Iterable[torch.nn.Module]) -> Inputs:
+        """Bytes are ids for a model that begins with an embedding. For any other they may be pixels."""
+        first = next((module for module in modules if [*module.parameters(recurse=False)]), None)
+        takes_ids = isinstance(first, torch.nn.Embedding | torch.nn.EmbeddingBag)
+        return self.inputs.map(lambda _, t: t.long() if takes_ids and t.dtype in _BYTES and t.ndim < 3 else t)
 
     def details(self) -> dict[str, Any]:
         return {"device": "an unknown device", "file": self._path.name}

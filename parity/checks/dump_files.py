@@ -66,7 +66,7 @@ def _unpacked_size(archive: zipfile.ZipFile, member: str) -> int:
 def _read_safetensors(file: Path) -> tuple[dict[str, torch.Tensor], int]:
     _require_room(file, file.stat().st_size)
     with safetensors.safe_open(file, "pt") as opened:
-        tensors = {name: opened.get_tensor(name).clone() for name in opened.offset_keys()}
+        tensors = {name: opened.get_tensor(name).clone() for name in sorted(opened.keys())}
         return tensors, int((opened.metadata() or {}).get(VERSION_KEY, 1))
 
 
@@ -98,7 +98,7 @@ def write(file: Path, tensors: Mapping[str, torch.Tensor]) -> None:
         with file.open("xb") as opened:
             if file.suffix.lower() == ".npz":
                 arrays = {name: tensor.numpy() for name, tensor in tensors.items()} | {VERSION_KEY: np.array(VERSION)}
-                np.savez(opened, allow_pickle=False, **arrays)
+                np.savez(opened, **arrays)  # type: ignore[arg-type]
             else:
                 opened.write(safetensors.torch.save(dict(tensors), {VERSION_KEY: str(VERSION)}))
     except OSError as error:

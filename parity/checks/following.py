@@ -45,11 +45,11 @@ def _trained_values(runner: Runner, seen: Seen) -> Trace:
     return values
 
 
-def _skipped_steps(seen: Seen) -> frozenset[int]:
+def _skipped_steps(seen: Seen) -> dict[int, frozenset[str]]:
     """Without a scaler, a gradient that is not finite is a fault, even if the loop then skips its step."""
     steps = seen.steps.values()
     has_scaler = any(part.loss_scale or 0 < part.shrinkage < _UNSCALING for step in steps for part in step.parts)
-    return frozenset(step.number for step in steps if has_scaler and step.overflowed and not step.stepped)
+    return {step.number: frozenset(step.settings) for step in steps if has_scaler and step.skipped}
 
 
 def choices_of(runner: Runner, seen: Seen, routings: Sequence[Sequence[Routing]]) -> list[torch.Tensor]:

@@ -90,10 +90,10 @@ def own_vectors(job: Job) -> list[str]:
 
 
 def halved_weights(job: Job) -> StateDict:
-    """A change that triggers nothing. A candidate that fails under it computes with copies of its weights."""
+    """With every other element halved, which triggers nothing. A candidate that fails then has copied its weights."""
     parameters = _sides(job)[0].parameters
     return {
-        name: weight.detach() / 2
+        name: weight.detach() / (1 + torch.arange(weight.numel(), device=weight.device) % 2).view(weight.shape)
         for name, weight in paired_weights(job).items()
         if name in parameters and not hides_its_omission(name, weight)
     }

@@ -47,7 +47,7 @@ def end_of_comparable_steps(expected: Expectations, seen: Seen) -> int:
     """The first step that only the reference's scaler has skipped, or else the one after the last."""
     for number, step in seen.steps.items():
         ours = expected.steps[number]
-        if ours.overflowed and not ours.stepped and step.stepped and not step.overflowed:
+        if ours.skipped and step.stepped and not step.overflowed:
             return number
     return len(seen.steps) + 1
 

@@ -249,6 +249,8 @@ def _from_reruns(trial: Trial, larger: Trial | None, failure: Failure) -> Iterat
             trial, rerun = precise, f"in float32 {rerun}".strip()
     elif dtype not in _HALF and (finding := lower_precision(trial)):
         yield finding
+        if trial.runner.backend.builds_once:
+            return  # The rounding is everywhere, and no module is to blame.
         explained = True
     if not explained:
         pairs = wrong_values(trial)

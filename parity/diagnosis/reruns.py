@@ -10,6 +10,8 @@ from parity.checks.example import CHECKS
 from parity.checks.runner import Runner
 from parity.checks.trial import Trial
 from parity.common.dtypes import name_of, rounding_unit
+from parity.diagnosis.modules import usage
+from parity.diagnosis.patterns import Mismatch
 from parity.examples.seeds import generator
 from parity.matching.pair import Pair
 from parity.reference.expected import Expected
@@ -71,7 +73,8 @@ def lower_precision(trial: Trial) -> Finding | None:
     seen = [
         dtype for dtype in coarser if any(dtype in o.dtypes for o in trial.runner.observe(probe=True, output_grads={}))
     ]
-    if not pairs or not (seen or (not trial.runner.backend.builds_once and _is_rounding(trial, pairs))):
+    is_stored = trial.runner.backend.builds_once
+    if not pairs or not (seen or (_is_scattered(trial, pairs) if is_stored else _is_rounding(trial, pairs))):
         return None
     for dtype in seen or coarser:
         case = replace(trial.job.case, noise=trial.job.case.noise | Noise(arithmetic=dtype))
@@ -95,12 +98,38 @@ def lower_precision(trial: Trial) -> Finding | None:
                 if could_be_tf32
                 else f"{'autocast' if seen and dtype.itemsize == 2 else 'arithmetic'}={dtype}"
             )
+            option = f"noise=parity.Noise({declared})"
+            if is_stored:
+                has_layers = trial.layers is not None and trial.layers.pairs
+                cause = "an engine that multiplies in that" + (
+                    "" if has_layers else ", or a slightly different formula"
+                )
+                option += f", or --noise {declared.replace('torch.', '')} in the command"
+            if trial.runner.backend.lists_layers and all(_holds_only(pair.actual, dtype) for pair in pairs):
+                option = f"dtype={dtype}, or --dtype {name_of(dtype)} in the command"
             return Finding(
                 "lower_precision",
                 f"The candidate is right to {name} accuracy, where {name_of(trial.runner.dtype)} was asked, as from "
-                f"{cause}. If that is intended, declare it with noise=parity.Noise({declared}).",
+                f"{cause}. If that is intended, declare it with {option}.",
             )
     return None
+
+
+def _holds_only(values: torch.Tensor, dtype: torch.dtype) -> bool:
+    return values.is_floating_point() and torch.equal(values.to(dtype).to(values.dtype), values)
+
+
+def _is_scattered(trial: Trial, pairs: list[Pair]) -> bool:
+    """A stored candidate cannot run again. Its error is rounding if it has no pattern and arises everywhere."""
+    if any(Mismatch(pair.replica, pair.expected, [], 1).pattern() for pair in pairs):
+        return False
+    if trial.job.case.layers is False or len(trial.reference.modules) < 2 or not (layers := trial.judge_layers()).pairs:
+        return True
+    parameters = trial.reference.parameters
+    matrices = {name.rpartition(".")[0] for name, weight in parameters.items() if weight.ndim > 1}
+    spans = {key: {owner, *layers.spans[key]} for key, owner in layers.owners.items()}
+    products = [pair for pair in layers.pairs if matrices & spans[pair.key]]
+    return 2 * sum(usage(pair) > 1 for pair in products) > len(products)
 
 
 def _hides_a_fault(coarse: Trial, dtype: torch.dtype) -> bool:

@@ -34,6 +34,11 @@ class JoinedStep:
         return any(part.stepped for part in self.parts)
 
     @property
+    def skipped(self) -> bool:
+        """Whether an optimizer that had a gradient which is not finite took no step. A scaler decides for each."""
+        return (self.overflowed and not self.stepped) or any(part.skipped for part in self.parts)
+
+    @property
     def overflowed(self) -> bool:
         return any(part.overflowed for part in self.parts)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from parity.common.arrays import same_values
 from parity.common.keys import RESULTS
 from parity.common.limits import limit
 from parity.examples.variations import CALL_BETWEEN, HARD_VALUES, TWO_PASSES
@@ -71,5 +72,5 @@ def _key(job: Job, backend_sizes: Collection[str]) -> Hashable:
 def _same(a: object, b: object) -> bool:
     if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
         alike = is_plain(b) and (a.dtype, a.device, a.stride()) == (b.dtype, b.device, b.stride())
-        return a is b or (alike and torch.equal(a, b))
+        return a is b or (alike and same_values(a, b))
     return a is b or (type(a) is type(b) and isinstance(a, int | float | str | bytes) and a == b)

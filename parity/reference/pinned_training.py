@@ -43,13 +43,14 @@ class ReferenceTrainer(Trainer):
     def before_update(self, held: list[Held], scale: float) -> None:
         step, pins = self.step, self._pins
         self._updating.close()
-        if step.number in pins.skipped_steps:
-            step.stepped = False
-            for key in self.trace.having("grad", step=step.number):
+        if (stepped := pins.skipped_steps.get(step.number)) is not None:
+            step.stepped, skipped = bool(stepped), {one.name: one for one in held if one.name not in stepped}
+            for key in [key for key in self.trace.having("grad", step=step.number) if key.path in skipped]:
                 del self.trace[key]
-            for one in held:  # torch's optimizers leave out a weight that has no gradient.
+            for one in skipped.values():  # torch's optimizers leave out a weight that has no gradient.
                 one.tensor.grad = None
-            return
+            if not (held := [one for one in held if one.name in stepped]):
+                return
         for name, tensor, group in held:
             key = Key("grad", name, call=self.gradients_seen(name) - 1, step=step.number)
             if tensor.grad is not None and not self._adopt(tensor.grad, pins.values.get(key), scale):

@@ -103,13 +103,15 @@ def check(
         kind = backend_for(candidate)
         backend = backend_class(kind)() if kind else None
         candidate = Dump(candidate) if is_meant_as_dump(Path(candidate)) else candidate
+    is_guessed = False
     if isinstance(candidate, Dump):
         if backend is not None or kwargs or not (isinstance(args, tuple | list) and not args):
             raise InvalidArgument(
                 "A dump has run already, on the inputs that it holds. Give no args, kwargs or backend."
             )
-        backend = recorded = Recorded(candidate)
-        args, kwargs, dtype = recorded.inputs.args, recorded.inputs.kwargs, dtype or candidate.dtype
+        backend = Recorded(candidate)
+        saved = backend.inputs_for(Model(reference).modules.values())
+        args, kwargs, dtype, is_guessed = saved.args, saved.kwargs, dtype or candidate.dtype, dtype is None
     is_foreign = backend is not None and not backend.runs_modules
     for role, side in {"reference": reference, **({} if is_foreign else {"candidate": candidate})}.items():
         if not callable(side) or isinstance(side, type):
@@ -173,6 +175,7 @@ def check(
         backend=backend,
         dtype=None if dtype is None else dtypes.resolve(dtype),
         native_dtype=next(floating, torch.float32),
+        has_guessed_dtype=is_guessed,
         batches=[] if is_drawn else [inputs, *later],
     )
     return _run(item, suite, Settings(timeout=timeout, seed=seed, can_replay=is_drawn), test)

@@ -99,6 +99,8 @@ class Item:
     """The inputs of each training step, if they are given and not drawn."""
     rounded_to: torch.dtype | None = field(default=None, kw_only=True)
     """The dtype that was asked for, if this item only stands in for it with a wider one."""
+    has_guessed_dtype: bool = field(default=False, kw_only=True)
+    """Nobody asked for `dtype`. It is the one that a stored candidate's results were saved in."""
     full_precision: Sequence[str] = field(default=(), kw_only=True)
     """The inputs that were found to need their own dtype, where the case does not say which do."""
 

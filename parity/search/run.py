@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 from parity.checks.backend import Backend
 from parity.checks.first_run import LazyReference
@@ -22,11 +23,21 @@ def run_item(item: Item, settings: Settings, space: Space, explore: Callable[[At
     started, result = time.monotonic(), item.blank_result()
     try:
         result = _searched(item, settings, space, explore)
+        if result.status == "failed" and _has_widened_the_reference(item):
+            # The reference as it was given is the standard, and a candidate need not be more exact than that.
+            _finish(item.backend, result)
+            stricter = f"To insist on more, say dtype={result.dtype!r}."
+            result = _searched(replace(item, dtype=item.native_dtype), settings, space, explore)
+            result.notes.append(f"Judged in the reference's own {result.dtype}. {stricter}")
         apply_known_fault(result, item.case.known_fault)
     finally:
         _finish(item.backend, result)
     result.seconds = time.monotonic() - started
     return result
+
+
+def _has_widened_the_reference(item: Item) -> bool:
+    return item.has_guessed_dtype and item.dtype is not None and item.dtype.itemsize > item.native_dtype.itemsize
 
 
 def _searched(item: Item, settings: Settings, space: Space, explore: Callable[[Attempt], object]) -> Result:

@@ -66,7 +66,7 @@ def _without_cudnn_tf32(undo: contextlib.ExitStack) -> None:
     before = [(kind, kind.fp32_precision) for kind in (cudnn.conv, cudnn.rnn)]
     if any(precision == "tf32" for _, precision in before):
         for kind, precision in before:
-            undo.callback(setattr, kind, "fp32_precision", precision)
+            undo.callback(_restore_precision, kind, precision)
         undo.callback(setattr, cudnn, "allow_tf32", True)
         cudnn.allow_tf32 = False
         cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "ieee"

@@ -22,8 +22,8 @@ class Pins:
     """Its routes, tokens and other discrete choices. They are followed only at near-ties."""
     conventions: Mapping[str, str] | None = None
     """Which of the valid gradients it takes at kinks and tied maxima."""
-    skipped_steps: frozenset[int] = frozenset()
-    """The steps that its gradient scaler skipped."""
+    skipped_steps: Mapping[int, frozenset[str]] = field(default_factory=dict)
+    """For each step that its gradient scaler skipped, the weights that another optimizer stepped all the same."""
     settings: Mapping[Key, Any] = field(default_factory=dict)
     """Hyperparameters that the reference's optimizer takes in place of its own."""
 

@@ -16,7 +16,18 @@ from parity.trace.shards import local_part
 
 def save(model: Any, optimizer: Any, folder: Path, averages: Sequence[torch.Tensor]) -> None:
     """The `averages` of the weights may be in something that has no `state_dict`."""
-    torch.save(([part.state_dict() for part in _parts([model, optimizer])], list(averages)), _file(folder))
+    torch.save(([_state_of(part) for part in _parts([model, optimizer])], list(averages)), _file(folder))
+
+
+def _state_of(part: Any) -> Any:
+    """A ZeroRedundancyOptimizer gives its state only to the one rank that it has been gathered on."""
+    if not hasattr(part, "consolidate_state_dict"):
+        return part.state_dict()
+    for rank in range(dist.get_world_size()):
+        part.consolidate_state_dict(to=rank)
+        if rank == dist.get_rank():
+            state = part.state_dict()
+    return state
 
 
 def load(model: Any, optimizer: Any, folder: Path, averages: Sequence[torch.Tensor]) -> None:

@@ -50,6 +50,10 @@ class Step:
     """How many of the optimizers' tensors are neither a weight of the model nor a copy of one."""
 
     @property
+    def skipped(self) -> bool:
+        return self.overflowed and self.settings.keys().isdisjoint(self.nonfinite)
+
+    @property
     def overflowed(self) -> bool:
         return bool(self.nonfinite)
 

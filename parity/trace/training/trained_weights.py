@@ -17,6 +17,7 @@ class TrainedWeights:
             for key, weight in module.named_parameters(recurse=False)
             if id(weight) in self._names
         ]
+        self._matrices = [name for name, weight in self._first.items() if weight.ndim > 1]
         self.held: dict[str, torch.Tensor] = {}
         """The tensor that an optimizer holds for each weight."""
         self.masters: set[str] = set()
@@ -25,6 +26,11 @@ class TrainedWeights:
         """Each weight once. It is looked up anew, since sharding a model replaces its parameters."""
         found = self._first | dict(self._now())
         return found | {name: weight for name, weight in self.held.items() if name not in self.masters}
+
+    def flattened(self) -> list[str]:
+        """The matrices that have lost their shape since the start."""
+        now = self.of_model()
+        return [name for name in self._matrices if now[name].ndim == 1]
 
     def untied(self) -> list[str]:
         """The weights that several modules shared at the start, and of which those now have one each."""

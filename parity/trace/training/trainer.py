@@ -82,6 +82,11 @@ class Trainer:
             stack.enter_context(self._watching())
             if (optimizer := self._named(make, "optimizer", model)) is None:
                 raise RunError("Training's optimizer function returned None. It must return the optimizer.")
+            if flat := self.weights.flattened():
+                raise RunError(
+                    f"The {self._side} keeps {flat[0]} as a flat shard, as FullyShardedDataParallel does, so it cannot "
+                    "be compared. Shard with torch.distributed.fsdp.fully_shard, whose weights keep their shapes."
+                )
             with without_dispatch_modes():
                 self._schedules = Schedules(optimizer, take_step, stack)
                 self._averages = Averages(optimizer, take_step, self.weights)
@@ -335,9 +340,13 @@ def _norm(tensor: Any) -> float:
     return float(torch.linalg.vector_norm(local_part(tensor).to_dense().abs(), dtype=torch.float64))
 
 
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) or (isinstance(value, torch.Tensor) and value.numel() == 1)
+
+
 def _plain_values(group: dict[str, Any]) -> Iterable[tuple[str, Any]]:
     for key, value in group.items():
-        if isinstance(value, int | float) or (torch.is_tensor(value) and value.numel() == 1):
+        if _is_number(value):
             yield key, value if isinstance(value, bool) else float(value)
-        elif isinstance(value, tuple | list) and value and all(isinstance(item, int | float) for item in value):
+        elif isinstance(value, tuple | list) and value and all(map(_is_number, value)):
             yield key, tuple(map(float, value))
