@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import dis
 import os
 import re
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
 from pathlib import Path
+from types import TracebackType
 from typing import Literal
 from unittest import SkipTest
 
 _SECRETS = re.compile(r"(?<=://)[^/\s]+(?=@)|\bhf_[A-Za-z0-9]{30,}")
+_PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
+# What a slip in Python code raises. Errors of torch's ops and of the machine have other kinds.
+_SLIPS = (AttributeError, LookupError, NameError, TypeError, ValueError, ArithmeticError, StopIteration)
 _REFUSING = (ValueError, TypeError, AssertionError)
 _LAYOUT_WORDS = re.compile(r"contiguous|stride|storage.offset|(?<!mis)align", re.IGNORECASE)
 
@@ -80,11 +85,31 @@ def without_secrets(text: str) -> str:
 
 def is_plumbing(file: str) -> bool:
     """Whether a traceback reads better without the frames of this file."""
-    return file.startswith((f"{Path(__file__).parents[1]}/", "<frozen")) or file.endswith("torch/nn/modules/module.py")
+    return file.startswith((_PACKAGE, "<frozen")) or file.endswith("torch/nn/modules/module.py")
+
+
+@contextlib.contextmanager
+def our_own_work() -> Iterator[None]:
+    """For code that only looks at the user's objects. If one of them objects, it is parity that has misused it."""
+    try:
+        yield
+    except ParityError:
+        raise
+    except Exception as error:
+        raise _as_our_fault(error) from None
+
+
+def _as_our_fault(error: BaseException) -> RunError:
+    reason = (
+        f"parity itself raised {type(error).__name__}: {_headline(error)}. This is a bug in parity, and says nothing "
+        "about the model."
+    )
+    detail = "".join(traceback.TracebackException.from_exception(error).format())
+    return RunError(without_secrets(reason), without_secrets(detail), shrinkable=True)
 
 
 def as_run_error(error: BaseException, culprit: str, of_reference: bool = False) -> BaseException:
-    """What to raise in place of `error`, which came out of code that `culprit` ("The reference") names."""
+    """What to raise in place of `error`, which came out of our running the code that `culprit` names."""
     # pytest.skip and importorskip raise a BaseException, which only the plugin may import.
     if isinstance(error, ExpectedFailure) or type(error).__name__ == "XFailed":
         return ExpectedFailure(str(error))
@@ -94,15 +119,41 @@ def as_run_error(error: BaseException, culprit: str, of_reference: bool = False)
         return error
     if isinstance(error, InvalidArgument):
         return RunError(without_secrets(str(error)))
+    if _is_our_slip(error):
+        return _as_our_fault(error)
     report = traceback.TracebackException.from_exception(error)
     report.stack[:] = [frame for frame in report.stack if not is_plumbing(frame.filename)] or report.stack
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [""]
-    # A compiler's error opens with a line that only announces the real one.
-    headline = " ".join(lines[: 1 + lines[0].endswith(":")])
-    reason, detail = f"{culprit} raised {type(error).__name__}: {headline}", "".join(report.format())
+    reason, detail = f"{culprit} raised {type(error).__name__}: {_headline(error)}", "".join(report.format())
     failure = RunError(without_secrets(reason), without_secrets(detail), shrinkable=True, refuses=_refusal(error))
     failure.of_reference = of_reference
     return failure
+
+
+def _headline(error: BaseException) -> str:
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [""]
+    # A compiler's error opens with a line that only announces the real one.
+    return " ".join(lines[: 1 + lines[0].endswith(":")])
+
+
+def _origin(error: BaseException) -> tuple[TracebackType | None, str]:
+    """The innermost entry of its traceback, and the name of the instruction that raised there."""
+    last = error.__traceback__
+    while last is not None and last.tb_next is not None:
+        last = last.tb_next
+    return last, "" if last is None else dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]]
+
+
+def _is_our_slip(error: BaseException) -> bool:
+    """Whether a line of parity failed by itself.
+
+    The user's functions and ops may have no frame of their own, but they are passed their arguments with a star. A
+    TypeError at any call may come from their signatures, and a `raise` only hands on what they have raised.
+    """
+    last, instruction = _origin(error)
+    if last is None or not last.tb_frame.f_code.co_filename.startswith(_PACKAGE) or not isinstance(error, _SLIPS):
+        return False
+    is_bad_call = isinstance(error, TypeError) and "CALL" in instruction
+    return not (is_bad_call or instruction in ("CALL_FUNCTION_EX", "RAISE_VARARGS"))
 
 
 def _refusal(error: BaseException) -> Literal["input", "layout"] | None:
@@ -111,17 +162,14 @@ def _refusal(error: BaseException) -> Literal["input", "layout"] | None:
     A guard is a `raise` or an `assert` of the kinds in `_REFUSING`. The same exceptions are accidents where they come
     out of `math.log(0)`, say, or out of a check inside torch that a NaN has tripped.
     """
-    last = error.__traceback__
-    while last is not None and last.tb_next is not None:
-        last = last.tb_next
+    last, instruction = _origin(error)
     if isinstance(error, NotImplementedError):
         return "input"
     if isinstance(error, _REFUSING) and last is not None:
         frame = last.tb_frame
-        is_written = frame.f_code.co_code[last.tb_lasti] == dis.opmap["RAISE_VARARGS"]
         package = str(frame.f_globals.get("__name__")).partition(".")[0]
         is_standard = os.path.dirname(frame.f_code.co_filename) == os.path.dirname(os.__file__)
-        if is_written and not is_standard and package not in ("torch", "numpy"):
+        if instruction == "RAISE_VARARGS" and not is_standard and package not in ("torch", "numpy"):
             return "input"
     # Guards in C++, torch's own among them, all raise a RuntimeError.
     return "layout" if isinstance(error, RuntimeError) and _LAYOUT_WORDS.search(str(error)) else None

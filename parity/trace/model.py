@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import copy
+import operator
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
+from parity.common.errors import our_own_work
 from parity.common.torch_internals import WRAPPER_NAMES, gradient_hooks, is_persistent, keeping_gradient_hooks
 from parity.examples.inputs import rounded
 from parity.examples.weights import renamed
@@ -55,7 +57,8 @@ class Model:
         self._holders: dict[str, tuple[nn.Module, str]] = {}
         self.renames: dict[str, str] = {}
         """The reference's names for the modules that hold its paired parameters."""
-        roots, self._bindings = captured(target) if parts is None else (parts, [])
+        with our_own_work():
+            roots, self._bindings = captured(target) if parts is None else (parts, [])
         self.roots = [root for root in roots.values() if isinstance(root, nn.Module)]
         for name, root in roots.items():
             if isinstance(root, nn.Module):
@@ -149,10 +152,10 @@ class Model:
         # A scripted module keeps its mode outside its attributes, and a frozen one has none.
         attributes = [(module, getattr(module, "training", None), dict(vars(module))) for module in modules]
         containers = [
-            (value, copy.copy(value))
+            (value, _contents(value))
             for _, _, held in attributes
             for value in held.values()
-            if isinstance(value, dict | list | set)
+            if issubclass(type(value), dict | list | set)  # A proxy may only claim to be one.
         ]
         # The large weights of a streamed model are read anew for each stage, so nobody sees what a run does to them.
         uncopied = set(map(id, (*read_only, *filter(is_large, self.parameters.values() if self.is_streamed else ()))))
@@ -183,8 +186,7 @@ class Model:
                 if training is not None:
                     module.training = training
             for container, contents in containers:
-                container.clear()
-                container.extend(contents) if isinstance(container, list) else container.update(contents)
+                _put_back(container, contents)
 
     def adopt_names(self, *references: Model, parameters: bool) -> None:
         """Take the reference's names for modules and, if asked, for parameters.
@@ -219,6 +221,33 @@ class Model:
                 if equal:
                     paired[name] = equal[max(equal, key=lambda own: _shared_ending(own, name))]
         return {name: tensor for name, tensor in free().items() if name in self.parameters} | paired
+
+
+def _builtin_kind(container: object) -> Any:
+    """A subclass may forbid copying or writing, as a frozen config does. The methods of this base class never do."""
+    return next(kind for kind in (OrderedDict, dict, list, set) if isinstance(container, kind))
+
+
+def _contents(container: Any) -> list[Any]:
+    """Those of a mapping are its keys and values in turn."""
+    kind = _builtin_kind(container)
+    items = kind.items(container) if issubclass(kind, dict) else [kind.__iter__(container)]
+    return [part for item in items for part in item]
+
+
+def _put_back(container: Any, contents: list[Any]) -> None:
+    """Its own methods come first, since it may keep an index. One that the run has not changed is left alone."""
+    if len(now := _contents(container)) == len(contents) and all(map(operator.is_, now, contents)):
+        return
+    for kind in (type(container), _builtin_kind(container)):
+        with contextlib.suppress(Exception):
+            kind.clear(container)
+            if isinstance(container, dict):
+                for key, value in zip(contents[::2], contents[1::2], strict=True):
+                    kind.__setitem__(container, key, value)
+            else:
+                (kind.extend if isinstance(container, list) else kind.update)(container, contents)
+            return
 
 
 def _shared_ending(one: str, other: str) -> int:
