@@ -13,6 +13,7 @@ import torch
 from parity.common.arrays import as_tensor
 from parity.common.errors import InvalidArgument
 from parity.common.limits import require_memory
+from parity.common.readers import require_no_pointer
 
 SUFFIXES = (".safetensors", ".npz")
 VERSION, VERSION_KEY = 1, "parity_dump_version"
@@ -25,6 +26,7 @@ def is_meant_as_dump(file: Path) -> bool:
 
 
 def read(file: Path) -> dict[str, torch.Tensor]:
+    require_no_pointer(file)
     try:
         with file.open("rb") as opened:
             start = opened.read(512)

@@ -13,7 +13,7 @@ PASSED, FAILED, NO_VERDICT = 0, 1, 2
 # Each is a module of this package with `add_arguments(parser)` and `run(arguments) -> int`. None of them may import
 # torch before `run`, so that help and mistakes in the arguments come at once.
 _COMMANDS = {
-    "check": "check a transformers model against its eager form",
+    "check": "check a transformers, diffusers or timm model against its eager form",
     "backends": "say which backends can run here, and what the others lack",
     "report": "merge reports into one page, with a Markdown summary and what changed since a baseline",
 }

@@ -22,13 +22,14 @@ _CANDIDATE = {
     "attn": ("NAME", "an attention implementation, such as sdpa or flash_attention_2"),
     "experts": ("NAME", "an implementation of the experts, such as batched_mm"),
     "compile": (None, "run it through torch.compile"),
+    "noise": ("NAME=VALUE", "rounding that it does by design, as in arithmetic=float16; may be repeated"),
     "python": ("PATH", "run it in this interpreter, with the torch and transformers that it has"),
 }
 _BOTH = {
-    "tiny": (None, "shrink the config and draw the weights; MODEL may then be a model type, such as llama"),
+    "tiny": (None, "shrink the config and draw the weights; MODEL may then be a type, such as llama or UNet2DModel"),
     "set": ("NAME=VALUE", "change a field of the config; may be repeated"),
     "trust_remote_code": (None, "run the code that comes with the model"),
-    "model_class": ("NAME", "the class of transformers that loads it (default: the checkpoint's own)"),
+    "model_class": ("NAME", "the class that loads it (default: the checkpoint's own)"),
     "inputs": ("FILE", "your own texts, an image, a sound, or tensors; may be repeated"),
     "checks": ("LIST", "some of forward,backward,decode,generate,batch (default: all that apply)"),
     "ignore": ("PATTERN", "a tensor or a setting to leave out, such as output.extra or tokenizer; may be repeated"),
@@ -36,11 +37,11 @@ _BOTH = {
     "max_floor": ("SHARE", "make a pass inconclusive if its detection floor is higher than this, as in 5%%"),
     "seq": ("N", f"the longest sequence (default: {Recipe.seq})"),
 }
-_REPEATABLE = ("backend", "world_size", "dtype", "checks", "set", "inputs", "ignore")
+_REPEATABLE = ("backend", "world_size", "dtype", "checks", "set", "noise", "inputs", "ignore")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", nargs="+", metavar="MODEL", help="a model's name on the hub, or its folder")
+    parser.add_argument("model", nargs="+", metavar="MODEL", help="a model's name on the hub or in timm, or its folder")
     for title, options in (("the candidate", _CANDIDATE), ("both sides", _BOTH)):
         group = parser.add_argument_group(title)
         for name, (metavar, text) in options.items():

@@ -111,6 +111,8 @@ OVER_PLAIN_ROUNDING, OVER_PLAIN_ROUNDING_IN_A_ROW = 1.6, 3.0
 """GPTQ and clipping move single weights further than plain rounding does, to keep the outputs closer."""
 GROUP_SIGMAS = 7.0
 """A large matrix has millions of groups, none of which may look scaled by chance."""
+FP8_BLOCK_SIGMAS = 4.5
+"""The same for a block of FP8. Its scatter is taken at the widest step, which makes this about six true sigmas."""
 OVER_USUAL_ROW = 4.0
 """A converted embedding's row is wrong if it errs this many times as much as its rows usually do."""
 WELL_KEPT = 0.2

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from parity.common.errors import InvalidArgument, suggest
 
 T = TypeVar("T")
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _SWITCH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -60,6 +61,19 @@ def example(value: str) -> dict[str, int] | Path:
     if re.fullmatch(r"\w+=\d+([ ,]+\w+=\d+)*", value):
         return {name: int(size) for name, size in re.findall(r"(\w+)=(\d+)", value)}
     return Path(value)
+
+
+def require_no_pointer(*files: Path) -> None:
+    """A clone that was made without Git LFS has a few lines of text in the place of each large file."""
+    for file in files:
+        start = b""
+        with contextlib.suppress(OSError), file.open("rb") as opened:
+            start = opened.read(len(_LFS_POINTER))
+        if start == _LFS_POINTER:
+            raise InvalidArgument(
+                f"{file} is a Git LFS pointer, and not the file that it stands for. Fetch that with `git lfs pull`, or "
+                "download it again."
+            )
 
 
 def one_of(what: str, known: Callable[[], Iterable[str]]) -> Callable[[object], str]:

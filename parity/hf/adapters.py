@@ -1,6 +1,5 @@
 """PEFT adapters: a checkpoint that holds only changes to another one."""
 
-import contextlib
 import json
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,7 +10,8 @@ from typing import Any
 import torch
 
 from parity.common.errors import InvalidArgument, Skip
-from parity.hf.loading import import_transformers
+from parity.common.readers import require_no_pointer
+from parity.hf.source import Source
 from parity.results.text import listing
 
 _CONFIG = "adapter_config.json"
@@ -28,27 +28,26 @@ _CLASSES = {
 @dataclass(frozen=True)
 class Adapter:
     name: str
-    base: str
+    base: Source
     model_class: str | None
     """The class that it was trained in, if it says."""
 
     @classmethod
-    def at(cls, name: str, may_fetch: bool) -> "Adapter | None":
-        file = None
-        with contextlib.suppress(OSError, ValueError):
-            file = import_transformers().utils.cached_file(name, _CONFIG, local_files_only=not may_fetch)
-        if file is None:
+    def at(cls, source: Source, may_fetch: bool) -> "Adapter | None":
+        if source.subfolder or (file := source.file(_CONFIG, offline=not may_fetch)) is None:
             return None
+        require_no_pointer(file, *sorted(file.parent.glob("adapter_model.*"))[-1:])
         try:
-            fields = json.loads(Path(file).read_bytes())
+            fields = json.loads(file.read_bytes())
             base = fields["base_model_name_or_path"]
         except (ValueError, LookupError, TypeError) as error:
             raise InvalidArgument(f"{file} is damaged ({error!r}). Save the adapter again.") from None
         if not base:
             raise InvalidArgument(f"{file} names no base model. Set base_model_name_or_path in it.")
-        beside = Path(name).parent / base
+        beside = Path(source.name).parent / base
         trained_in = _CLASSES.get(fields.get("task_type")) or (fields.get("auto_mapping") or {}).get("base_model_class")
-        return cls(name, str(beside) if not Path(base).exists() and beside.exists() else base, trained_in)
+        base = str(beside) if not Path(base).exists() and beside.exists() else base
+        return cls(source.name, Source(base, None if Path(base).exists() else fields.get("revision")), trained_in)
 
     def _peft(self) -> Any:
         try:

@@ -1,4 +1,4 @@
-"""Eager attention over a long sequence, a few queries at a time, so that no whole matrix of scores is ever held."""
+"""The reference's attention: without fused kernels, and over a long sequence a few queries at a time."""
 
 import sys
 from collections.abc import Callable
@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from parity.common.dtypes import rounding_unit
@@ -18,6 +19,36 @@ _FUNCTION = "eager_attention_forward"
 WHOLE_SCORES, _SCORES_AT_A_TIME = 2**22, 2**20
 # Each piece makes a gradient for all the keys, which should not outweigh its scores.
 _FEWEST_QUERIES = 128
+_FUSED = {"scaled_dot_product_attention", "dispatch_attention_fn"}
+_entered: list[Any] = []
+
+
+def fused_attention_in(model: nn.Module) -> list[nn.Module]:
+    """The modules of a timm or diffusers model that call a fused kernel, or whose processor does."""
+
+    def is_fused(module: Any) -> bool:
+        call = type(module.processor).__call__ if hasattr(module, "processor") else module.forward
+        names = getattr(getattr(call, "__code__", None), "co_names", ())
+        return bool(getattr(module, "fused_attn", not _FUSED.isdisjoint(names)))
+
+    return list(filter(is_fused, model.modules()))
+
+
+def attend_plainly(model: nn.Module) -> None:
+    """Use a module's own eager code where it has some, and otherwise torch's formula in plain ops."""
+    for module in fused_attention_in(model):
+        module.register_forward_pre_hook(_enter_plain_attention)
+        module.register_forward_hook(_leave_plain_attention, always_call=True)
+        vars(module)["fused_attn"] = False
+
+
+def _enter_plain_attention(*_: object) -> None:
+    _entered.append(sdpa_kernel(SDPBackend.MATH))
+    _entered[-1].__enter__()
+
+
+def _leave_plain_attention(*_: object) -> None:
+    _entered.pop().__exit__(None, None, None)
 
 
 def attend_in_pieces(model: nn.Module) -> None:

@@ -9,17 +9,16 @@ from typing import Any
 import torch
 
 from parity.common.dtypes import name_of
+from parity.hf.calling import generates, outputs
 from parity.hf.checkpoint import EAGER, Checkpoint
 from parity.hf.differences import Difference
 from parity.hf.loading import quietly
 from parity.hf.lookups import lookup_tables, wrong_rows
 from parity.hf.settings import config_differences, generation_differences, pooling_differences, processor_differences
+from parity.hf.storage import PIECE, are_equal, fault_in_fp8, weights_of
 from parity.hf.tokenizing import tokenizer_differences
 from parity.hf.weight_files import wrong_shape
 from parity.results.coverage import Gap
-from parity.trace.lazy import LazyWeights
-
-_PIECE = 2**22
 
 
 @dataclass(frozen=True)
@@ -29,14 +28,15 @@ class Changes:
     """For each list of layers that has another length, that length and the original's."""
 
 
-def changes(original: Checkpoint, converted: Checkpoint, lazy: bool) -> Changes:
+def changes(original: Checkpoint, converted: Checkpoint, lazy: bool, inputs: Mapping[str, torch.Tensor]) -> Changes:
     (before, drawn), (after, faults) = (
         side.load(None, merged=True, lazy=lazy, **EAGER) for side in (original, converted)
     )
     with quietly():
         converted.read_json("generation_config.json")  # transformers would fall back on its defaults for a damaged one.
         found = [
-            *_differences(before, after, faults, drawn),
+            *_differences(before, after, faults, drawn, _fp8_blocks(after, original, converted)),
+            *(_generated_padding(after, original.vocab, inputs) if converted.vocab > original.vocab else ()),
             *config_differences(before, after),
             *generation_differences(before, after),
             *tokenizer_differences(original, converted),
@@ -44,6 +44,25 @@ def changes(original: Checkpoint, converted: Checkpoint, lazy: bool) -> Changes:
             *pooling_differences(original, converted),
         ]
     return Changes(found, _other_depths(before, after))
+
+
+def _fp8_blocks(model: Any, original: Checkpoint, converted: Checkpoint) -> dict[str, tuple[int, int] | None]:
+    """For each matrix of a conversion to FP8, the size of its blocks. None if it is stored as it was."""
+    if converted.quantization in ({}, original.quantization):
+        return {}
+    rows, columns = converted.quantization.get("weight_block_size") or (128, 128)
+    kept, state = {name for name, stored in converted.stored().items() if not stored.is_fp8}, model.state_dict()
+    return {name: None if name in kept else (rows, columns) for name, weight in state.items() if weight.ndim > 1}
+
+
+def _generated_padding(model: Any, vocab: int, inputs: Mapping[str, torch.Tensor]) -> Iterator[Difference]:
+    """The examples compare only the real tokens' logits, but `generate` chooses among all."""
+    given = {name: tensor.to(model.dtype) if tensor.is_floating_point() else tensor for name, tensor in inputs.items()}
+    with torch.no_grad():
+        logits = outputs(model, **given).get("logits") if generates(model) else None
+    if logits is not None and logits.shape[-1] > vocab and (best := int(logits.argmax(-1).max())) >= vocab:
+        how = f"is padded with tokens that it would generate, since {best:,} can score above all {vocab:,} real ones"
+        yield Difference("config.vocab_size", how)
 
 
 def _other_depths(before: Any, after: Any) -> dict[str, tuple[int, int]]:
@@ -55,16 +74,20 @@ def _other_depths(before: Any, after: Any) -> dict[str, tuple[int, int]]:
 
 
 def _differences(
-    before: Any, after: Any, faults: Mapping[str, str], drawn: Collection[str]
+    before: Any,
+    after: Any,
+    faults: Mapping[str, str],
+    drawn: Collection[str],
+    fp8: Mapping[str, tuple[int, int] | None],
 ) -> Iterator[Difference | Gap]:
     faults = {name: how for name, how in faults.items() if name not in drawn}
     yield from (Difference(name, how) for name, how in faults.items())
-    originals, lookups = _weights(before), lookup_tables(after)
+    originals, lookups = weights_of(before), lookup_tables(after)
     # Another architecture has its own names and layouts, but the same tokens.
     is_same_kind, names = type(before) is type(after), {_embedding_of(after): _embedding_of(before)}
-    for name, value in _weights(after).items():
+    for name, value in weights_of(after).items():
         wanted = originals.get(names.get(name, name)) if is_same_kind or name in lookups else None
-        if name in faults or name in drawn or (wanted is not None and _are_equal(value, wanted)):
+        if name in faults or name in drawn or (wanted is not None and are_equal(value, wanted)):
             continue
         if kinds := _not_finite([value]):
             kinds -= _not_finite(originals.values() if wanted is None else [wanted])
@@ -75,8 +98,11 @@ def _differences(
             yield from [Gap.unavailable(name, "the original has no weight of that name")] if name in lookups else ()
         elif is_alike and value.ndim > 1 and _is_transposed(value, wanted):
             yield Difference(name, "is transposed")
-        elif dtype := next((d for d in (torch.bfloat16, torch.float16) if _are_equal(value, wanted, d)), None):
+        elif dtype := next((d for d in (torch.bfloat16, torch.float16) if are_equal(value, wanted, d)), None):
             yield Difference(name, f"is rounded to {name_of(dtype)}", fault=False)
+        elif name in fp8 and value[: len(wanted)].shape == wanted.shape:
+            how = _fault_beside_fp8(value[: len(wanted)], wanted, fp8[name])
+            yield from [Difference(name, how)] if how else ()
         elif name in lookups and (wrong := wrong_rows(name, value, wanted)):
             yield wrong
         elif name in lookups and len(value) > len(wanted):
@@ -85,35 +111,26 @@ def _differences(
             yield Difference(name, "has other values", fault=False)
 
 
+def _fault_beside_fp8(value: torch.Tensor, wanted: torch.Tensor, block: tuple[int, int] | None) -> str | None:
+    """The reference takes over the matrices of a quantized candidate, so no example would show a fault in one."""
+    if block is not None:
+        return fault_in_fp8(value, wanted, block)
+    is_kept = any(are_equal(value, wanted, dtype) for dtype in (None, torch.bfloat16, torch.float16))
+    return None if is_kept else "has other values, though it is not quantized"
+
+
 def _embedding_of(model: Any) -> str:
     """The name of the weight that holds its tokens' embeddings, if there is one."""
-    with contextlib.suppress(NotImplementedError, StopIteration):  # A convolutional network has none.
+    with contextlib.suppress(NotImplementedError, AttributeError, StopIteration):  # A convolutional network has none.
         embedding = model.get_input_embeddings()
         return next(f"{name}.weight" for name, module in model.named_modules() if module is embedding)
     return ""
 
 
-def _weights(model: Any) -> dict[str, torch.Tensor]:
-    lazy = LazyWeights.of({"": model})
-    return {name: weight.detach() for name, weight in (lazy.state() if lazy else model.state_dict()).items()}
-
-
-def _are_equal(value: torch.Tensor, wanted: torch.Tensor, rounded_to: torch.dtype | None = None) -> bool:
-    """The two may have different dtypes, and be too large to cast whole."""
-    pieces = zip(*(tensor.reshape(-1).split(_PIECE) for tensor in (value, wanted)), strict=True)
-    return value.shape == wanted.shape and all(
-        _match(one, other.to(rounded_to or other.dtype)) for one, other in pieces
-    )
-
-
-def _match(one: torch.Tensor, other: torch.Tensor) -> bool:
-    return torch.equal(one, other) or bool(((one == other) | (one.isnan() & other.isnan())).all())
-
-
 def _not_finite(weights: Iterable[torch.Tensor]) -> Counter[str]:
     counts = Counter[str]()
     for weight in weights:
-        for piece in weight.reshape(-1).split(_PIECE) if weight.is_floating_point() else ():
+        for piece in weight.reshape(-1).split(PIECE) if weight.is_floating_point() else ():
             counts += Counter(NaNs=int(piece.isnan().sum()), infinities=int(piece.double().isinf().sum()))
     return counts
 

@@ -8,8 +8,11 @@ import torch
 
 from parity.common.paths import leaves
 from parity.hf.attention import WHOLE_SCORES
+from parity.hf.calling import is_of_transformers, outputs
 from parity.hf.checkpoint import Checkpoint
 from parity.hf.loading import quietly
+
+_INDICES = ("_ids", "timestep", "labels")
 
 
 class Extent(NamedTuple):
@@ -54,10 +57,10 @@ def _sizes_of_activations(model: Any, inputs: Mapping[str, torch.Tensor]) -> lis
         module.register_forward_hook(note)
     given = {
         # The few integers that describe an image are read as numbers.
-        name: t.to("meta", torch.float32) if t.is_floating_point() else t.to("meta") if name.endswith("_ids") else t
+        name: t.to("meta", torch.float32) if t.is_floating_point() else t.to("meta") if name.endswith(_INDICES) else t
         for name, t in inputs.items()
         if not name.endswith("mask")
     }
     with contextlib.suppress(Exception), quietly(), torch.no_grad(), torch.random.fork_rng(devices=[]):
-        model.eval()(**given)
+        model.eval()(**given) if is_of_transformers(model) else outputs(model.eval(), **given)
     return [size for _, size in seen.values()]

@@ -14,9 +14,12 @@ import torch
 from parity.checks import dump_files
 from parity.common.errors import InvalidArgument, TooLarge
 from parity.common.limits import require_memory
+from parity.common.readers import require_no_pointer
+from parity.results.text import listing
 
 # A value is read, and then copied a few times on its way through a tokenizer or a processor.
 _BYTES_EACH = 8
+_KEYS = ("text", "messages", "prompt")
 _SUFFIXES = {
     "texts": (".txt", ".json", ".jsonl"),
     "images": (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff"),
@@ -36,11 +39,32 @@ class Sound:
         return torch.nn.functional.interpolate(self.samples[None, None], count, mode="linear")[0, 0].numpy()
 
 
+@dataclass(frozen=True)
+class Chat:
+    messages: list[dict[str, Any]]
+    tools: Any
+    place: str
+    """Where it stands in its file."""
+
+    def text_for(self, preparer: Any) -> str:
+        """By the chat template of a tokenizer or a processor. Unless it ends in an answer, it asks for one."""
+        if not preparer.chat_template:
+            raise InvalidArgument(f'{self.place} holds messages, and it has no chat template. Give a "text" there.')
+        asks = self.messages[-1]["role"] != "assistant"
+        try:
+            text = preparer.apply_chat_template(
+                self.messages, tools=self.tools, tokenize=False, add_generation_prompt=asks
+            )
+        except Exception as error:
+            raise InvalidArgument(f"Its chat template refuses {self.place}: {error}") from None
+        return str(text)
+
+
 @dataclass
 class Batch:
     """The rows of one example. A kind that was not given is empty."""
 
-    texts: list[str] = field(default_factory=list)
+    texts: list[str | Chat] = field(default_factory=list)
     images: list[Any] = field(default_factory=list)
     sounds: list[Sound] = field(default_factory=list)
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
@@ -60,6 +84,7 @@ def batches_in(files: Sequence[str], rows: int) -> list[Batch]:
             raise InvalidArgument(
                 f"--inputs names {file}, which is {'a folder' if file.is_dir() else 'not there'}. Name a file."
             )
+        require_no_pointer(file)
         if kind == "tensors" or dump_files.is_meant_as_dump(file):
             if not (tensors := dump_files.read(file)):
                 raise InvalidArgument(f"{file} holds no tensor. Save the model's inputs in it, by name.")
@@ -106,23 +131,37 @@ def _texts(file: Path) -> list[Any]:
     _require_room(file, file.stat().st_size, "bytes of text")
     data, suffix = file.read_bytes(), file.suffix.lower()
     source = data.decode(json.detect_encoding(data))
-    texts: Any = [line.strip() for line in re.split(r"[\r\n]", source) if line.strip()]
-    if suffix != ".txt":
-        values = _json_or_lines(source, texts) if suffix == ".json" else list(map(json.loads, texts))
-        texts = [
-            v.get("text") if isinstance(v, dict) else v for v in (values if isinstance(values, list) else [values])
-        ]
-    if not all(isinstance(text, str) and text.strip() and "\0" not in text for text in texts):
-        raise ValueError('each entry must be a text, or in JSON an object with one under "text"')
-    return list(texts)
+    lines = {f"line {n}": line.strip() for n, line in enumerate(re.split(r"\r\n?|\n", source), 1) if line.strip()}
+    # `datasets` writes JSON Lines whatever the file's name is.
+    if suffix == ".json" and lines and not (len(lines) > 1 and _is_one_entry(next(iter(lines.values())))):
+        values = json.loads(source)
+        return [_prompt(one, f"entry {n}") for n, one in enumerate(values if isinstance(values, list) else [values], 1)]
+    return [_prompt(line if suffix == ".txt" else _parsed(line, place), place) for place, line in lines.items()]
 
 
-def _json_or_lines(source: str, lines: list[str]) -> Any:
-    """`datasets` writes JSON Lines whatever the file's name is."""
+def _is_one_entry(line: str) -> bool:
     with contextlib.suppress(ValueError):
-        if len(lines) > 1:
-            return list(map(json.loads, lines))
-    return json.loads(source)
+        return json.loads(line) is not None
+    return False
+
+
+def _parsed(line: str, place: str) -> Any:
+    try:
+        return json.loads(line)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{place} is not JSON ({error.msg.removesuffix(' at')} at column {error.colno})") from None
+
+
+def _prompt(entry: Any, place: str) -> str | Chat:
+    value = next((entry[key] for key in _KEYS if entry.get(key)), None) if isinstance(entry, dict) else entry
+    if isinstance(value, str) and value.strip() and "\0" not in value:
+        return value
+    if not (value and isinstance(value, list)):
+        keys = f" It has {listing(list(entry))}" if entry and isinstance(entry, dict) else ""
+        raise ValueError(f'{place} must be a text, or in JSON an object with "text", "prompt" or "messages".{keys}')
+    if not all(isinstance(one, dict) and "role" in one and {"content", "tool_calls"} & one.keys() for one in value):
+        raise ValueError(f'in {place}, each message must be an object with a "role" and a "content"')
+    return Chat(value, entry.get("tools") if isinstance(entry, dict) else None, place)
 
 
 def _image(file: Path) -> list[Any]:

@@ -4,7 +4,6 @@ transformers declares no shapes. So the few in use are proposed in turn, and the
 """
 
 import contextlib
-import inspect
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -13,7 +12,8 @@ import torch
 
 from parity.common.errors import InvalidArgument
 from parity.examples.seeds import generator
-from parity.hf.calling import outputs
+from parity.hf import denoising
+from parity.hf.calling import config_of, generates, input_names, is_of_transformers, main_input, outputs
 from parity.hf.loading import headline
 from parity.hf.texts import Text
 from parity.trace.stepping import TOKENS_AFTER_MEDIA
@@ -63,12 +63,19 @@ class InputLayout:
     """The tokens that stand for the medium in the text."""
     answer_type: int = 0
     """The token type of what it generates. Tokens of another type may see later ones, and cannot be fed in steps."""
+    image_argument: str = IMAGE
+    conditions: denoising.Conditions | None = None
+    """What a diffusers model takes beside its noisy sample."""
 
     @classmethod
     def of(cls, model: Any, text: Text) -> "InputLayout":
         """As far as names tell. `fitted` finds the shape of the medium."""
-        config, takes = model.config, frozenset(inspect.signature(model.forward).parameters)
-        main, has_encoder = model.main_input_name, bool(getattr(config, "is_encoder_decoder", False))
+        config, takes, main = model.config, frozenset(input_names(model)), main_input(model)
+        if isinstance(config, Mapping):
+            return cls(takes, Text(0), False, main, False, conditions=denoising.Conditions.of(model))
+        if not is_of_transformers(model):
+            return cls(takes, Text(0), False, IMAGE, False, image_argument=main)
+        has_encoder = bool(getattr(config, "is_encoder_decoder", False))
         reads_text = (
             "input_ids" in takes
             and bool(text.vocab)
@@ -84,7 +91,7 @@ class InputLayout:
             text,
             reads_text,
             next((name for name in (main, *MEDIA) if name in MEDIA and name in takes), None),
-            generates=model.can_generate() and not has_encoder,
+            generates=generates(model) and not has_encoder,
             decoder_start=start,
             token_types=getattr(config, "type_vocab_size", 0) or 0,
             has_choices=type(model).__name__.endswith("ForMultipleChoice"),
@@ -93,7 +100,9 @@ class InputLayout:
 
     def __call__(self, batch: int, seq: int, padding: int, seed: int) -> Tensors:
         inputs = self.texts(batch, seq, padding, seed) if self.reads_text else {}
-        return self.completed(inputs | (self.medium.drawn(batch, seq, seed) if self.medium else {}), batch, seq, seed)
+        inputs |= self.medium.drawn(batch, seq, seed) if self.medium else {}
+        inputs |= self.conditions.drawn(inputs[str(self.medium_name)], seq, padding, seed) if self.conditions else {}
+        return self.completed(inputs, batch, seq, seed)
 
     def texts(self, batch: int, seq: int, padding: int, seed: int) -> Tensors:
         if self.has_choices:
@@ -112,7 +121,8 @@ class InputLayout:
 
     def completed(self, inputs: Tensors, batch: int, seq: int, seed: int) -> Tensors:
         """Add what else the model needs, and leave out what it does not take."""
-        inputs, ids = dict(inputs), inputs.get("input_ids")
+        ids = inputs.get("input_ids")
+        inputs = {self.image_argument if name == IMAGE else name: value for name, value in inputs.items()}
         if ids is not None and self.token_types > 1 and "token_type_ids" not in inputs:
             inputs["token_type_ids"] = (torch.arange(ids.shape[-1]) > ids.shape[-1] // 2).long().expand_as(ids).clone()
         if self.answer_type and "token_type_ids" in inputs:
@@ -135,7 +145,7 @@ class InputLayout:
         if self.medium_name is None and not self.reads_text:
             raise InvalidArgument(f"its main input is {model.main_input_name}, which is no text, image or sound")
         problems = []
-        for medium in _proposals(model.config, self.medium_name, self.takes) if self.medium_name else [None]:
+        for medium in self._proposals(model) if self.medium_name else [None]:
             try:
                 layout = replace(self, medium=medium, placeholders=self._placeholders(model, medium))
                 run(model, layout(2, 9, 2, 0))
@@ -145,12 +155,18 @@ class InputLayout:
                 return layout.resizable(model)
         raise InvalidArgument(f"it runs on none of the usual inputs ({headline(problems[0])})")
 
+    def _proposals(self, model: Any) -> Iterator[Medium]:
+        name = str(self.medium_name)
+        if self.conditions is None:
+            return _proposals(model.config, name, self.takes)
+        return (Medium(name, (shape,)) for shape in denoising.sample_shapes(config_of(model).to_dict()))
+
     def resizable(self, model: Any) -> "InputLayout":
         """With the other sizes of the medium that `model` runs on."""
         if self.medium is None or self.medium.extras or self.placeholders:
             return self
         shapes = [self.medium.shapes[0]]
-        for shape in _other_shapes(model.config, self.medium):
+        for shape in denoising.larger(shapes[0]) if self.conditions else _other_shapes(model.config, self.medium):
             with contextlib.suppress(Exception):
                 run(model, replace(self, medium=replace(self.medium, shapes=(shape,)))(1, 4, 0, 0))
                 shapes.append(shape)
@@ -158,8 +174,8 @@ class InputLayout:
 
     def _placeholders(self, model: Any, medium: Medium | None) -> tuple[int, ...]:
         kind = "image" if self.medium_name == IMAGE else "audio"
-        token = _field(model.config, f"{kind}_token_id", f"{kind}_token_index")
-        if medium is None or token is None or not self.reads_text:
+        token = _field(model.config, f"{kind}_token_id", f"{kind}_token_index") if self.reads_text else None
+        if medium is None or token is None:
             return ()
         holder = next(part for part in (model, model.base_model) if hasattr(part, f"get_{kind}_features"))
         with torch.no_grad():
@@ -184,7 +200,7 @@ def _answer_type(model: Any) -> int:
 
 
 def _moved(inputs: Tensors, model: Any) -> Tensors:
-    return {name: tensor.to(model.device) for name, tensor in inputs.items()}
+    return {name: tensor.to(next(model.parameters()).device) for name, tensor in inputs.items()}
 
 
 def _field(config: Any, *names: str) -> Any:

@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import logging
 import os
 import posixpath
 import re
+import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from importlib import import_module
@@ -12,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from parity.common.errors import InvalidArgument, ParityError, Skip, without_secrets
+from parity.common.readers import require_no_pointer
 from parity.hf.offloading import load_lazily
 from parity.hf.weight_files import stored_in
 from parity.results.coverage import Gap
@@ -38,12 +41,12 @@ def import_transformers() -> Any:
 @contextlib.contextmanager
 def _without_progress_bars() -> Iterator[None]:
     """Leaves the hub's own bars alone, since a download is worth one."""
-    logging, hub = import_transformers().logging, import_module("huggingface_hub.utils")
+    hub = import_module("huggingface_hub.utils")
     with contextlib.ExitStack() as stack:
-        if logging.is_progress_bar_enabled():
+        if (bars := import_transformers().logging).is_progress_bar_enabled():
             downloads = not hub.are_progress_bars_disabled()
-            logging.disable_progress_bar()
-            stack.callback(logging.enable_progress_bar)
+            bars.disable_progress_bar()
+            stack.callback(bars.enable_progress_bar)
             if downloads:
                 hub.enable_progress_bars()
         yield
@@ -51,15 +54,12 @@ def _without_progress_bars() -> Iterator[None]:
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """Hold back transformers' warnings, for a caller that looks at the outcome itself."""
-    logging = import_transformers().logging
-    level = logging.get_verbosity()
-    logging.set_verbosity(logging.CRITICAL)
-    try:
-        with _without_progress_bars(), warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.set_verbosity(level)
+    """Hold back the libraries' warnings, for a caller that looks at the outcome itself."""
+    with _without_progress_bars(), warnings.catch_warnings(action="ignore"), contextlib.ExitStack() as undo:
+        for logger in map(logging.getLogger, {"transformers", "diffusers", "timm"} & sys.modules.keys()):
+            undo.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.CRITICAL)
+        yield
 
 
 def pretrained(
@@ -102,22 +102,23 @@ def follow_the_hub(name: str, options: Mapping[str, Any]) -> None:
     scope, is_pinned = current_scope(), re.fullmatch("[0-9a-f]{40}", revision or "")
     if os.path.exists(name) or is_pinned or options.get("local_files_only") or hub.constants.HF_HUB_OFFLINE:
         return
-    if (name, revision, cache) in scope.asked:
+    config = posixpath.join(options.get("subfolder") or "", _CONFIG)
+    if (asked := (f"{name}/{config}", revision, cache)) in scope.asked:
         return
-    scope.asked.add((name, revision, cache))
+    scope.asked.add(asked)
     try:
         # A download falls back on the cache without a word, and this does not.
-        commit = hub.get_hf_file_metadata(hub.hf_hub_url(name, _CONFIG, revision=revision), token=token).commit_hash
+        commit = hub.get_hf_file_metadata(hub.hf_hub_url(name, config, revision=revision), token=token).commit_hash
     except hub.errors.EntryNotFoundError:
         commit = None
     except Exception as error:
         why = f"the hub did not answer ({headline(error):.160}), so a copy in the cache was used"
         scope.gaps.append(Gap.unavailable(f"the current commit of {name}", why))
         return
-    cached = hub.try_to_load_from_cache(name, _CONFIG, cache_dir=cache, revision=revision)
+    cached = hub.try_to_load_from_cache(name, config, cache_dir=cache, revision=revision)
     if not (isinstance(cached, str) and Path(cached).parent.name == commit):
         with contextlib.suppress(hub.errors.EntryNotFoundError):
-            hub.hf_hub_download(name, _CONFIG, revision=revision, cache_dir=cache, token=token)
+            hub.hf_hub_download(name, config, revision=revision, cache_dir=cache, token=token)
 
 
 def _may_be_cached(name: str, auto_class: str, options: Mapping[str, Any]) -> bool:
@@ -151,6 +152,8 @@ def _explained(name: str, error: Exception, options: Mapping[str, Any], may_skip
     from huggingface_hub import HfApi, errors
 
     causes = list(_causes(error))
+    if os.path.isdir(name):
+        require_no_pointer(*sorted(Path(name, options.get("subfolder") or "").glob("*")))
     if "does not appear to have" in str(error) and not (os.path.exists(name) or options.get("local_files_only")):
         # transformers says that too of weights that it was refused or could not fetch.
         try:

@@ -35,6 +35,7 @@ def load_lazily(load: Callable[..., Any], options: dict[str, Any]) -> Any:
         raise InvalidArgument(f"lazy=True is for a model, but this is a {type(model).__name__}. Leave it out.")
     hooks: Any = (getattr(module, "_hf_hook", None) for module in model.modules())
     reader.index = next(hook.weights_map.dataset.index for hook in hooks if getattr(hook, "offload", False))
+    _index_tied_weights(model, reader.index)
     unstored = _let_go_of_absent_weights(model)
     absent = [name for name in unstored if name in report["missing_keys"]]
     if absent and not isinstance(loaded, tuple):
@@ -72,6 +73,14 @@ def load_lazily(load: Callable[..., Any], options: dict[str, Any]) -> Any:
     )
     attend_in_pieces(model)
     return loaded
+
+
+def _index_tied_weights(model: Any, index: Any) -> None:
+    """A checkpoint may hold a tied weight under any of its names, and transformers indexes only some of the others."""
+    for target, source in [*model.get_expanded_tied_weights_keys(all_submodels=True).items()] * 2:
+        if entry := index.get(source) or index.get(target):
+            index.setdefault(source, entry)
+            index.setdefault(target, entry)
 
 
 @contextlib.contextmanager

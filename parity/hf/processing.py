@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from parity.examples.seeds import generator
-from parity.hf.given import Batch, Sound
+from parity.hf.given import Batch, Chat, Sound
 from parity.hf.input_layouts import IMAGE, InputLayout, Tensors
 from parity.hf.texts import TEXT
 from parity.trace.stepping import TOKENS_AFTER_MEDIA
@@ -21,7 +21,7 @@ def made_up(layout: InputLayout, batch: int, seq: int, padding: int, seed: int) 
     stream, words = generator(seed, "media"), TEXT.split()
     lengths = [seq] * (batch - 1) + [seq - padding % seq]
     starts = torch.randint(len(words), (batch,), generator=stream).tolist()
-    texts = [
+    texts: list[str | Chat] = [
         " ".join(words[(s + n) % len(words)] for n in range(length + TOKENS_AFTER_MEDIA))
         for s, length in zip(starts, lengths, strict=True)
     ]
@@ -51,9 +51,13 @@ def _sound(seconds: float, stream: torch.Generator) -> Sound:
     return Sound(0.1 * voice + 0.01 * torch.randn(len(time), generator=stream), _RATE)
 
 
-def tokenized(tokenizer: Any, texts: list[str], layout: InputLayout, most: int | None) -> Tensors:
+def tokenized(tokenizer: Any, texts: list[str | Chat], layout: InputLayout, most: int | None) -> Tensors:
     """Many tokenizers of causal LMs have no token to pad with, so the rows are padded here."""
-    rows = tokenizer(texts, truncation=most is not None, max_length=most)["input_ids"]
+    cut = {"truncation": most is not None, "max_length": most}
+    # A chat template writes the special tokens itself.
+    rows = [
+        tokenizer(_text(one, tokenizer), add_special_tokens=isinstance(one, str), **cut)["input_ids"] for one in texts
+    ]
     side, tensors = "left" if layout.generates else "right", [torch.tensor(row, dtype=torch.long) for row in rows]
     return {
         name: torch.nn.utils.rnn.pad_sequence(parts, batch_first=True, padding_value=fill, padding_side=side)
@@ -70,7 +74,8 @@ def processed(processor: Any, rows: Batch, layout: InputLayout) -> Tensors:
     if token is not None and layout.reads_text:
         if processor.tokenizer.pad_token is None:
             processor.tokenizer.pad_token_id = layout.text.pad or 0
-        texts = [text if str(token) in text else f"{token}{text}" for text in rows.texts]
+        texts = [_text(one, processor if processor.chat_template else processor.tokenizer) for one in rows.texts]
+        texts = [text if str(token) in text else f"{token}{text}" for text in texts]
         media = {"images": [[image] for image in rows.images]} if rows.images else {"audio": _waves(processor, rows)}
         return _tensors(processor(text=texts, **media, padding=True, padding_side="left", return_tensors="pt"))
     if rows.images:
@@ -89,6 +94,10 @@ def processed(processor: Any, rows: Batch, layout: InputLayout) -> Tensors:
         return _tensors(extractor(waves, **options))
     # A model that takes no mask hears its padding, so its rows must be equally long.
     return _tensors(extractor([wave[: min(map(len, waves))] for wave in waves], **options))
+
+
+def _text(prompt: str | Chat, preparer: Any) -> str:
+    return prompt if isinstance(prompt, str) else prompt.text_for(preparer)
 
 
 def _waves(processor: Any, rows: Batch) -> list[Any]:

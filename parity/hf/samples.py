@@ -28,6 +28,8 @@ class Samples:
     resizes: bool = True
     are_prompts: bool = True
     """Whether a model that generates can continue these texts. Only then are they padded on the left."""
+    shape: tuple[int, ...] | None = None
+    """That of each row of the main input, if only one will do."""
 
     def __getstate__(self) -> dict[str, Any]:
         """Workers get their inputs ready made, and have no use for a processor."""
@@ -64,13 +66,15 @@ class Samples:
             )
         if layout.reads_text and layout.text.ids is None and not (checkpoint.tiny or self.files):
             self.notes.append("Token ids were drawn, since the model has no tokenizer that fits it.")
+        if "image_rotary_emb" in layout.takes and not self.files:
+            self.notes.append("No image_rotary_emb was given, since only the model's pipeline can compute it.")
         layout = replace(layout, generates=layout.generates and self.are_prompts)
         return replace(layout, medium_name=None, reads_text=True, token_types=0) if checkpoint.is_causal else layout
 
     @cached_property
     def _processor(self) -> Any:
         layout = self._named_layout
-        if layout.medium_name is None or self.checkpoint.tiny:
+        if layout.medium_name is None or layout.conditions or self.shape or self.checkpoint.tiny:
             return None
         try:
             with quietly():
@@ -87,6 +91,8 @@ class Samples:
     @cached_property
     def layout(self) -> InputLayout:
         layout = self._named_layout
+        if self.shape is not None and not self.files:
+            return replace(layout, medium=Medium(str(layout.medium_name), (self.shape,)))
         are_tensors = self.files and all(rows.tensors for rows in self.batches)
         if are_tensors or (layout.medium_name is None and layout.reads_text):
             return layout
@@ -125,6 +131,9 @@ class Samples:
         if rows.tensors:
             return self._given_tensors(rows, seed)
         layout, name = self.layout, self.checkpoint.name
+        if layout.conditions:
+            file = next(iter(rows.files.values()))[0]
+            raise InvalidArgument(f"{name} takes only tensors, and not {file}. Give those in a .safetensors file.")
         medium = {IMAGE: "images", None: None}.get(layout.medium_name, "sounds")
         kinds = [kind for kind in (("texts" if layout.reads_text else ""), medium) if kind]
         for kind, files in rows.files.items():
@@ -160,6 +169,7 @@ class Samples:
     def _given_tensors(self, rows: Batch, seed: int) -> Tensors:
         layout, (file,) = self._named_layout, rows.files["tensors"]
         main, inputs = "input_ids" if layout.reads_text else str(layout.medium_name), {}
+        main = layout.image_argument if main == IMAGE else main
         for key, tensor in rows.tensors.items():
             name = main if key == "input" else key.removeprefix("input.")
             if name not in layout.takes:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from parity.common.errors import InvalidArgument
+from parity.hf.calling import PlainConfig, config_of, generates
 from parity.hf.checkpoint import Checkpoint
 from parity.hf.differences import Difference
 from parity.hf.loading import headline
@@ -32,8 +33,8 @@ _OF_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "top_h", "typical_p", 
 def config_differences(before: Any, after: Any) -> Iterator[Difference]:
     """`before` and `after` are the two models. A field counts unless it is known not to."""
     is_same_kind = type(before) is type(after)
-    wanted, own = (_flat(model.config.to_dict()) for model in (before, after))
-    declared = {name for model in (before, after) for name in _declared_fields(model.config)}
+    wanted, own = (_flat(config_of(model).to_dict()) for model in (before, after))
+    declared = {name for model in (before, after) for name in _declared_fields(config_of(model))}
     for path in sorted(wanted.keys() | own.keys()):
         *parts, name = path.split(".")
         values = [_comparable(path, fields) for fields in (own, wanted)]
@@ -62,7 +63,11 @@ def _flat(fields: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def _declared_fields(config: Any) -> set[str]:
     parts = [getattr(config, name, None) for name in getattr(config, "sub_configs", ())]
-    own = {*inspect.signature(type(config)).parameters, "id2label", "problem_type"}
+    own = {
+        *(vars(config) if isinstance(config, PlainConfig) else inspect.signature(type(config)).parameters),
+        "id2label",
+        "problem_type",
+    }
     return own.union(*(_declared_fields(part) for part in parts if part is not None))
 
 
@@ -95,7 +100,7 @@ def _is_only_added(name: str, wanted: object) -> bool:
 
 def generation_differences(before: Any, after: Any) -> Iterator[Difference]:
     """The check `generate` is greedy and has a fixed length, so it sees none of these."""
-    if not (before.can_generate() and after.can_generate()):
+    if not (generates(before) and generates(after)):
         return
     # transformers has no public way to ask what a setting that is left unset comes to.
     defaults: dict[str, Any] = getattr(before.generation_config, "_get_default_generation_params", dict)()

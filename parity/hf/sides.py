@@ -1,7 +1,7 @@
-"""The two factories of a case that compares two ways of running a transformers model."""
+"""The two factories of a case that compares two ways of running a named model."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any
 
@@ -10,10 +10,13 @@ import torch
 from parity.common.errors import InvalidArgument
 from parity.examples.weights import redrawn
 from parity.hf.attention import attend_in_pieces
-from parity.hf.checkpoint import EAGER, MISSING, Checkpoint, reloaded
+from parity.hf.calling import is_autoencoder
+from parity.hf.checkpoint import EAGER, MISSING, Checkpoint
 from parity.hf.loading import quietly
+from parity.hf.storage import Rounding, drop_padding
 from parity.results.text import listing
 from parity.trace.devices import CPU
+from parity.trace.lazy import LazyWeights
 from parity.trace.shards import distributed_like, is_dtensor
 
 
@@ -23,18 +26,24 @@ class Reference:
 
     checkpoint: Checkpoint
     lazy: bool = False
+    conversion: Checkpoint | None = None
+    rounding: Rounding = field(default_factory=Rounding)
+    """That of the `conversion`."""
 
     def __call__(self, dtype: torch.dtype | None) -> Any:
         return self.load(dtype)[0]
 
     def load(self, dtype: torch.dtype | None) -> tuple[Any, list[str]]:
         """The model, and the weights that were drawn because the checkpoint lacks them."""
-        model, faults = self.checkpoint.load(dtype, merged=False, lazy=self.lazy, **EAGER, use_kernels=False)
+        # It is the merged weights of an adapter that a conversion has rounded.
+        merged = bool(self.rounding.dtypes)
+        model, faults = self.checkpoint.load(dtype, merged, lazy=self.lazy, **EAGER, use_kernels=False)
         sizes = {name: weight.numel() for name, weight in model.state_dict().items()}
         missing = [name for name, fault in faults.items() if fault == MISSING]
         # A new head or an unused embedding may be absent. A hole in a language model, or a large one, is damage.
-        in_trunk = any(name.startswith(f"{model.base_model_prefix}.") for name in missing)
+        in_trunk = any(name.startswith(f"{getattr(model, 'base_model_prefix', '')}.") for name in missing)
         is_damaged = 2 * sum(sizes.get(name, 0) for name in missing) > sum(sizes.values())
+        is_damaged |= bool(missing) and not self.checkpoint.is_of_transformers
         if len(missing) < len(faults) or is_damaged or (in_trunk and self.checkpoint.is_causal):
             files = {name: f" in {stored.file.name}" for name, stored in self.checkpoint.stored().items()}
             problems = listing([f"{name}{files.get(name, '')} {fault}" for name, fault in faults.items()])
@@ -43,10 +52,30 @@ class Reference:
                 "save it again, or name its class with --model-class. If it is a conversion to be checked, give it as "
                 "--candidate."
             )
+        if self.rounding.dtypes:
+            self._round(model, dtype)
         draw(model, missing)
         if not self.lazy:
             attend_in_pieces(model)
         return model, missing
+
+    def _round(self, model: Any, dtype: torch.dtype | None) -> None:
+        dtypes = self.rounding.dtypes
+        if (lazy := LazyWeights.of({"": model})) is None:
+            # Rounding in two steps would now and then give another number.
+            exact = model if dtype in (None, torch.float32) else self.checkpoint.load(None, merged=True, **EAGER)[0]
+            state = model.state_dict()
+            for name, weight in exact.state_dict().items():
+                state[name].copy_(weight.to(dtypes.get(name, weight.dtype)))
+            return
+        # Rounded copies would not fit in memory, but the conversion's files are known to hold just those.
+        assert self.conversion is not None
+        drop_padding(other := self.conversion.load(dtype, lazy=True, **EAGER)[0], self.checkpoint.vocab)
+        own, rounded, same = lazy.read, other.lazy_weights.read, dtypes.keys() - self.rounding.changed
+        lazy.read = lambda names: own(names) | rounded(same & {*names})
+        for name, buffer in model.named_buffers():
+            if name in same:
+                buffer.copy_(other.get_buffer(name))
 
 
 def draw(model: Any, names: Collection[str]) -> None:
@@ -64,7 +93,7 @@ def draw(model: Any, names: Collection[str]) -> None:
 
 @dataclass(frozen=True)
 class Candidate:
-    """The model as transformers loads it by default, but for what is set here."""
+    """The model as its library loads it by default, but for what is set here."""
 
     checkpoint: Checkpoint
     attn: str | None = None
@@ -75,6 +104,8 @@ class Candidate:
     lazy: bool = False
     drawn: tuple[str, ...] = ()
     """The weights that the reference's checkpoint lacks."""
+    vocab: int = 0
+    """The reference's. A conversion may have more tokens, so that ranks or tiles divide them."""
     has_own_weights = True
 
     @property
@@ -94,20 +125,24 @@ class Candidate:
             # transformers picks kernels for the device that it loads to, and keeps them if the model is moved later.
             options["device_map"] = {"": device}
         if self.checkpoint.tiny:
-            model, faults = reloaded(reference, dtype=dtype, **options), dict[str, str]()
+            model, faults = self.checkpoint.reloaded(reference, dtype=dtype, **options), dict[str, str]()
         elif self.checkpoint.adapter is not None:
             model, faults = self.checkpoint.load(dtype, merged=True)
-            model = reloaded(model, dtype=dtype, **options)
+            model = self.checkpoint.reloaded(model, dtype=dtype, **options)
         else:
             model, faults = self.checkpoint.load(dtype, lazy=self.lazy, **options)
+        if mesh is None or mesh.size() == 1:
+            drop_padding(model, self.vocab)
+        elif self.vocab and (head := model.get_output_embeddings()) is not None:
+            head.register_forward_hook(lambda _, args, logits: logits[..., : self.vocab])
         draw(model, self.drawn)
         faults = {name: fault for name, fault in faults.items() if name not in self.drawn}
         if self.backward and getattr(model, "use_kernels", False) and hasattr(model, "kernels_mode"):
             with quietly():
                 model.kernels_mode = import_module("kernels").Mode.TRAINING
-        if self.compile:
-            # Wrapping the module would leave out `generate`, which calls the module inside.
-            model.forward = torch.compile(model.forward)
+        # Wrapping the module would leave out `generate`, which calls the module inside.
+        for method in () if not self.compile else ("encode", "decode") if is_autoencoder(model) else ("forward",):
+            setattr(model, method, torch.compile(getattr(model, method)))
         return model, faults
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from parity.common.errors import InvalidArgument, suggest
-from parity.common.readers import count, one_of, several, switch, text
+from parity.common.readers import count, one_of, several, share, switch, text
 from parity.hf.loading import headline
 from parity.recipes.backends import backends_of
 from parity.recipes.options import READERS, Placement
@@ -42,7 +42,7 @@ def readers(folder: Path) -> dict[str, Callable[[Any], Any]]:
         "checks": several(one_of("check", lambda: CHECK_NAMES)),
         "train": switch,
         "training": functools.partial(_training, function=function),
-        "noise": _noise,
+        "noise": noise_of,
         "ignore": several(text, split=False),
         "known_fault": text,
         "overwrites": several(text, split=False),
@@ -91,12 +91,15 @@ def _training(value: object, function: Callable[[Any], Any]) -> Training:
     return Training(**{key: known[key](given) for key, given in table.items()})
 
 
-def _noise(value: object) -> Noise:
-    field = one_of("kind of noise", lambda: [field.name for field in dataclasses.fields(Noise)])
+def noise_of(value: object) -> Noise:
+    """From a table of its arguments, or from a list of NAME=VALUE."""
+    kinds = {field.name: str(field.type) for field in dataclasses.fields(Noise)}
+    given = {one_of("kind of noise", lambda: kinds)(key): one for key, one in READERS["noise"](value).items()}
+    readers: dict[str, Callable[[Any], Any]] = {"bool": switch, "float": share, "tuple[str, ...]": several(text)}
     try:
-        return Noise(**{field(key): given for key, given in _table(value).items()})
-    except TypeError:
-        raise InvalidArgument('Give values such as { autocast = "bfloat16" } or { wire = 0.01 }.') from None
+        return Noise(**{name: one and readers.get(kinds[name], lambda same: same)(one) for name, one in given.items()})
+    except (TypeError, AttributeError):
+        raise InvalidArgument('Give values such as autocast = "bfloat16" or wire = 0.01.') from None
 
 
 def _dim(sizes: object) -> object:

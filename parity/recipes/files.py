@@ -1,6 +1,7 @@
 """From a recipe whose candidate is a file, such as an ONNX graph or an engine's dump, to a suite."""
 
 import dataclasses
+import glob
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from parity.checks.registry import backend_for
 from parity.checks.runtime import Signature
 from parity.common.errors import InvalidArgument, RunError, Skip
 from parity.common.paths import Inputs
+from parity.common.readers import require_no_pointer
 from parity.examples.inputs import require_room_for_inputs
 from parity.hf.checkpoint import EAGER, Checkpoint
 from parity.hf.exported import Exported
@@ -21,6 +23,7 @@ from parity.hf.extent import extent_of
 from parity.hf.loading import quietly
 from parity.hf.samples import MOST_ROWS, Samples
 from parity.recipes.backends import backends_of
+from parity.recipes.factories import noise_of
 from parity.recipes.memory import require_room_beside_file
 from parity.recipes.options import Recipe
 from parity.recipes.sizes import drawn_sizes
@@ -91,6 +94,8 @@ def file_suite(recipe: Recipe, title: str) -> Suite:
     for name in _NOT_FOR_FILES:
         if getattr(recipe, name) != getattr(usual, name):
             raise InvalidArgument(f"--{name.replace('_', '-')} does not apply to a file such as {file}. Leave it out.")
+    # A graph's weights may lie beside it, under a longer name.
+    require_no_pointer(file, *sorted(file.parent.glob(f"{glob.escape(file.name)}[._]data*")))
     kind = backend_for(file)
     if recipe.inputs and not kind:
         raise InvalidArgument(f"{file} holds the inputs that it was made from. Leave --inputs out.")
@@ -114,6 +119,7 @@ def file_suite(recipe: Recipe, title: str) -> Suite:
         _as_batch(backend.inputs) if isinstance(backend, Recorded) else exported.inputs,
         call={"reference": exported.call},
         checks=recipe.checks,
+        noise=noise_of(recipe.noise),
         redraw=False,
         known_fault=recipe.known_fault,
         max_floor=recipe.max_floor,

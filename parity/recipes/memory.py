@@ -7,8 +7,8 @@ from parity.common.dtypes import resolve
 from parity.common.errors import InvalidArgument
 from parity.common.limits import how_to_raise, limit
 from parity.hf.attention import WHOLE_SCORES
-from parity.hf.checkpoint import Outline
 from parity.hf.extent import Extent
+from parity.hf.outline import Outline
 from parity.recipes.options import Recipe, command_of
 from parity.search.streaming.candidates import HEAD_LOGITS, HEAD_WEIGHTS
 from parity.suite.case import ON_REQUEST
@@ -92,8 +92,8 @@ def _lighter(recipe: Recipe, outline: Outline, ranks: int, extent: Extent, room:
     lengths = [recipe.seq >> count for count in halvings if recipe.seq >> count >= 8]
     passes = tuple(check for check in recipe.checks or () if check not in ON_REQUEST) or None
     for seq, checks in itertools.product(lengths or [recipe.seq], (passes, ("forward",))):
-        option = replace(recipe, seq=seq, checks=checks, stream=None if recipe.tiny else True)
+        option = replace(recipe, seq=seq, checks=checks, stream=None if recipe.tiny else outline.streams or None)
         shorter = extent._replace(tokens=max(extent.tokens - recipe.seq + seq, 1))
-        if needed(option, outline, not recipe.tiny, ranks, shorter) <= 0.9 * room:
+        if needed(option, outline, outline.streams and not recipe.tiny, ranks, shorter) <= 0.9 * room:
             return option
     return replace(recipe, tiny=True, stream=None, candidate=None, inputs=(), seq=min(recipe.seq, Recipe.seq))

@@ -13,14 +13,16 @@ from parity.common.paths import Inputs
 from parity.examples.inputs import require_room_for_inputs
 from parity.examples.rows import Row
 from parity.examples.seeds import seeded
-from parity.hf.checkpoint import EAGER, Outline, Unjoinable
+from parity.hf.checkpoint import EAGER, Unjoinable
 from parity.hf.conversion import Changes, changes, misfits
 from parity.hf.differences import Difference
 from parity.hf.extent import Extent, extent_of
 from parity.hf.loading import headline, quietly
+from parity.hf.outline import Outline
 from parity.hf.samples import MOST_ROWS
 from parity.hf.sides import Candidate, Reference
 from parity.hf.stepping import looks_ahead, unfit_checks
+from parity.hf.storage import Rounding, declared_noise, drop_padding
 from parity.recipes.conversions import add_changes
 from parity.recipes.interpreter import OtherInterpreter
 from parity.recipes.memory import must_stream
@@ -30,6 +32,7 @@ from parity.results.result import Result
 from parity.results.text import listing
 from parity.search.failure import apply_known_fault
 from parity.search.item import Item
+from parity.suite.budgets import Noise
 from parity.suite.case import ON_REQUEST, STEPPING, Case
 from parity.trace.devices import unavailable_device
 from parity.trace.stepping import Prompts
@@ -62,6 +65,7 @@ class ModelItem(Item):
         require_room_for_inputs([(1, self.case.recipe.seq)] * 2)
         for checkpoint in (self.case.reference.checkpoint, candidate.checkpoint):
             checkpoint.require_sound_files()
+        self._require_comparable()
         original = self.case.reference.checkpoint.outline(**EAGER)
         # Only the other environment knows which kernels it has.
         outline = candidate.checkpoint.outline(**({} if isinstance(backend, OtherInterpreter) else candidate.kernels))
@@ -72,8 +76,25 @@ class ModelItem(Item):
         self._outline = outline
         return outline
 
+    def _require_comparable(self) -> None:
+        case = self.case
+        original, converted = case.reference.checkpoint, case.candidate.checkpoint
+        if original.library.name != converted.library.name:
+            wraps = {original.library.name, converted.library.name} == {"timm", "transformers"}
+            fix = "Add --model-class AutoModelForImageClassification, or call" if wraps else "Call"
+            raise InvalidArgument(
+                f"{original.name} is a model of {original.library.name} and {converted.name} one of "
+                f"{converted.library.name}, so they are not called alike. {fix} parity.check with call=."
+            )
+        self.case = replace(case, noise=declared_noise(original, converted, case.recipe.device) | case.noise)
+
     def _require_suited(self, outline: Outline) -> None:
-        backend, kind = self.backend, outline.architecture
+        backend, kind, checkpoint = self.backend, outline.architecture, self.case.reference.checkpoint
+        if not checkpoint.is_of_transformers and not isinstance(backend, Local | OtherInterpreter):
+            raise InvalidArgument(
+                f"The backend {backend.name} takes only transformers' models by name, and {kind} is one of "
+                f"{checkpoint.library.name}. Leave --backend out, or write a suite."
+            )
         if backend.mixture_of_experts and outline.experts is None:
             raise InvalidArgument(f"{kind} has no experts for the backend {backend.name} to check. Choose another.")
         if "mesh" in backend.offers and (axis := "ep" if backend.mixture_of_experts else "tp") not in outline.plans:
@@ -88,16 +109,26 @@ class ModelItem(Item):
         unfit = {} if outline.generates else dict.fromkeys(STEPPING, f"{outline.architecture} generates no tokens")
         if checkpoint.adapter is not None or case.candidate.checkpoint.adapter is not None:
             unfit["backward"] = "a merged adapter has no gradients to compare with an unmerged one's"
+        if "backward" in unfit or not checkpoint.is_of_transformers:
+            if case.recipe.stream:
+                what = (
+                    "An adapter is merged into the whole model"
+                    if "backward" in unfit
+                    else f"{checkpoint.library.name} loads a model whole"
+                )
+                raise InvalidArgument(f"{what}, so it cannot be streamed. Leave --stream out.")
             case = replace(case, recipe=replace(case.recipe, stream=False))
-            if self.case.recipe.stream:
-                raise InvalidArgument("An adapter is merged into the whole model, so it cannot be streamed.")
         self._refuse_if_asked(unfit)
         checks = [check for check in case.recipe.wanted_checks if check not in unfit]
         if asked is None and not checkpoint.is_causal and "batch" in self.backend.checks:
             checks.append("batch")
         # A conversion is loaded as the original is, unless it is of another architecture.
         converted = case.candidate.checkpoint
-        if converted != checkpoint and type(converted.config()) is type(checkpoint.config()):
+        if (
+            converted != checkpoint
+            and checkpoint.is_of_transformers
+            and type(converted.config()) is type(checkpoint.config())
+        ):
             case = replace(
                 case,
                 candidate=replace(case.candidate, checkpoint=replace(converted, model_class=checkpoint.class_name)),
@@ -139,7 +170,8 @@ class ModelItem(Item):
         self.case = replace(self.case, candidate=replace(self.case.candidate, drawn=drawn))
         if converted != original:
             try:
-                faults = converted.load(None, merged=True, lazy=lazy, **EAGER)[1]
+                after, faults = converted.load(None, merged=True, lazy=lazy, **EAGER)
+                self._follow_storage(after)
                 # A weight that is not on disk cannot be read when its block is reached.
                 self._misfits = [Difference(name, how) for name, how in faults.items() if lazy and name not in drawn]
             except Unjoinable:
@@ -153,6 +185,19 @@ class ModelItem(Item):
                 )
         if outline.generates and (not lazy or ON_REQUEST & {*self.checks}):
             self._require_decodable()
+
+    def _follow_storage(self, after: torch.nn.Module) -> None:
+        """Padding and a narrower dtype are how a conversion stores the model, and no part of what that computes."""
+        case = self.case
+        original, converted = case.reference.checkpoint, case.candidate.checkpoint
+        vocab = original.vocab if converted.vocab > original.vocab else 0
+        drop_padding(after, vocab)
+        rounding = Rounding.of(original.load(None, merged=True, lazy=case.reference.lazy, **EAGER)[0], after, converted)
+        self.case = replace(
+            case,
+            reference=replace(case.reference, conversion=converted, rounding=rounding),
+            candidate=replace(case.candidate, vocab=vocab),
+        )
 
     def _require_usable_inputs(self) -> None:
         samples = self.case.inputs
@@ -214,14 +259,40 @@ class ModelItem(Item):
             return result
         with quietly():
             result = search()
+            if result.status == "failed":
+                result = self._beside_other_rounding(result, search)
         self._describe(result, outline)
         original, converted = self.case.reference.checkpoint, self.case.candidate.checkpoint
         if converted != original and result.status in ("passed", "inconclusive", "failed"):
             try:
-                add_changes(result, changes(original, converted, self.case.reference.lazy), self.case.recipe.ignore)
+                found = changes(
+                    original, converted, self.case.reference.lazy, self.case.inputs(0, seq=self.case.recipe.seq)
+                )
+                add_changes(result, found, self.case.recipe.ignore)
             except InvalidArgument as error:
                 result.status, result.reason = "error", str(error)
         apply_known_fault(result, self.case.recipe.known_fault)
+        return result
+
+    def _beside_other_rounding(self, failed: Result, search: Callable[[], Result]) -> Result:
+        """Weights that were changed first, as by folding a norm into a matrix, round otherwise than the reference's.
+
+        One changed weight alone cannot keep what the model computes, so it gets no benefit of the doubt.
+        """
+        case, rounding = self.case, self.case.reference.rounding
+        if len(rounding.changed) < 2 or case.noise or self.dtype != torch.float32:
+            return failed
+        dtype = rounding.dtypes[min(rounding.changed)]
+        self.case = replace(case, noise=Noise(arithmetic=dtype))
+        result, self.case = search(), case
+        if not result.passed:
+            return failed
+        result.status = "inconclusive"
+        result.reason = (
+            f"The candidate differs from the reference, but by no more than {name_of(dtype)} rounds. It stores changed "
+            f"weights in that dtype, such as {min(rounding.changed)}, so a small fault would look the same. Check a "
+            f"copy that was saved in float32, or accept that with --noise arithmetic={name_of(dtype)}."
+        )
         return result
 
     def _describe(self, result: Result, outline: Outline) -> None:
@@ -237,8 +308,10 @@ class ModelItem(Item):
         notes += self.case.inputs.notes
         if candidate.drawn:
             notes.append(f"The checkpoint lacks {listing(candidate.drawn, 8)}. Both sides got the same drawn values.")
+        if dtypes := sorted({*map(name_of, self.case.reference.rounding.dtypes.values())}):
+            notes.append(f"The candidate stores weights in {listing(dtypes)}, so the reference's were rounded alike.")
         if candidate.checkpoint.adapter is not None:
-            notes.append(f"The candidate is the adapter merged into {candidate.checkpoint.base}.")
+            notes.append(f"The candidate is the adapter merged into {candidate.checkpoint.base.name}.")
         if not isinstance(self.backend, OtherInterpreter):
             result.details |= {"attention": outline.attention} | (
                 {"experts": outline.experts} if outline.experts else {}

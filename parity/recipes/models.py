@@ -1,4 +1,4 @@
-"""From a recipe to a suite of transformers models."""
+"""From a recipe to a suite of named models."""
 
 import functools
 import math
@@ -15,6 +15,7 @@ from parity.hf.samples import Samples
 from parity.hf.sides import Candidate, CandidateBesideReference, Reference
 from parity.recipes.backends import backends_of
 from parity.recipes.conversions import is_setting
+from parity.recipes.factories import noise_of
 from parity.recipes.files import file_suite, is_file
 from parity.recipes.interpreter import OtherInterpreter
 from parity.recipes.model_item import ModelCase, ModelItem
@@ -94,6 +95,7 @@ def _case(recipe: Recipe, model: str, parts: int) -> Case:
         Samples(original, recipe.inputs, with_positions="batch" in recipe.wanted_checks),
         checks=recipe.wanted_checks,
         call=outputs,
+        noise=noise_of(recipe.noise),
         redraw=None if recipe.tiny else False,
         ignore=[pattern for pattern in recipe.ignore if not is_setting(pattern)],
         max_floor=recipe.max_floor,

@@ -49,6 +49,8 @@ class Recipe(Placement):
     model_class: str | None = None
     inputs: tuple[str, ...] = ()
     ignore: tuple[str, ...] = ()
+    noise: Mapping[str, Any] = field(default_factory=dict)
+    """The arguments of a `Noise`."""
 
     @property
     def wanted_checks(self) -> tuple[str, ...]:
@@ -90,7 +92,7 @@ def _kernel(value: object) -> str:
     return name if "/" in name else name.lower().replace("-", "_")
 
 
-def _overrides(given: object) -> dict[str, Any]:
+def _overrides(given: object, example: str = "sliding_window=8") -> dict[str, Any]:
     """From a table, or from a list of NAME=VALUE whose values are JSON or else text."""
     if isinstance(given, Mapping):
         nested = {name: _overrides(value) for name, value in given.items() if isinstance(value, Mapping)}
@@ -100,7 +102,7 @@ def _overrides(given: object) -> dict[str, Any]:
     for assignment in several(text, split=False)(given):
         name, equals, value = (part.strip() for part in assignment.partition("="))
         if not (name and equals):
-            raise InvalidArgument("Give NAME=VALUE, such as sliding_window=8.")
+            raise InvalidArgument(f"Give NAME=VALUE, such as {example}.")
         try:
             overrides[name] = json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
         except ValueError:
@@ -123,6 +125,7 @@ READERS: dict[str, Callable[[Any], Any]] = {
     "compile": switch,
     "tiny": switch,
     "set": _overrides,
+    "noise": lambda value: _overrides(value, "arithmetic=float16"),
     "trust_remote_code": switch,
     "checks": several(one_of("check", lambda: MODEL_CHECKS)),
     "seq": lambda value: count(value, least=2),

@@ -92,9 +92,9 @@ def _suites(top: dict[str, Any], folder: Path) -> dict[str, list[Suite]]:
             # At the top of a file, `inputs` describes the factories' inputs, unless it names a model's files.
             if "inputs" in shared and is_written == _are_files(shared["inputs"]):
                 del shared["inputs"]
-            # There, `ignore` is for the factories alone if the file has any, since a model's tensors have other names.
+            # There, `ignore` and `noise` are for the factories alone if the file has any, since a model is other code.
             if not is_written and any("reference" in _normalized(other) for other in (top, *tables)):
-                shared.pop("ignore", None)
+                shared = {key: value for key, value in shared.items() if key not in ("ignore", "noise")}
             used |= shared.keys()
             values = _read(shared | own, readers)
             name = values.get("name", "factories" if is_written else "models")

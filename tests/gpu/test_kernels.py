@@ -8,7 +8,7 @@ import transformers
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import parity
-from parity.hf.checkpoint import reloaded
+from parity.hf.library import reloaded
 from parity.trace.devices import cuda_is_emulated
 
 EMULATED = cuda_is_emulated()
