@@ -3,6 +3,7 @@
 from parity.checks.backend import Backend
 from parity.checks.runtime import Signature
 from parity.checks.trial import Trial
+from parity.common import margins
 from parity.common.arrays import as_tensor
 from parity.common.codec import Tagged, decode_tree, encode_tree
 from parity.common.errors import InvalidArgument, RunError
@@ -11,9 +12,11 @@ from parity.common.limits import require_memory
 from parity.common.paths import leaves, matches
 from parity.common.scratch import ScratchFolder
 from parity.common.torch_internals import write_count
+from parity.examples.inputs import has_specs
 from parity.examples.weights import renamed, to_candidate
 from parity.results.coverage import Gap
 from parity.results.parts import Comparison, Finding
+from parity.suite.budgets import CODEBOOKS
 from parity.suite.factories import asks_for, call_by_name, require_provided
 from parity.trace.devices import unavailable_device
 from parity.trace.execution import Execution, wants_gradient
@@ -31,6 +34,7 @@ from parity.workers.supervisor import Workers
 from parity.workers.warm import Warm
 
 __all__ = [
+    "CODEBOOKS",
     "Backend",
     "Boundary",
     "Comparison",
@@ -61,9 +65,11 @@ __all__ = [
     "decode",
     "decode_tree",
     "encode_tree",
+    "has_specs",
     "hosts_for",
     "leaves",
     "load_candidate",
+    "margins",
     "matches",
     "prompts_of",
     "reference_weights",

@@ -311,7 +311,7 @@ def test_products_that_can_overflow_on_this_cpu_are_pointed_out(
     model, x, saved, monkeypatch, reduce_range, saturates, named
 ):
     """The answer of the probe is set here, so that the test means the same on every CPU."""
-    monkeypatch.setattr("parity_onnx.sessions.products_saturate", lambda: saturates)
+    monkeypatch.setattr("parity_onnx.program.products_saturate", lambda: saturates)
     wrong = saved(input_names=["x"], dynamic_axes={"x": [0]})
     dynamic(wrong, weight_type=quantization.QuantType.QInt8, reduce_range=reduce_range)
     model.blocks[1].down.bias.data += 3

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.util
 import os
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,7 @@ import torch
 import parity
 from parity.adapter import (
     Backend,
+    Comparison,
     Finding,
     Gap,
     InvalidArgument,
@@ -25,26 +26,20 @@ from parity.adapter import (
     Trial,
     asks_for,
     build_candidate,
+    has_specs,
     require_options_for_file,
 )
 
 if TYPE_CHECKING:
+    from parity_onnx.activations import Loss
+    from parity_onnx.feeds import Feeds
     from parity_onnx.graph import Graph
-    from parity_onnx.quantization import Quantization
-    from parity_onnx.sessions import Sessions
+    from parity_onnx.program import Candidate, Program
 
 LEVELS = ("none", "basic", "extended", "all")
 _PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 _FLOATS = ("float16", "float32", "float64")
 _MOST_KEPT, _MOST_NODES = 4, 8
-
-
-@dataclass
-class _Loaded:
-    graph: Graph
-    quantization: Quantization
-    sessions: Sessions
-    dequantized: dict[str, torch.Tensor]
 
 
 class OnnxRuntime(Backend):
@@ -77,9 +72,12 @@ class OnnxRuntime(Backend):
         self._providers = [providers] if isinstance(providers, str) else list(providers)
         self._names = [provider if isinstance(provider, str) else provider[0] for provider in self._providers]
         self._level, self._config, self._export = optimization, dict(config or {}), dict(export or {})
-        self._kept: dict[Hashable, _Loaded] = {}
+        self._kept: dict[Hashable, Candidate] = {}
         self._are_files: dict[Hashable, bool] = {}
-        self._latest: _Loaded | None = None
+        self._latest: Program | None = None
+        self._exposed: Graph | None = None
+        self._has_fitted_inputs = self._was_inside_ranges = False
+        self._outside: Loss | None = None
         self._modules: Mapping[str, torch.nn.Module] = {}
         self._folders: list[ScratchFolder] = []
 
@@ -102,9 +100,9 @@ class OnnxRuntime(Backend):
         return facts | ({"quantization": words} if self._latest and (words := str(self._latest.quantization)) else {})
 
     def signature(self, file: Path) -> Signature:
-        from parity_onnx.graph import Graph
+        from parity_onnx.files import read_graph
 
-        return Graph.read(file).signature()
+        return read_graph(file).signature()
 
     def load_reference(self, job: Job) -> Any:
         """A file that was not made from `reference` has weights of its own, so the reference must keep its own too."""
@@ -115,43 +113,71 @@ class OnnxRuntime(Backend):
                 job = replace(job, case=replace(job.case, redraw=False))
         return super().load_reference(job)
 
-    def noise_for(self, job: Job, modules: Mapping[str, torch.nn.Module]) -> parity.Noise:
+    def _prepared(self, job: Job) -> tuple[Program, Feeds]:
+        from parity_onnx.feeds import feeds_for
+
+        candidate = self.load_candidate(job)
+        feeds = feeds_for(candidate.graph, job, self._modules)
+        self._latest = candidate.program(feeds, self._modules)
+        return self._latest, feeds
+
+    def _losses(self, job: Job) -> list[Loss]:
+        program, feeds = self._prepared(job)
+        return program.losses(feeds, job)
+
+    def fitted(self, job: Job, modules: Mapping[str, torch.nn.Module]) -> Job:
+        from parity_onnx.calibration import within_ranges
+
         self._modules = modules
-        noise = self.load_candidate(job).quantization.noise(modules)
+        program, feeds = self._prepared(job)
+        if not (job.unbounded and program.quantization.is_static):
+            return job
+        self._has_fitted_inputs = True
+        return within_ranges(job, program.grids(feeds), self._losses)
+
+    def noise_for(self, job: Job, modules: Mapping[str, torch.nn.Module]) -> parity.Noise:
+        from parity_onnx.calibration import noise_of
+
+        self._modules = modules
+        program, losses = self._prepared(job)[0], self._losses(job)
+        # Nobody chose such inputs, so it is no fault of the graph if they leave its ranges.
+        has_floats = any(tensor.is_floating_point() for tensor in job.inputs.tensors().values())
+        is_arbitrary = self._has_fitted_inputs or (_has_drawn_inputs(job) and not has_floats)
+        outside = next((loss for loss in losses if loss.is_lost or (loss.is_clipped and is_arbitrary)), None)
+        self._outside, self._was_inside_ranges = outside or self._outside, self._was_inside_ranges or outside is None
+        noise = program.quantization.noise() | noise_of(losses, modules, is_arbitrary)
         # onnxruntime's CUDA kernels use TF32 unless they are told not to.
         options = self._providers[0][1] if not isinstance(self._providers[0], str) else {}
         tf32 = self._names[0] == _PROVIDERS["cuda"] and str(options.get("use_tf32", 1)) != "0"
-        return replace(noise, tf32=tf32, arithmetic=None if job.dtype == torch.float16 else noise.arithmetic)
+        return replace(noise, tf32=tf32, arithmetic=None if job.dtype == noise.arithmetic else noise.arithmetic)
 
     def _key(self, job: Job) -> Hashable:
         factories = job.case.reference, job.case.candidate
         built_in = {name: value for name, value in job.options.items() if any(asks_for(f, name) for f in factories)}
         return *factories, job.dtype, repr(built_in)
 
-    def load_candidate(self, job: Job) -> _Loaded:
-        from parity_onnx.quantization import Quantization
-        from parity_onnx.sessions import Sessions
+    def load_candidate(self, job: Job) -> Candidate:
+        from parity_onnx.program import Candidate
+        from parity_onnx.sessions import Settings
 
         if (key := self._key(job)) not in self._kept:
             graph = self._graph_of(job)
-            quantization = Quantization(graph)
-            weights = quantization.dequantized(self._modules) if quantization.weights else {}
             self._kept = dict(list(self._kept.items())[1 - _MOST_KEPT :])
-            self._kept[key] = _Loaded(graph, quantization, Sessions(graph, self._providers, self._config), weights)
-        self._latest = self._kept[key]
-        return self._latest
+            self._kept[key] = Candidate(graph, Settings(self._providers, self._names, self._config))
+        return self._kept[key]
 
     def _graph_of(self, job: Job) -> Graph:
         import onnx
 
         from parity_onnx.export import export
+        from parity_onnx.files import read_graph
         from parity_onnx.graph import Graph
 
         given = build_candidate(job)
         if not callable(given) or hasattr(given, "model_proto"):
             require_options_for_file(job, "a graph")
         if isinstance(given, str | os.PathLike):
-            return Graph.read(Path(given).expanduser())
+            return read_graph(Path(given).expanduser())
         if isinstance(given := getattr(given, "model_proto", given), onnx.ModelProto):
             return Graph(given, "the graph")
         if not callable(given):
@@ -161,76 +187,91 @@ class OnnxRuntime(Backend):
             )
         self._folders.append(ScratchFolder("onnx"))
         export(job, file := self._folders[-1].path / "export.onnx", self._export)
-        return Graph.read(file)
+        return read_graph(file)
 
-    def run(self, candidate: _Loaded, job: Job) -> list[Observation]:
-        from parity_onnx.feeds import feeds_for
-
-        graph = candidate.graph
-        feeds, notes, unused = feeds_for(graph, job, self._modules)
-        # Optimizing would fuse away the values that are to be looked at.
-        values = candidate.sessions.run(feeds, "none" if job.hooked else self._level, job.hooked, job.timeout)
-        floating = {name: value for name, value in values.items() if str(getattr(value, "dtype", "")) in _FLOATS}
-        layers: dict[str, Any] = (
-            {name: floating[name] for name in graph.computed if name in floating} if job.hooked else {}
-        )
-        for scope, names in graph.exits.items() if job.hooked else ():
-            layers[scope] = {name: floating[name] for name in names if name in floating}
-        observation = Observation.of({name: values[name] for name in graph.outputs}, layers=layers, own_names=True)
-        observation.dequantized, observation.notes = candidate.dequantized, notes
-        observation.has_ordered_outputs = True
-        observation.gaps = [Gap.unavailable(f"the effect of {path}", "the graph has no such input") for path in unused]
-        if words := str(candidate.quantization):
+    def run(self, candidate: Candidate, job: Job) -> list[Observation]:
+        program, feeds = self._prepared(job)
+        session = program.exposed(self._level, job.timeout) if job.hooked else program.session(self._level)
+        values = session.run(feeds.values, job.timeout)
+        layers = _layers(program.graph, session.graph, values) if job.hooked else {}
+        outputs = {name: values[name] for name in candidate.graph.outputs}
+        observation = Observation.of(outputs, layers=layers, own_names=True)
+        observation.dequantized, observation.formats = program.dequantized, program.formats
+        observation.notes, observation.has_ordered_outputs = feeds.notes, True
+        observation.gaps = [Gap.unavailable(f"the effect of {p}", "the graph has no such input") for p in feeds.unused]
+        if job.hooked:
+            observation.roundings = program.roundings(session.graph, feeds.values | values)
+            self._exposed = session.graph
+        if words := str(program.quantization):
             observation.notes.append(f"The graph has {words}.")
-        if len(placement := candidate.sessions.placement) > 1:
-            counts = ", ".join(f"{count} on {name}" for name, count in placement.items())
+        if self._has_fitted_inputs:
+            observation.notes.append("The drawn inputs were scaled into the ranges that the graph was calibrated on.")
+        if len(session.placement) > 1:
+            counts = ", ".join(f"{count} on {name}" for name, count in session.placement.items())
             observation.notes.append(f"Not every node ran on {self._names[0]}: {counts}.")
         return [observation]
+
+    def compare(self, trial: Trial) -> list[Comparison]:
+        comparisons, rows = trial.run_checks(), self._latest.wrong_rows if self._latest else []
+        return [*(wrong for wrong in rows if not trial.runner.rules.ignores(wrong.key.path)), *comparisons]
+
+    def gaps(self) -> Iterator[Gap]:
+        if self._outside is not None and not self._was_inside_ranges:
+            yield Gap.undecided(
+                "the graph's accuracy",
+                f"no example suited its calibration: {self._outside}",
+                "Check it on inputs like those of its calibration, with --inputs or as the arguments of parity.check. "
+                "If these are such inputs, calibrate it again.",
+            )
 
     def locate(self, value: str | None, before: Sequence[str]) -> str | None:
         if self._latest is None:
             return None
         graph = self._latest.graph
+        if value and value not in graph.producers and self._exposed is not None:
+            graph = self._exposed
         nodes = graph.nodes_before([value] if value else graph.outputs, set(before) - {value})
         names = [f"{node.name or node.output[0]} ({node.op_type})" for node in nodes]
         more = f" and {len(names) - _MOST_NODES} more" if len(names) > _MOST_NODES else ""
         return f"In the graph, that is {', '.join(names[:_MOST_NODES])}{more}." if names else None
 
     def diagnose(self, trial: Trial) -> Iterator[Finding]:
-        from parity_onnx.sessions import CPU, products_saturate
-
         are_off = any(comparison.problem == "values" for comparison in trial.mismatches)
-        quantization = self._latest.quantization if self._latest and are_off else None
-        if quantization and quantization.can_saturate and CPU in self._names and products_saturate():
+        program = self._prepared(trial.job)[0]
+        if are_off and program.may_saturate:
             yield Finding(
                 "saturation",
                 "This CPU has no VNNI, so onnxruntime's products of uint8 and int8 can overflow here, even in a sound "
                 "graph. Quantize with reduce_range=True or with QUInt8 weights, and check again.",
             )
-        if quantization and quantization.is_static and _has_drawn_inputs(trial.job):
-            yield Finding(
-                "calibration",
-                "The graph clips its activations to the ranges that it was calibrated on, and these inputs were "
-                "drawn, so even a sound graph can fail on them. Check it on inputs like those of its calibration, with "
-                "--inputs or as the arguments of parity.check.",
-            )
-        if (first := self._first_failing_level(trial)) and first != "none":
+        if are_off and (clipped := next((loss for loss in self._losses(trial.job) if loss.is_clipped), None)):
+            text = f"The graph clips its activations to the ranges that it was calibrated on: {clipped}."
+            if _has_drawn_inputs(trial.job):
+                yield Finding(
+                    "calibration",
+                    f"{text} These inputs were drawn, so even a sound graph can fail on them. Check it on inputs like "
+                    "those of its calibration, with --inputs or as the arguments of parity.check.",
+                )
+            else:
+                yield Finding("clipping", f"{text} Calibrate it again, on more inputs and on some like these.")
+        if (first := self._first_failing_level(trial, program)) and first != "none":
             yield Finding(
                 "optimization",
                 "Only onnxruntime's optimizations are at fault: the graph passes with "
                 f"optimization={LEVELS[LEVELS.index(first) - 1]!r}, and fails from {first!r} on.",
             )
 
-    def _first_failing_level(self, trial: Trial) -> str | None:
-        """Layers are judged without optimizations, so a fault in one is a fault at the lowest level."""
-        if any(comparison.check == "layers" or comparison.problem == "weight" for comparison in trial.mismatches):
+    def _first_failing_level(self, trial: Trial, program: Program) -> str | None:
+        """A wrong weight is wrong at the lowest level, and so is a layer that was judged without optimizations."""
+        by_layers = program.shows_optimized_values
+        if any(c.problem == "weight" or (c.check == "layers" and not by_layers) for c in trial.mismatches):
             return "none"
         asked = self._level
         try:
             for self._level in LEVELS[: LEVELS.index(asked) + 1]:
                 again = trial.variant()
                 again.judge()
-                if self._level == "none" and not again.mismatches and trial.job.case.layers is not False:
+                if (by_layers or self._level == "none") and not again.mismatches and trial.job.case.layers is not False:
                     again.judge_layers()
                 if again.mismatches:
                     return self._level
@@ -240,10 +281,24 @@ class OnnxRuntime(Backend):
 
     def finish(self) -> None:
         self._kept, self._are_files, self._latest, self._modules = {}, {}, None, {}
+        self._exposed, self._outside, self._has_fitted_inputs, self._was_inside_ranges = None, None, False, False
         while self._folders:
             self._folders.pop().cleanup()
 
 
+def _layers(graph: Graph, exposed: Graph, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Each floating value under its own name, and those that leave a module under that module's name too."""
+    floating = {name: value for name, value in values.items() if str(getattr(value, "dtype", "")) in _FLOATS}
+    layers: dict[str, Any] = {name: floating[name] for name in exposed.computed if name in floating}
+    for scope, names in graph.exits.items():
+        # If optimizing has fused away one of them, what is left may be only a lesser result of the module.
+        if all(name in values for name in names):
+            layers[scope] = {name: floating[name] for name in names if name in floating}
+    return layers
+
+
 def _has_drawn_inputs(job: Job) -> bool:
     """The command goes through the files of --inputs one `part` at a time."""
-    return not job.is_given and "part" not in job.options
+    if job.is_given:
+        return has_specs(job.case.inputs)
+    return "part" not in job.options

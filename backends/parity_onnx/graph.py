@@ -11,10 +11,9 @@ from typing import Any
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
-from onnx import external_data_helper, numpy_helper
+from onnx import numpy_helper
 
-from parity.adapter import RunError, Signature, require_memory
+from parity.adapter import Signature
 
 _SHAPE_OPS = ("Shape", "Size")
 _USUAL_NAMES = {
@@ -26,41 +25,33 @@ _USUAL_NAMES = {
 class Graph:
     """Weights that are kept in files of their own stay there. Those are looked for in `folder`."""
 
-    def __init__(self, model: onnx.ModelProto, name: str, folder: Path | None = None) -> None:
+    def __init__(
+        self, model: onnx.ModelProto, name: str, folder: Path | None = None, body: onnx.GraphProto | None = None
+    ) -> None:
+        """With a `body`, it is that subgraph of the model."""
         self.model, self.name, self.folder = model, name, folder
-        self.nodes = _in_order(list(model.graph.node))
-        self.stored = {tensor.name: tensor for tensor in model.graph.initializer}
+        own = model.graph if body is None else body
+        self.nodes = _in_order(list(own.node))
+        self.stored = {tensor.name: tensor for tensor in own.initializer}
         self.stored |= {n.output[0]: n.attribute[0].t for n in self.nodes if _holds_a_tensor(n)}
-        self.inputs = {value.name: value for value in model.graph.input if value.name not in self.stored}
-        self.outputs = {value.name: value for value in model.graph.output}
+        self.inputs = {value.name: value for value in own.input if value.name not in self.stored}
+        # The earliest versions of the format list every weight as an input, and let none be fed.
+        self.defaults = {v.name: v for v in own.input if v.name in self.stored and model.ir_version >= 4}
+        """The inputs that have a stored value, which holds unless another is given."""
+        self.outputs = {value.name: value for value in own.output}
         self.producers = {name: node for node in self.nodes for name in node.output}
         self.consumers: dict[str, list[onnx.NodeProto]] = defaultdict(list)
         for node in self.nodes:
             for name in node.input:
                 self.consumers[name].append(node)
 
-    @classmethod
-    def read(cls, file: Path) -> "Graph":
-        try:
-            _require_room(file, size := file.stat().st_size)
-            model = onnx.load(file, format="protobuf", load_external_data=False)
-        except OSError as error:
-            raise RunError(f"{file} cannot be read: {error.strerror}.") from None
-        except DecodeError:
-            raise RunError(f"{file} is cut short, or is no ONNX model. Export or download it again.") from None
-        if not model.graph.output:
-            raise RunError(f"{file} holds no graph with outputs. Export or download it again.")
-        for tensor in filter(external_data_helper.uses_external_data, model.graph.initializer):
-            info = external_data_helper.ExternalDataInfo(tensor)
-            data = file.parent / info.location
-            if not data.is_file() or data.stat().st_size < (info.offset or 0) + (info.length or 0):
-                raise RunError(
-                    f"{file} keeps its weights in {data}, which is {'cut short' if data.is_file() else 'missing'}. "
-                    "Copy that file along with the model."
-                )
-            size += info.length or data.stat().st_size
-        _require_room(file, size)
-        return cls(model, file.name, file.parent)
+    def with_bodies(self) -> Iterator["Graph"]:
+        """The graph itself, and the subgraphs of its `If`, `Loop` and `Scan` nodes, which see its weights too."""
+        yield self
+        for body in [body for node in self.nodes for body in bodies_of(node)]:
+            inner = Graph(self.model, self.name, self.folder, body)
+            inner.stored = self.stored | inner.stored
+            yield from inner.with_bodies()
 
     def signature(self) -> Signature:
         inputs = {usual_name(name): shape_of(value) for name, value in self.inputs.items()}
@@ -76,8 +67,7 @@ class Graph:
         """The values that depend on the values of the inputs, in the order of the nodes."""
         reached = set(self.inputs)
         for node in self.nodes:
-            has_subgraph = any(attribute.type == onnx.AttributeProto.GRAPH for attribute in node.attribute)
-            if node.op_type not in _SHAPE_OPS and (has_subgraph or not reached.isdisjoint(node.input)):
+            if node.op_type not in _SHAPE_OPS and (bodies_of(node) or not reached.isdisjoint(node.input)):
                 reached.update(filter(None, node.output))
         return [name for name in self.producers if name in reached]
 
@@ -111,9 +101,17 @@ class Graph:
         return [node for node in self.nodes if id(node) in seen]
 
 
-def _require_room(file: Path, size: int) -> None:
-    """The weights are held here, and again by onnxruntime."""
-    require_memory(2 * size, f"{file} holds {size / 2**30:,.2f} GiB", fix="Check a part of the model")
+def bodies_of(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [found.g for found in node.attribute if found.type == onnx.AttributeProto.GRAPH]
+
+
+def attribute(node: onnx.NodeProto, name: str, default: int = 0) -> int:
+    return next((found.i for found in node.attribute if found.name == name), default)
+
+
+def inputs_of(node: onnx.NodeProto) -> dict[int, str]:
+    """By position. An optional input that is left out has the empty name."""
+    return defaultdict(str, enumerate(node.input))
 
 
 def _in_order(nodes: list[onnx.NodeProto]) -> list[onnx.NodeProto]:
@@ -141,7 +139,15 @@ def usual_name(name: str) -> str:
 
 
 def shape_of(value: onnx.ValueInfoProto) -> tuple[int | None, ...]:
-    return tuple(dim.dim_value if dim.dim_value > 0 else None for dim in value.type.tensor_type.shape.dim)
+    return tuple(dim.dim_value if dim.dim_value > 0 else None for dim in tensor_type(value).shape.dim)
+
+
+def tensor_type(value: onnx.ValueInfoProto) -> onnx.TypeProto.Tensor:
+    """Of an optional value or a sequence, the type of the tensors in it."""
+    kind = value.type
+    while (wrapper := kind.WhichOneof("value")) in ("optional_type", "sequence_type"):
+        kind = getattr(kind, wrapper).elem_type
+    return kind.tensor_type
 
 
 def scopes_of(node: onnx.NodeProto) -> Iterator[str]:

@@ -53,7 +53,9 @@ def require_room_for_values(graph: Graph, feeds: Mapping[str, Any], exposed: boo
     model.graph.node.extend(node for node in graph.nodes if weights.keys().isdisjoint(node.output))
     model.graph.initializer.extend(tensor for tensor in whole.initializer if tensor.name not in weights)
     known = {name: (tensor.data_type, list(tensor.dims)) for name, tensor in weights.items()}
-    known |= {name: (graph.inputs[name].type.tensor_type.elem_type, value.shape) for name, value in feeds.items()}
+    types = {name: value.type.tensor_type.elem_type for name, value in graph.inputs.items()}
+    known |= {name: (kind, feeds[name].shape) for name, kind in types.items() if kind}
+    model.graph.input.extend(value for name, value in graph.inputs.items() if name not in known)
     model.graph.input.extend(onnx.helper.make_tensor_value_info(name, *kind) for name, kind in known.items())
     sizes = {}
     with contextlib.suppress(onnx.shape_inference.InferenceError):

@@ -49,6 +49,7 @@ def start_runner(backend: Runtime, job: Job, cache: OracleCache | None = None) -
 def _first_run(backend: Runtime, job: Job, cache: OracleCache) -> Runner:
     reference, job, notes = _load_reference(backend, job)
     try:
+        job = backend.fitted(job, reference.modules)
         noise = backend.noise_for(job, reference.modules) | job.case.noise
     except BaseException as error:
         raise as_run_error(error, f"Loading the candidate on the backend {backend.name!r}") from None

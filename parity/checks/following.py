@@ -30,6 +30,7 @@ def follow(runner: Runner, seen: Seen) -> Runner:
         values.update(_trained_values(runner, seen))
         return runner.following(Pins(values=values, skipped_steps=_skipped_steps(seen)))
     if job.hooked:
+        pins = replace(pins, roundings=seen.ranks[0].roundings)
         return runner.following(replace(pins, values=values, choices=pins.choices or None))
     weights, incoming = pinned_weights(runner, seen), seen.ranks[0].output_grads
     if incoming is not None:  # The candidate has run already, on gradients of its own.

@@ -224,7 +224,7 @@ def _placed(matches: Matches, pairing: Pairing, ours: Observation) -> LayerVerdi
 def _losses(runner: Runner) -> dict[str, float]:
     """The relative errors of the modules whose outputs move most from those that the original weights would give."""
     values, losses = runner.pins.values.having("boundary"), dict[str, float]()
-    for key, real in runner.oracle.boundaries(weights={}, values=values).trace.items():
+    for key, real in runner.oracle.boundaries(weights={}, roundings={}, values=values).trace.items():
         if key in values and key.is_leaving:
             valid = token_mask(real.shape, runner.expected.padding_masks)
             weight = None if valid is None else valid.double()

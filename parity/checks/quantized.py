@@ -63,7 +63,8 @@ def stored_weights(runner: Runner, seen: Seen) -> Found:
     """Judge the candidate's dequantized weights against the originals."""
     for name, replica, original in _matrices(runner, seen):
         if original is not None:
-            yield judge_weight(name, original, replica.value, list(replica.ranks), runner.noise)
+            stored_as = seen.ranks[0].formats.get(name, runner.noise)
+            yield judge_weight(name, original, replica.value, list(replica.ranks), stored_as)
     if pinned := runner.pins.weights:
         yield (
             "The reference went on from the candidate's dequantized weights, so the floor is that of the kernels. "

@@ -71,6 +71,10 @@ class Runtime(ABC):
         """`noise`, unless it depends on the example or on the reference's `modules`."""
         return self.noise
 
+    def fitted(self, job: Job, modules: Mapping[str, torch.nn.Module]) -> Job:
+        """The job with its `unbounded` inputs brought into the range that the candidate was made for."""
+        return job
+
     def load_reference(self, job: Job) -> Model:
         return load_reference(replace(job, seed=0) if self.builds_once else job)
 

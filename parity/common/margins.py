@@ -116,6 +116,21 @@ OVER_USUAL_ROW = 4.0
 WELL_KEPT = 0.2
 """A column that plain rounding keeps to within this share cannot have been rounded to zeros."""
 
+# Quantized activations in a graph. Set by `tests/test_onnx_calibration.py`.
+
+MOST_CLIPPED = 0.05
+"""A calibrator cuts off outliers on purpose. A value that loses more than this share lies outside its calibration."""
+PEAK_OVER_NOISE = 8.0
+"""Clipping hits single elements. The budget for the worst element covers one that errs by so many times the noise."""
+LEAST_RANGE_USED, COARSE_STEP = 1 / 16, 0.1
+"""A value is lost in its calibrated range if it uses less of it than the first share, and errs by the second."""
+RANGE_IN_SIGMAS = 8.0
+"""The lowest and the highest of a few batches lie about so many standard deviations apart."""
+MOST_STEP_ERROR = 0.9
+"""A value that is smaller than its step is rounded to zeros, so it cannot err by more than its own size."""
+SAME_PRODUCT = 1e-5
+"""A fused kernel has quantized its input as the standard says if its product is this close to that of the standard."""
+
 # Training. Set by the training entries of `benchmarks.verdicts`.
 
 SMALL_WEIGHT = 4.0

@@ -1,28 +1,33 @@
 """Declared noise that is put on at the boundaries of modules: a wire codec, quantized inputs, and autocast."""
 
 import contextlib
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 
+from parity.common import margins
 from parity.common.errors import RunError, suggest
 from parity.common.paths import leaves, map_tensors
+from parity.common.torch_internals import without_dispatch_modes
 from parity.reference.rounding import RoundingSample
 from parity.reference.shadow import Shadow
 from parity.suite.budgets import Noise
 from parity.trace.job import Job
 from parity.trace.model import Model
+from parity.trace.pins import Roundings
 
 T = TypeVar("T")
 
 
-def over_the_wire(value: T, shadow: Shadow) -> T:
+def over_the_wire(value: T, shadow: Shadow, error: float | None = None) -> T:
     """Each floating tensor in `value` as the other end receives it. Its gradient comes back the same way."""
 
     def sent(tensor: torch.Tensor) -> torch.Tensor:
         received = tensor.clone()
-        shadow.disturb(received, RoundingSample.transmit)
+        shadow.disturb(received, partial(RoundingSample.transmit, error=error))
         return received
 
     def cross(_: str, tensor: torch.Tensor) -> torch.Tensor:
@@ -40,16 +45,18 @@ def over_the_wire(value: T, shadow: Shadow) -> T:
 def wiring_modules(model: Model, shadow: Shadow, noise: Noise, job: Job) -> Iterator[None]:
     """In training it is the user's step that calls the model, so the model's own inputs and outputs get hooks too."""
 
-    def after(_: torch.nn.Module, args: object, output: object) -> object:
-        return over_the_wire(output, shadow)
+    def after(_: torch.nn.Module, args: object, output: object, error: float | None = None) -> object:
+        return over_the_wire(output, shadow, error)
 
     with contextlib.ExitStack() as hooks:
-        for name in noise.wire_after:
+        for name, error in itertools.zip_longest(noise.wire_after, noise.wire_errors):
             if name not in model.modules:
                 raise RunError(f"Noise(wire_after=...) names the module {name!r}. {suggest(name, model.modules)}")
             # The candidate's value at this boundary may be from before the wire or from after it.
             for first in (True, False) if job.hooked else (True,):
-                hooks.enter_context(model.modules[name].register_forward_hook(after, prepend=first))
+                hooks.enter_context(
+                    model.modules[name].register_forward_hook(partial(after, error=error), prepend=first)
+                )
         for root in model.roots if job.is_training else ():
             hooks.enter_context(
                 root.register_forward_pre_hook(lambda _, *call: over_the_wire(call, shadow), with_kwargs=True)
@@ -59,18 +66,36 @@ def wiring_modules(model: Model, shadow: Shadow, noise: Noise, job: Job) -> Iter
 
 
 @contextlib.contextmanager
-def quantizing_inputs(model: Model, shadow: Shadow) -> Iterator[None]:
-    def quantize(_: torch.nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+def quantizing_inputs(model: Model, shadow: Shadow | None, known: Mapping[str, Roundings]) -> Iterator[None]:
+    """A module's input gets the error that the candidate is `known` to have made there. Any other is simulated."""
+
+    def quantize(roundings: Roundings | None, _: torch.nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
         if not (args and isinstance(args[0], torch.Tensor) and args[0].is_floating_point() and args[0].numel()):
+            return None
+        if roundings and (error := _error_made_on(args[0], roundings)) is not None:
+            return args[0] + error, *args[1:]
+        if shadow is None or roundings == []:
             return None
         shadow.disturb(quantized := args[0].clone(), RoundingSample.quantize_activations)
         return quantized, *args[1:]
 
     with contextlib.ExitStack() as hooks:
+        of_modules = {model.modules[name]: list(roundings) for name, roundings in known.items()}
         for module in dict.fromkeys(model.modules.values()):
             if any(weight.ndim > 1 for weight in module.parameters(recurse=False)):
-                hooks.enter_context(module.register_forward_pre_hook(quantize))
+                hooks.enter_context(module.register_forward_pre_hook(partial(quantize, of_modules.get(module))))
         yield
+
+
+def _error_made_on(value: torch.Tensor, roundings: Roundings) -> torch.Tensor | None:
+    """Rounding `value` anew would fall the other way at near-ties, so the error is taken from the call most like it."""
+    with without_dispatch_modes():
+        own = value.detach().cpu().reshape(-1)
+        fitting = [(before.reshape(-1), after.reshape(-1)) for before, after in roundings if before.numel() == len(own)]
+        before, after = min(fitting, key=lambda pair: float((pair[0] - own).norm()), default=(None, own))
+        if before is None or not (before - own).norm() <= margins.NEAR * own.norm():
+            return None
+        return (after - before).to(value).view(value.shape)
 
 
 @contextlib.contextmanager

@@ -116,17 +116,18 @@ class RoundingSample:
         error = torch.rand(values.shape, generator=self._stream()).to(values) - 0.5
         return values + error * peak / INTEGER_LEVELS[name]
 
-    def transmit(self, values: torch.Tensor) -> torch.Tensor:
-        """`values` after the declared wire codec."""
+    def transmit(self, values: torch.Tensor, error: float | None = None) -> torch.Tensor:
+        """`values` after the declared wire codec, or after one with another relative `error`."""
+        error = error or self._noise.wire
         # A float codec errs in proportion to each element, and a quantiser in proportion to them all.
         squares = values.nan_to_num(0.0, 0.0, 0.0).abs().square()
         if self._quantizes and values.numel() and not values.is_complex() and squares.any():
             # A quantiser's steps follow the largest element, which is about 4 RMS in the values that `wire` is for.
             # It gives all the elements of a small row the same value, which added noise never does.
-            step = self._noise.wire * (12 * torch.maximum(squares.mean(), squares.max() / 16)).sqrt()
+            step = error * (12 * torch.maximum(squares.mean(), squares.max() / 16)).sqrt()
             offset = self._random.random()
             return ((values / step + offset).round() - offset) * step
-        size = self._noise.wire * ((squares + squares.mean()) / 2).sqrt()
+        size = error * ((squares + squares.mean()) / 2).sqrt()
         return values + size * torch.randn(values.shape, generator=self._stream()).to(values)
 
     def _stream(self) -> torch.Generator:

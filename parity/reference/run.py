@@ -204,8 +204,9 @@ class ReferenceRun(Execution):
                 stack.enter_context(
                     under_autocast(self.subject, (self.device or tensors[0].device).type, noise.autocast)
                 )
-            if shadow is not None and shadow.samples and noise.activations:
-                stack.enter_context(quantizing_inputs(self.subject, shadow))
+            simulating = shadow if shadow is not None and shadow.samples and noise.activations else None
+            if simulating is not None or self._pins.roundings:
+                stack.enter_context(quantizing_inputs(self.subject, simulating, self._pins.roundings))
             if shadow is not None and shadow.samples and noise.wire:
                 stack.enter_context(wiring_modules(self.subject, shadow, noise, self.job))
             yield

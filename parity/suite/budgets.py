@@ -10,7 +10,15 @@ from parity.common import dtypes
 from parity.common.errors import InvalidArgument, suggest
 
 # The largest code of each symmetric integer weight format.
-INTEGER_LEVELS = {"int8": 127, "int7": 63, "int4": 7}
+INTEGER_LEVELS = {"int16": 32767, "int15": 16383, "int8": 127, "int7": 63, "int4": 7, "int2": 1.5, "nf4": 7, "fp4": 6}
+# The 4-bit formats of bitsandbytes give each code a value of its own. Above, they have levels that lose about as much.
+CODEBOOKS = {
+    "nf4": (
+        *(-1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0.0),
+        *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0),
+    ),
+    "fp4": tuple(sign * value / 12 for sign in (1, -1) for value in (0, 1 / 16, 8, 12, 4, 6, 2, 3)),
+}
 _FORMATS = (*INTEGER_LEVELS, "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
 
 
@@ -23,7 +31,7 @@ class Noise:
     tf32: bool = False
     """Matrix products and convolutions round their float32 operands to TF32."""
     weights: torch.dtype | str | None = None
-    """Weight matrices are stored as "int8", "int7", "int4" or a float8 dtype, and need have no gradient."""
+    """Weight matrices are stored in a format such as "int8", "int4", "nf4" or float8, and need have no gradient."""
     accumulate: torch.dtype | None = None
     """Sums keep their running total in this dtype."""
     arithmetic: torch.dtype | None = None
@@ -32,6 +40,8 @@ class Noise:
     """The relative RMS error that a codec adds to inputs, outputs and their gradients."""
     wire_after: tuple[str, ...] = ()
     """Modules of the reference whose outputs cross the wire too."""
+    wire_errors: tuple[float, ...] = ()
+    """The error after each of those modules, if that is not `wire` for them all."""
     output_dtype: torch.dtype | None = None
     """The candidate returns floating outputs in this dtype."""
     group_size: int | None = None
@@ -61,6 +71,9 @@ class Noise:
             raise InvalidArgument(f"wire={self.wire!r} is a relative error, so it must be at least 0 and below 1.")
         names = self.wire_after
         object.__setattr__(self, "wire_after", (names,) if isinstance(names, str) else tuple(names))
+        object.__setattr__(self, "wire_errors", errors := tuple(self.wire_errors))
+        if errors and not (self.wire and len(errors) == len(self.wire_after) and 0 < min(errors) <= max(errors) < 1):
+            raise InvalidArgument("wire_errors needs wire=, and an error between 0 and 1 for each name in wire_after.")
 
     def _declared(self) -> dict[str, object]:
         return {field.name: getattr(self, field.name) for field in fields(self) if getattr(self, field.name)}
@@ -69,10 +82,14 @@ class Noise:
         return bool(self._declared())
 
     def __or__(self, other: Noise) -> Noise:
-        return replace(self, **other._declared())  # type: ignore[arg-type]
+        own_errors = {"wire_errors": ()} if other.wire or other.wire_after else {}
+        return replace(self, **own_errors | other._declared())  # type: ignore[arg-type]
 
     def __str__(self) -> str:
-        return ", ".join(f"{name}={dtypes.name_of(value)}" for name, value in self._declared().items())
+        shown = self._declared()
+        if shown.pop("wire_errors", None):
+            shown["wire_after"] = f"{len(self.wire_after)} module(s) with errors of up to {max(self.wire_errors):.2g}"
+        return ", ".join(f"{name}={dtypes.name_of(value)}" for name, value in shown.items())
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,6 +14,8 @@ from parity.common.arrays import as_tensor, is_foreign_array, same_values
 from parity.common.keys import RESULTS, Key, Role
 from parity.common.paths import leaves
 from parity.results.coverage import Gap
+from parity.suite.budgets import Noise
+from parity.trace.pins import Roundings
 from parity.trace.shards import Shard, join
 from parity.trace.trace import RoleView, Trace
 from parity.trace.training.steps import Step
@@ -77,6 +79,10 @@ class Observation:
     gaps: list[Gap] = field(default_factory=list)
     """Whatever else could not be compared."""
     notes: list[str] = field(default_factory=list)
+    formats: dict[str, Noise] = field(default_factory=dict)
+    """The format of each dequantized weight, if they are not all in the one that was declared."""
+    roundings: dict[str, Roundings] = field(default_factory=dict)
+    """In a run with hooks, how it quantized the inputs of the reference's modules, as far as that is known."""
 
     # What an `Execution` sees of a torch model.
     ran_in_torch: bool = False

@@ -12,7 +12,7 @@ from parity.common.keys import Key
 from parity.reference.expected import Expected
 from parity.results.parts import Comparison
 from parity.results.text import percent
-from parity.suite.budgets import INTEGER_LEVELS, Noise
+from parity.suite.budgets import CODEBOOKS, INTEGER_LEVELS, Noise
 
 _GROUP_SIZES = (1024, 512, 256, 128, 64, 32)
 _SAMPLED_ROWS = 64
@@ -59,16 +59,30 @@ def _plainly_rounded(
             for s in (scale, 1.0)
         ]
         return max(options, key=lambda option: float((option - original).norm())), name, None
-    levels = INTEGER_LEVELS[name]
-    sharing = _sharing(stored, 2 * levels + 2)
+    codes = 2 ** math.ceil(math.log2(2 * INTEGER_LEVELS[name] + 1))
+    sharing = _sharing(stored, codes)
     by_column, size = sharing or (False, noise.group_size)
     matrix = original.T if by_column else original
     groups = _groups(matrix, size) if sharing or size else matrix.reshape(1, -1)
-    step = groups.abs().amax(1, True).clamp(min=1e-30) / levels
-    rounded = ((groups / step).round() * step).view(matrix.shape)
+    rounded = _on_codes(groups, name).view(matrix.shape)
+    if size and not sharing:
+        # The values do not show which way the groups run, so the worse way counts.
+        across = _on_codes(_groups(matrix.T, size), name).view(matrix.T.shape).T
+        rounded = max(rounded, across, key=lambda option: float((option - original).norm()))
     words = "one scale" if len(groups) == 1 else f"a scale for every {groups.shape[1]} elements"
-    seen = groups.shape[1] if sharing else original.numel() if _fits(stored.reshape(1, -1), 2 * levels + 2) else None
-    return rounded.T if by_column else rounded, f"{name} with {words}", seen if levels < 63 else None
+    seen = groups.shape[1] if sharing else original.numel() if _fits(stored.reshape(1, -1), codes) else None
+    return rounded.T if by_column else rounded, f"{name} with {words}", seen if codes <= 16 else None
+
+
+def _on_codes(groups: torch.Tensor, name: str) -> torch.Tensor:
+    """Each row, rounded with a scale of its own."""
+    peak = groups.abs().amax(1, True).clamp(min=1e-30)
+    if name in CODEBOOKS:
+        values = torch.tensor(sorted(CODEBOOKS[name]))
+        return values[torch.bucketize((groups / peak).contiguous(), (values[1:] + values[:-1]) / 2)] * peak
+    # The levels of two bits lie halfway between whole steps, since a code for zero would waste one of the four.
+    step, offset = peak / INTEGER_LEVELS[name], INTEGER_LEVELS[name] % 1
+    return ((groups / step - offset).round() + offset) * step
 
 
 def _factors(original: torch.Tensor, stored: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
