@@ -149,3 +149,93 @@ def test_a_forgotten_backend_or_mapping_is_pointed_out():
     assert "give backend=parity_jax.Jax()" in str(parity.check(model, port, torch.randn(4, 8)))
     assert "kept its own weights" in str(checked(model, port))
     assert checked(model, port, weights={}).passed
+
+
+class Filter(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(torch.randn(5, dtype=torch.complex64))
+
+    def forward(self, x):
+        return torch.fft.rfft(x) * self.gain
+
+
+def test_complex_gradients_are_taken_in_torch_s_convention():
+    def port(x, params):
+        return jnp.fft.rfft(x) * params["gain"]
+
+    @jax.custom_vjp
+    def conjugating(z):
+        return z
+
+    conjugating.defvjp(lambda z: (z, None), lambda _, grad: (grad.conj(),))
+    assert checked(Filter(), port).passed
+    assert checked(torch.exp, jnp.exp, torch.randn(4, 8, dtype=torch.complex64).conj()).passed
+    result = checked(Filter(), lambda x, params: port(x, {"gain": conjugating(params["gain"])}))
+    assert [comparison.tensor for comparison in result.failure.comparisons] == ["grad(gain)"]
+
+
+def test_whatever_has_64_bits_turns_x64_on():
+    table, ids = nn.Embedding.from_pretrained(torch.randn(9, 4).double()), torch.arange(6)
+    assert checked(table, lambda ids, params: params["weight"][ids], ids).passed
+    narrowed = checked(table, lambda ids, params: params["weight"].astype("float32").astype("float64")[ids], ids)
+    assert narrowed.status == "failed"
+    assert checked(torch.sin, jnp.sin, torch.randn(8, dtype=torch.complex128)).passed
+    assert checked(lambda x: x.double().exp(), lambda x: jnp.exp(x.astype("float64"))).passed
+
+
+def test_a_float64_buffer_leaves_x64_off():
+    layer = nn.Linear(8, 8, bias=False)
+    layer.register_buffer("unused", torch.zeros(1).double())
+    assert checked(layer, lambda x, params: x @ params["weight"].T * jnp.ones(8)).passed
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_integer_outputs_have_the_width_of_the_reference_s(dtype):
+    def best(x):
+        return x.sin(), x.argmax(1).to(dtype)
+
+    assert checked(best, lambda x: (jnp.sin(x), x.argmax(1))).passed
+    assert checked(best, lambda x: (jnp.sin(x), x.argmin(1))).status == "failed"
+    assert checked(best, lambda x: (jnp.sin(x), x.argmax(1).astype("int8"))).status == "failed"
+
+
+def test_integers_beyond_32_bits_are_kept_or_pointed_out():
+    result = checked(lambda n: n // 7, lambda n: n // 7, 2**40 + torch.arange(9))
+    assert (result.status, "input holds integers that do not fit" in result.describe()) == ("passed", True), result
+    assert checked(lambda n: n // 7, lambda n: n.astype("int32") // 7, 2**40 + torch.arange(9)).status == "failed"
+    result = checked(lambda n: n * n % 11, lambda n: n * n % 11, 2**20 + torch.arange(9))
+    assert "x64" in [finding.kind for finding in result.failure.findings]
+
+
+class TorchPair(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.norm, self.last = nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 8)
+
+    def forward(self, x):
+        return self.last(self.norm(self.first(x)))
+
+
+TRANSFORMED = {
+    "checkpoint": lambda module, x: jax.checkpoint(lambda x: module(x))(x),
+    "vmap": lambda module, x: jax.vmap(lambda x: module(x))(x),
+    "map": lambda module, x: jax.lax.map(lambda x: module(x), x),
+    "nnx.remat": lambda module, x: nnx.remat(lambda module, x: module(x))(module, x),
+}
+
+
+@pytest.mark.parametrize("how", TRANSFORMED)
+def test_a_module_inside_a_transformation_is_judged_too(how):
+    class Port(nnx.Module):
+        def __init__(self, epsilon):
+            rngs = nnx.Rngs(0)
+            self.first, self.last = nnx.Linear(8, 8, rngs=rngs), nnx.Linear(8, 8, rngs=rngs)
+            self.norm = nnx.LayerNorm(8, epsilon=epsilon, use_fast_variance=False, rngs=rngs)
+
+        def __call__(self, x):
+            return self.last(TRANSFORMED[how](self.norm, self.first(x)))
+
+    result = checked(TorchPair(), Port(1e-5), weights={}, layers=True)
+    assert (result.status, result.layers["paired"]) == ("passed", 3), result
+    assert checked(TorchPair(), Port(1e-2), weights={}, checks=["forward"]).failure.modules == ["norm"]

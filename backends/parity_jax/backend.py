@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import importlib.util
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 import parity
-from parity.adapter import Backend, Finding, InvalidArgument, Job, Observation, Trial, deadline
+from parity.adapter import Backend, Finding, InvalidArgument, Job, Observation, RunError, Trial, deadline
 
 if TYPE_CHECKING:
     from parity_jax.programs import Program
@@ -38,7 +38,7 @@ class Jax(Backend):
         self._precision, self._jit = precision, jit
         self._platform: str | None = None
         self._most_devices = 1
-        self._has_own_weights = False
+        self._has_own_weights = self._tries_64_bits = False
 
     @property
     def label(self) -> str:
@@ -69,25 +69,47 @@ class Jax(Backend):
 
     def load_candidate(self, job: Job) -> Program:
         from parity_jax.programs import program_of
-        from parity_jax.running import configured
+        from parity_jax.running import configured, why_64_bits
 
-        with configured(job, self._precision):
+        with configured(self._precision, self._tries_64_bits or bool(why_64_bits(job))):
             program = program_of(job)
         self._has_own_weights = job.is_given and program.keeps_own_weights and bool(program.params)
         return program
 
     def run(self, candidate: Program, job: Job) -> list[Observation]:
-        from parity_jax.running import configured, observe
+        from parity_jax.running import configured, observe, why_64_bits
 
-        with configured(job, self._precision), deadline(job.timeout, "The candidate"):
+        why = why_64_bits(job)
+        with configured(self._precision, self._tries_64_bits or bool(why)), deadline(job.timeout, "The candidate"):
             observation, devices = observe(candidate, job, self._jit)
+        if why:
+            observation.notes.append(f"JAX ran with jax_enable_x64, since {why}. The port needs that wherever it runs.")
         self._most_devices = max(self._most_devices, devices)
         return [observation]
 
-    def diagnose(self, trial: Trial) -> list[Finding]:
-        text = "The NNX module kept its own weights. To give it the reference's, say weights={}."
+    def diagnose(self, trial: Trial) -> Iterator[Finding]:
         is_far_off = any((comparison.error or 0) > _UNRELATED for comparison in trial.mismatches)
-        return [Finding("weights", text)] if self._has_own_weights and is_far_off else []
+        if self._has_own_weights and is_far_off:
+            yield Finding("weights", "The NNX module kept its own weights. To give it the reference's, say weights={}.")
+        elif any(t.dtype == torch.int64 for t in trial.job.inputs.tensors().values()) and self._passes_in_64_bits(
+            trial
+        ):
+            yield Finding(
+                "x64",
+                "It passes with jax_enable_x64. Without that JAX computes in int32 where torch computes in int64, so "
+                "look for integers that overflow, or turn that setting on.",
+            )
+
+    def _passes_in_64_bits(self, trial: Trial) -> bool:
+        if any(comparison.check == "layers" for comparison in trial.mismatches):
+            return False
+        self._tries_64_bits = True
+        try:
+            return all(comparison.passed for comparison in trial.variant().judge())
+        except RunError:
+            return False
+        finally:
+            self._tries_64_bits = False
 
     def finish(self) -> None:
         self._most_devices = 1

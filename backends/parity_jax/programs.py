@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import itertools
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -17,6 +18,7 @@ from parity_jax.weights import Weights
 
 Visit = Callable[[Key, Any], Any]
 """Sees a value at the boundary of a module, under its key, and returns the value to go on with."""
+_MARK, _RUNS = "_parity_name", itertools.count()
 
 
 class Program:
@@ -128,12 +130,16 @@ def _watching(root: Any, visit: Visit) -> Iterator[None]:
     from flax import nnx
 
     modules = {name: module for name, module in _named(root, nnx.Module).items() if name and callable(module)}
-    names, calls, active = {id(module): name for name, module in modules.items()}, Counter[str](), set[str]()
+    calls, active, run = Counter[str](), set[str](), next(_RUNS)
+    # NNX's own transformations work on copies, which keep this mark. Its number keeps them from reusing an old trace.
+    for name, module in modules.items():
+        setattr(module, _MARK, f"{run} {name}")
 
     def watched(call: Callable[..., Any]) -> Callable[..., Any]:
         def __call__(module: Any, *args: Any, **kwargs: Any) -> Any:
             # A subclass may call the method of its base class, which is wrapped too.
-            if (name := names.get(id(module))) is None or name in active:
+            marked_in, _, name = vars(module).get(_MARK, "").partition(" ")
+            if marked_in != str(run) or name in active:
                 return call(module, *args, **kwargs)
             number = calls[name]
             calls[name] += 1

@@ -1,6 +1,7 @@
 """Finds where a graph quantizes its activations, and measures on one example what each of those places loses."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +18,8 @@ _RESULT_SCALES = {"QuantizeLinear": 1, "QLinearConv": 6, "QGemm": 7, "QLinearCon
 # The operands of an op on codes come in threes: the codes, their scale and their zero point.
 _FIRST_OPERANDS = {"QLinearWhere": 1, "QLinearConcat": 2}
 # An op on codes does not show its result before clipping, so a copy of it is run with so many times the range.
-_WIDER = 4
+WIDER = 4
+_CLAMPS = re.compile("clip|clamp|hardtanh|relu6", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -49,8 +51,39 @@ class Site:
     node: onnx.NodeProto
     value: str
     scopes: list[str]
+    """The modules that compute the value, the outermost first."""
+    readers: list[list[str]]
+    """The same for each node that reads it afterwards. An output of the graph is read by the top-level module."""
     grid: Grid | None
+    is_outermost: bool = True
+    """It is in no subgraph, so that its value can be seen."""
     bits: int = 8
+    scale_at: int = 0
+    """The position of the grid's scale among the node's inputs."""
+
+    @property
+    def probe(self) -> str:
+        return f"{self.node.output[0]} before rounding"
+
+    @property
+    def computes_on_codes(self) -> bool:
+        return self.grid is not None and self.node.op_type != "QuantizeLinear"
+
+    @property
+    def calibrated_bounds(self) -> tuple[float, float]:
+        """A quantizer drops a ReLU or a clamp, and lets the range do its work. Such an end counts as infinite here."""
+        if (grid := self.grid) is None or _is_round(grid.high - grid.low, 1e-6 * (grid.high - grid.low)):
+            return -math.inf, math.inf
+        low, high = (
+            end if end and not (_CLAMPS.search(self.value) and _is_round(end, grid.step / 2)) else side * math.inf
+            for end, side in ((grid.low, -1), (grid.high, 1))
+        )
+        return low, high
+
+
+def _is_round(number: float, within: float) -> bool:
+    """Whether a person may have written it. The extremes of a calibration hardly ever are."""
+    return abs(number - round(2 * number) / 2) <= within
 
 
 @dataclass(frozen=True)
@@ -60,12 +93,16 @@ class Loss:
     site: Site
     rounding: float
     clipping: float = 0.0
+    worst_clipping: float = 0.0
+    """The most that is cut off one element."""
+    is_often_clipped: bool = False
     reach: tuple[float, float] = (0.0, 0.0)
     """The lowest and the highest element."""
 
     @property
     def is_clipped(self) -> bool:
-        return self.clipping > margins.MOST_CLIPPED
+        """Whether the value lies outside its range. To lose a few outliers is part of any calibration."""
+        return self.clipping > (margins.OFTEN_CLIPPED if self.is_often_clipped else margins.MOST_CLIPPED)
 
     @property
     def is_lost(self) -> bool:
@@ -88,13 +125,13 @@ def sites_of(graph: Graph) -> Iterator[Site]:
         for node in part.nodes:
             given, position = inputs_of(node), _result_scale(node)
             if node.op_type in DYNAMIC:
-                yield Site(node, given[0], _scopes(part, given[0]), None)
+                yield Site(node, given[0], _scopes(part, given[0]), _readers(part, node), None, part is graph)
             elif position is not None and given[position] in part.stored and not _is_matrix(part, node):
                 zero = _zero_point(part, node, given[position + 1])
                 grid = Grid.of(part.array(given[position]), zero)
                 bits = round(math.log2((grid.high - grid.low) / grid.step)) if grid.step else 8
                 value = given[0] if node.op_type == "QuantizeLinear" else node.output[0]
-                yield Site(node, value, _scopes(part, value), grid, bits)
+                yield Site(node, value, _scopes(part, value), _readers(part, node), grid, part is graph, bits, position)
 
 
 def _result_scale(node: onnx.NodeProto) -> int | None:
@@ -114,11 +151,18 @@ def _scopes(graph: Graph, value: str) -> list[str]:
     return list(scopes_of(graph.producers[value])) if value in graph.producers else []
 
 
+def _readers(graph: Graph, node: onnx.NodeProto) -> list[list[str]]:
+    found: list[list[str]] = [[]] if node.output[0] in graph.outputs else []
+    for user in graph.consumers[node.output[0]]:
+        found += _readers(graph, user) if user.op_type == "DequantizeLinear" else [list(scopes_of(user))]
+    return [list(scopes_of(node))] if node.op_type == "DynamicQuantizeMatMul" else found
+
+
 def constant_losses(graph: Graph) -> Iterator[Loss]:
     """Biases, the weights of norms and scalars are quantized too, and the reference keeps its own."""
     for part in graph.with_bodies():
         for node in part.nodes:
-            if node.op_type != "DequantizeLinear" and _result_scale(node) is None:
+            if node.op_type != "DequantizeLinear" and (node.op_type == "QuantizeLinear" or _result_scale(node) is None):
                 continue
             given = inputs_of(node)
             users = part.consumers[node.output[0]] if node.op_type == "DequantizeLinear" else [node]
@@ -129,37 +173,13 @@ def constant_losses(graph: Graph) -> Iterator[Loss]:
                     zero = _zero_point(part, node, given[position + 2]).astype(np.float64)
                     steps = _rms(part.array(given[position]).astype(np.float64) - zero)
                     for user in users if steps else ():
-                        site = Site(node, given[position], list(scopes_of(user)), None)
+                        site = Site(node, given[position], list(scopes_of(user)), [], None)
                         yield Loss(site, min(1 / math.sqrt(12) / steps, margins.MOST_STEP_ERROR))
-
-
-def with_values_before_rounding(graph: Graph, sites: list[Site]) -> onnx.ModelProto:
-    """The model with an output for each site outside its subgraphs, under the name that `_probe` gives it."""
-    model = onnx.ModelProto()
-    model.CopyFrom(graph.model)
-    nodes, own = model.graph.node, {id(node) for node in graph.nodes}
-    for site in [site for site in sites if id(site.node) in own]:
-        value, position = site.value, _result_scale(site.node)
-        if position is not None and site.node.op_type != "QuantizeLinear":
-            wider, given, scale = onnx.NodeProto(), inputs_of(site.node), f"{_probe(site)} scale"
-            wider.CopyFrom(site.node)
-            wider.name, wider.input[position], wider.output[0] = "", scale, f"{_probe(site)} codes"
-            model.graph.initializer.append(onnx.numpy_helper.from_array(graph.array(given[position]) * _WIDER, scale))
-            value = f"{_probe(site)} values"
-            back = onnx.helper.make_node("DequantizeLinear", [wider.output[0], scale, given[position + 1]], [value])
-            nodes.extend([wider, back])
-        nodes.append(onnx.helper.make_node("Cast", [value], [_probe(site)], to=onnx.TensorProto.FLOAT))
-        model.graph.output.append(onnx.ValueInfoProto(name=_probe(site)))
-    return model
-
-
-def _probe(site: Site) -> str:
-    return f"{site.node.output[0]} before rounding"
 
 
 def losses_at(sites: list[Site], values: Mapping[str, Any]) -> list[Loss]:
     """`values` are the outputs of `with_values_before_rounding`."""
-    return [loss for site in sites if (loss := _loss(site, values.get(_probe(site)))) is not None]
+    return [loss for site in sites if (loss := _loss(site, values.get(site.probe))) is not None]
 
 
 def _loss(site: Site, value: Any) -> Loss | None:
@@ -172,19 +192,16 @@ def _loss(site: Site, value: Any) -> Loss | None:
         return None
     reach = float(value.min()), float(value.max())
     grid = grid or Grid((max(reach[1], 0) - min(reach[0], 0)) / 255, min(reach[0], 0), max(reach[1], 0))
-    # A quantizer drops a ReLU, and lets a range that starts at zero do its work.
-    value = value if grid.low else value.clip(0, None)
-    kept = value.clip(grid.low, grid.high)
-    if not (size := _rms(kept)):
+    if not (size := _rms(kept := value.clip(grid.low, grid.high))):
         return None
-    uncertain = grid.step * (_WIDER if site.node.op_type != "QuantizeLinear" else 1) / 2
-    excess = (np.abs(value - kept) - uncertain).clip(0, None)
-    clipping = max(_rms(excess), float(excess.max()) / margins.PEAK_OVER_NOISE) / size
-    rounding = grid.relative or grid.step / math.sqrt(12) / size
+    uncertain = grid.step * (WIDER if site.computes_on_codes else 1) / 2
+    excess = (np.abs(value - value.clip(*site.calibrated_bounds)) - uncertain).clip(0, None)
     # A value that is on the grid already, as after a reshape of quantized values, loses nothing more.
-    if site.grid and grid.step and not clipping and _is_on_grid(site, kept / grid.step):
+    if grid.step and not excess.any() and _is_on_grid(site, kept / grid.step):
         return None
-    return Loss(site, min(rounding, margins.MOST_STEP_ERROR), clipping, reach)
+    rounding = min(grid.relative or grid.step / math.sqrt(12) / size, margins.MOST_STEP_ERROR)
+    is_often = np.count_nonzero(excess) > max(margins.FEW_CLIPPED, margins.OFTEN_CLIPPED * value.size)
+    return Loss(site, rounding, _rms(excess) / size, float(excess.max()) / size, bool(is_often), reach)
 
 
 def _is_on_grid(site: Site, steps: Any) -> bool:

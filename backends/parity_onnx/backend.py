@@ -27,6 +27,7 @@ from parity.adapter import (
     asks_for,
     build_candidate,
     has_specs,
+    margins,
     require_options_for_file,
 )
 
@@ -40,6 +41,14 @@ LEVELS = ("none", "basic", "extended", "all")
 _PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 _FLOATS = ("float16", "float32", "float64")
 _MOST_KEPT, _MOST_NODES = 4, 8
+_UNCLIPPED = (
+    "The graph clipped some outliers to its calibrated ranges. The effect of that was measured and taken out of its "
+    "results, so that it widens no budget. The details give its size as moved_by_clipping."
+)
+_FUSED = (
+    "When it optimizes this graph, onnxruntime quantizes the inputs of its products to int8. To turn that off, set "
+    "session.qdq_matmulnbits_accuracy_level to 1 in its configuration."
+)
 
 
 class OnnxRuntime(Backend):
@@ -78,6 +87,7 @@ class OnnxRuntime(Backend):
         self._exposed: Graph | None = None
         self._has_fitted_inputs = self._was_inside_ranges = False
         self._outside: Loss | None = None
+        self._clipping_cost = 0.0
         self._modules: Mapping[str, torch.nn.Module] = {}
         self._folders: list[ScratchFolder] = []
 
@@ -97,6 +107,7 @@ class OnnxRuntime(Backend):
     def details(self) -> dict[str, Any]:
         facts: dict[str, Any] = {"device": self._names[0].removesuffix("ExecutionProvider").lower()}
         facts |= {"providers": self._names, "optimization": self._level}
+        facts |= {"moved_by_clipping": float(f"{self._clipping_cost:.2g}")} if self._clipping_cost else {}
         return facts | ({"quantization": words} if self._latest and (words := str(self._latest.quantization)) else {})
 
     def signature(self, file: Path) -> Signature:
@@ -125,6 +136,15 @@ class OnnxRuntime(Backend):
         program, feeds = self._prepared(job)
         return program.losses(feeds, job)
 
+    def _is_arbitrary(self, job: Job) -> bool:
+        """Whether nobody chose these inputs, so that it is no fault of a graph if they leave its ranges."""
+        has_floats = any(tensor.is_floating_point() for tensor in job.inputs.tensors().values())
+        return self._has_fitted_inputs or (_has_drawn_inputs(job) and not has_floats)
+
+    def _excuses_clipping(self, job: Job, losses: Sequence[Loss]) -> bool:
+        is_slight = not any(loss.is_clipped for loss in losses)
+        return any(loss.clipping for loss in losses) and (is_slight or self._is_arbitrary(job))
+
     def fitted(self, job: Job, modules: Mapping[str, torch.nn.Module]) -> Job:
         from parity_onnx.calibration import within_ranges
 
@@ -140,12 +160,11 @@ class OnnxRuntime(Backend):
 
         self._modules = modules
         program, losses = self._prepared(job)[0], self._losses(job)
-        # Nobody chose such inputs, so it is no fault of the graph if they leave its ranges.
-        has_floats = any(tensor.is_floating_point() for tensor in job.inputs.tensors().values())
-        is_arbitrary = self._has_fitted_inputs or (_has_drawn_inputs(job) and not has_floats)
-        outside = next((loss for loss in losses if loss.is_lost or (loss.is_clipped and is_arbitrary)), None)
+        excused = self._excuses_clipping(job, losses)
+        outside = next((loss for loss in losses if loss.is_lost or (loss.is_clipped and excused)), None)
         self._outside, self._was_inside_ranges = outside or self._outside, self._was_inside_ranges or outside is None
-        noise = program.quantization.noise() | noise_of(losses, modules, is_arbitrary)
+        noise = program.quantization.noise(program.optimizing_rounds_inputs(self._level, job.timeout))
+        noise |= noise_of(losses, modules, with_clipping=excused and not program.can_undo_clipping)
         # onnxruntime's CUDA kernels use TF32 unless they are told not to.
         options = self._providers[0][1] if not isinstance(self._providers[0], str) else {}
         tf32 = self._names[0] == _PROVIDERS["cuda"] and str(options.get("use_tf32", 1)) != "0"
@@ -191,8 +210,14 @@ class OnnxRuntime(Backend):
 
     def run(self, candidate: Candidate, job: Job) -> list[Observation]:
         program, feeds = self._prepared(job)
-        session = program.exposed(self._level, job.timeout) if job.hooked else program.session(self._level)
+        unclips = program.can_undo_clipping and self._excuses_clipping(job, program.losses(feeds, job))
+        session = program.exposed(self._level, job.timeout, unclips) if job.hooked else program.session(self._level)
         values = session.run(feeds.values, job.timeout)
+        if unclips and not job.hooked:
+            corrected, cost = program.without_clipping(values, feeds, job)
+            self._clipping_cost = max(self._clipping_cost, cost)
+            if unclips := cost <= margins.MOST_CLIPPED or self._is_arbitrary(job):
+                values = corrected
         layers = _layers(program.graph, session.graph, values) if job.hooked else {}
         outputs = {name: values[name] for name in candidate.graph.outputs}
         observation = Observation.of(outputs, layers=layers, own_names=True)
@@ -204,6 +229,8 @@ class OnnxRuntime(Backend):
             self._exposed = session.graph
         if words := str(program.quantization):
             observation.notes.append(f"The graph has {words}.")
+        observation.notes += [_UNCLIPPED] if unclips else []
+        observation.notes += [_FUSED] if program.optimizing_rounds_inputs(self._level, job.timeout) else []
         if self._has_fitted_inputs:
             observation.notes.append("The drawn inputs were scaled into the ranges that the graph was calibrated on.")
         if len(session.placement) > 1:
@@ -244,7 +271,12 @@ class OnnxRuntime(Backend):
                 "This CPU has no VNNI, so onnxruntime's products of uint8 and int8 can overflow here, even in a sound "
                 "graph. Quantize with reduce_range=True or with QUInt8 weights, and check again.",
             )
-        if are_off and (clipped := next((loss for loss in self._losses(trial.job) if loss.is_clipped), None)):
+        clipped = max(self._losses(trial.job), key=lambda loss: (loss.is_clipped, loss.clipping), default=None)
+        if (
+            are_off
+            and clipped
+            and (clipped.is_clipped or (clipped.clipping and self._clipping_cost > margins.MOST_CLIPPED))
+        ):
             text = f"The graph clips its activations to the ranges that it was calibrated on: {clipped}."
             if _has_drawn_inputs(trial.job):
                 yield Finding(
@@ -282,6 +314,7 @@ class OnnxRuntime(Backend):
     def finish(self) -> None:
         self._kept, self._are_files, self._latest, self._modules = {}, {}, None, {}
         self._exposed, self._outside, self._has_fitted_inputs, self._was_inside_ranges = None, None, False, False
+        self._clipping_cost = 0.0
         while self._folders:
             self._folders.pop().cleanup()
 

@@ -15,15 +15,17 @@ from parity_onnx.activations import Grid, Loss
 _SIZES = (1.0, 0.7, 0.5, 0.25, 0.1, 0.03)
 
 
-def noise_of(losses: Sequence[Loss], modules: Collection[str], allows_any_clipping: bool) -> parity.Noise:
+def noise_of(losses: Sequence[Loss], modules: Collection[str], with_clipping: bool) -> parity.Noise:
     """The reference can be disturbed only between modules, so each loss is put at the module that it arises in.
 
     The code of a module also feeds the modules that it calls, so they share its losses.
     """
     errors: dict[str, list[float]] = defaultdict(list)
+    read: list[tuple[str, float]] = []
     for loss in losses:
-        clipping = loss.clipping if allows_any_clipping or not loss.is_clipped else 0.0
-        errors[_owner(loss.site.scopes, modules)].append(math.hypot(loss.rounding, clipping))
+        clipping = max(loss.clipping, loss.worst_clipping / margins.PEAK_OVER_NOISE) if with_clipping else 0.0
+        errors[_owner(loss.site.scopes, modules)].append(error := math.hypot(loss.rounding, clipping))
+        read += [(_owner(scopes, modules), error) for scopes in loss.site.readers]
     if not errors:
         return parity.Noise()
     squares: dict[str, float] = defaultdict(float)
@@ -31,6 +33,9 @@ def noise_of(losses: Sequence[Loss], modules: Collection[str], allows_any_clippi
         sharing = [owner, *_called_by(owner, modules, errors)]
         for name in sharing:
             squares[name] += max(max(own) ** 2, sum(error**2 for error in own) / len(sharing))
+    # The reference may go on from a value as it was before rounding, and the next module then shows that loss.
+    for name, error in read:
+        squares[name] = max(squares[name], error**2)
     wires = {name: float(f"{min(math.sqrt(total), margins.MOST_STEP_ERROR):.2g}") for name, total in squares.items()}
     wire = wires.pop("", min(wires.values()))
     return parity.Noise(wire=wire, wire_after=tuple(wires), wire_errors=tuple(wires.values()))

@@ -16,6 +16,12 @@ _HALVES = {onnx.TensorProto.BFLOAT16: torch.bfloat16, onnx.TensorProto.FLOAT16: 
 _WORDS = {"int7": "int8 (reduced to 7 bits)", "int15": "int16 (reduced to 15 bits)"}
 
 
+def rounds_blocks(graph: Graph) -> bool:
+    """Whether a kernel for packed weights quantizes its input too, with a scale for each block of each row."""
+    nodes = [node for part in graph.with_bodies() for node in part.nodes]
+    return any(node.op_type.startswith("MatMulNBits") and attribute(node, "accuracy_level") == 4 for node in nodes)
+
+
 class Quantization:
     def __init__(self, graph: Graph) -> None:
         parts = list(graph.with_bodies())
@@ -24,8 +30,7 @@ class Quantization:
         self.constants = list(constant_losses(graph))
         self.is_static = any(site.grid for site in self.sites)
         self.is_dynamic = any(node.op_type.startswith("DynamicQuantize") for node in nodes)
-        self.rounds_blocks = any(n.op_type == "MatMulNBits" and attribute(n, "accuracy_level") == 4 for n in nodes)
-        """A kernel for packed weights quantizes its input too, with a scale for each block of each row."""
+        self.rounds_blocks = rounds_blocks(graph)
         types = {tensor.data_type for part in parts for tensor in part.stored.values()}
         types |= {value.type.tensor_type.elem_type for value in graph.inputs.values()}
         # A cast that nothing computes with only narrows an output, which is for the verdict to judge.
@@ -39,15 +44,16 @@ class Quantization:
         full = any(weight.format == "int8" and weight.is_signed for weight in self.weights)
         return full and (self.is_dynamic or any(site.bits <= 8 for site in self.sites))
 
-    def noise(self) -> parity.Noise:
-        """All but the noise of static quantization, which depends on the example."""
+    def noise(self, by_optimizing: bool) -> parity.Noise:
+        """All but the noise that depends on the example. Inputs may also come to be quantized `by_optimizing`."""
+        by_blocks = self.rounds_blocks or by_optimizing
         coarsest = min((weight.format for weight in self.weights), key=_COARSEST_FIRST.index, default=None)
         sizes = [weight.group_size for weight in self.weights if weight.format == coarsest]
         return parity.Noise(
             weights=coarsest,
             group_size=max(filter(None, sizes)) if sizes and all(sizes) else None,
-            activations="int8" if self.is_dynamic or self.rounds_blocks else None,
-            per_token=self.rounds_blocks and not self.is_dynamic,
+            activations="int8" if self.is_dynamic or by_blocks else None,
+            per_token=by_blocks and not self.is_dynamic,
             arithmetic=self.half,
         )
 

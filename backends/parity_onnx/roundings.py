@@ -1,6 +1,6 @@
 """The inputs of the reference's modules before and after dynamic quantization, for the reference to go on from."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,18 +15,18 @@ _PRODUCTS = ("MatMulInteger", "ConvInteger", "MatMulIntegerToFloat", "DynamicQua
 Rounding = tuple[torch.Tensor, torch.Tensor]
 
 
-def simple_modules(paired: Mapping[str, Stored], modules: Mapping[str, torch.nn.Module]) -> dict[str, str]:
-    """For each tensor of the graph, the module that does nothing but multiply its input by it."""
-    found = {}
+def simple_modules(paired: Mapping[str, Stored], modules: Mapping[str, torch.nn.Module]) -> dict[str, list[str]]:
+    """For each tensor of the graph, the modules that do nothing but multiply their input by it."""
+    found: dict[str, list[str]] = {}
     for name, stored in paired.items():
         module = modules[owner := name.rpartition(".")[0]]
         matrices = [weight for weight in module.parameters() if weight.ndim > 1]
         if len(matrices) == 1 and not any(module.children()) and not isinstance(module, torch.nn.Embedding):
-            found[stored.source] = owner
+            found.setdefault(stored.source, []).append(owner)
     return found
 
 
-def feeds_only(graph: Graph, quantizer: onnx.NodeProto, weights: Mapping[str, str]) -> bool:
+def feeds_only(graph: Graph, quantizer: onnx.NodeProto, weights: Collection[str]) -> bool:
     """Whether all that this dynamic `quantizer` gives is multiplied by one of these `weights`."""
     is_fused = quantizer.op_type in _PRODUCTS
     users = [quantizer] if is_fused else graph.consumers[quantizer.output[0]]
@@ -34,7 +34,7 @@ def feeds_only(graph: Graph, quantizer: onnx.NodeProto, weights: Mapping[str, st
 
 
 def roundings_in(
-    graph: Graph, values: Mapping[str, Any], owners: Mapping[str, str], weights: Mapping[str, Stored]
+    graph: Graph, values: Mapping[str, Any], owners: Mapping[str, list[str]], weights: Mapping[str, Stored]
 ) -> dict[str, list[Rounding]]:
     """`values` are those of one run, and `owners` and `weights` go by the names of the graph's tensors."""
     found: dict[str, list[Rounding]] = {}
@@ -47,7 +47,8 @@ def roundings_in(
         before = np.array(values[quantizer.input[0]], np.float32)
         after = _quantized(before)
         if quantizer is not node or _gave_product_of(after, weights[node.input[1]], graph, node, values):
-            found.setdefault(owners[node.input[1]], []).append((torch.from_numpy(before), torch.from_numpy(after)))
+            for owner in owners[node.input[1]]:
+                found.setdefault(owner, []).append((torch.from_numpy(before), torch.from_numpy(after)))
     return found
 
 

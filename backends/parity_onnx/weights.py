@@ -35,16 +35,18 @@ class Stored:
     format: str
     group_size: int | None = None
     is_signed: bool = False
+    is_table: bool = False
+    """Its rows are looked up, as those of an embedding are."""
     is_readable: bool = True
     """Otherwise `values` holds the codes."""
 
 
 def quantized_weights(graph: Graph) -> list[Stored]:
     """A tensor that several nodes read in the same way comes only once."""
-    found: dict[str, list[Stored]] = {}
+    found: dict[tuple[str, bool], list[Stored]] = {}
     for part in graph.with_bodies():
         for stored in [stored for node in part.nodes for stored in _weights_of(part, node)]:
-            others = found.setdefault(stored.source, [])
+            others = found.setdefault((stored.source, stored.is_table), [])
             if same := next((other for other in others if torch.equal(other.values, stored.values)), None):
                 same.names += stored.names
             else:
@@ -59,7 +61,8 @@ def _weights_of(graph: Graph, node: onnx.NodeProto) -> Iterator[Stored]:
         if given[position] in graph.stored and given[2] in graph.stored:
             values, kind = read(graph, node)
             size = attribute(node, "block_size", 128) if "float" not in kind else 0
-            yield Stored(given[position], _tensor(values), _names(given[position], [node]), kind, size or None)
+            names, is_table = _names(given[position], [node]), node.op_type.startswith("Gather")
+            yield Stored(given[position], _tensor(values), names, kind, size or None, is_table=is_table)
     elif node.op_type in _FUSED:
         for name in [name for name in node.input if _is_matrix_of_codes(graph, name)]:
             if len(graph.stored[name].dims) > 2 or "LSTM" not in node.op_type:
@@ -107,7 +110,10 @@ def _linear(graph: Graph, node: onnx.NodeProto, weight: str, scale: str, zero: s
     values = _scaled(codes, graph.array(scale), graph.array(zero) if zero in graph.stored else 0, axis, block)
     kind = _format(codes)
     size = block if block > 1 and "float" not in kind else None
-    yield Stored(weight, _tensor(values), _names(weight, users), kind, size, codes.dtype == np.int8)
+    # A tied matrix is both looked up and multiplied by.
+    for is_table in sorted({user.op_type == "Gather" for user in users}):
+        names = _names(weight, [user for user in users if (user.op_type == "Gather") == is_table])
+        yield Stored(weight, _tensor(values), names, kind, size, codes.dtype == np.int8, is_table)
 
 
 def _codes_made_by(graph: Graph, node: onnx.NodeProto) -> Any:

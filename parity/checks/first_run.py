@@ -108,5 +108,6 @@ def _completed(job: Job, oracle: Oracle) -> Job:
         output_grads={p: laid_out(g, None if how == "expanded" else how) for p, g in oracle.job.output_grads.items()},
         constants=oracle.job.constants,
         shapes={path: tuple(tensor.shape) for path, tensor in tensors.items()},
+        dtypes={str(key): tensor.dtype for key, tensor in results.items()},
         changed=tuple(key.path for key in results if key.role == "after_call"),
     )

@@ -118,8 +118,10 @@ WELL_KEPT = 0.2
 
 # Quantized activations in a graph. Set by `tests/test_onnx_calibration.py`.
 
-MOST_CLIPPED = 0.05
+MOST_CLIPPED = 0.2
 """A calibrator cuts off outliers on purpose. A value that loses more than this share lies outside its calibration."""
+OFTEN_CLIPPED, FEW_CLIPPED = 0.02, 8
+"""So does one that loses the first share, if that share of its elements is cut too, and more than so many of them."""
 PEAK_OVER_NOISE = 8.0
 """Clipping hits single elements. The budget for the worst element covers one that errs by so many times the noise."""
 LEAST_RANGE_USED, COARSE_STEP = 1 / 16, 0.1

@@ -32,6 +32,8 @@ class Job:
     """The gradient to feed into each output, by path. Empty when there is to be no backward pass."""
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     """The full shape of each output, input and candidate weight."""
+    dtypes: Mapping[str, torch.dtype] = field(default_factory=dict)
+    """The dtype of each of the reference's results."""
     changed: tuple[str, ...] = ()
     """The inputs, weights and buffers that the reference changes in place."""
     padding: tuple[str, ...] = ()
