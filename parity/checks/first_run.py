@@ -49,6 +49,7 @@ def start_runner(backend: Runtime, job: Job, cache: OracleCache | None = None) -
 def _first_run(backend: Runtime, job: Job, cache: OracleCache) -> Runner:
     reference, job, notes = _load_reference(backend, job)
     try:
+        job = backend.fitted(job, reference.modules)
         noise = backend.noise_for(job, reference.modules) | job.case.noise
     except BaseException as error:
         raise as_run_error(error, f"Loading the candidate on the backend {backend.name!r}") from None
@@ -102,5 +103,6 @@ def _completed(job: Job, oracle: Oracle) -> Job:
         output_grads={p: laid_out(g, None if how == "expanded" else how) for p, g in oracle.job.output_grads.items()},
         constants=oracle.job.constants,
         shapes={path: tuple(tensor.shape) for path, tensor in tensors.items()},
+        dtypes={str(key): tensor.dtype for key, tensor in results.items()},
         changed=tuple(key.path for key in results if key.role == "after_call"),
     )
