@@ -2,8 +2,10 @@
 
 import contextlib
 import gc
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+
+import torch
 
 from parity.checks.first_run import start_runner
 from parity.checks.given_weights import halved_weights, own_vectors, with_weights
@@ -201,14 +203,17 @@ class ExampleRuns:
 
 def _why_weights_are_fixed(trial: Trial) -> str | None:
     """A sound candidate may have copied or folded its weights when it was made, and so cannot follow a change."""
-    if trial.variant(changed_weights={}, output_grads={}).judge():
+
+    def fails_with(weights: Mapping[str, torch.Tensor]) -> bool:
+        control = trial.variant(changed_weights=weights, output_grads={})
+        return not all(comparison.passed for comparison in control.judge())
+
+    if fails_with({}):
         return None
     if names := own_vectors(trial.job):
         return f"the two sides then differ, and the candidate may have the old values in its {listing(names, 3)}"
-    if halved := halved_weights(trial.job):
-        control = trial.variant(changed_weights=with_weights(trial.job, halved).changed_weights, output_grads={})
-        if control.judge():
-            return "the candidate does not follow a change of its weights, as if it had copied them"
+    if (halved := halved_weights(trial.job)) and fails_with(with_weights(trial.job, halved).changed_weights):
+        return "the candidate does not follow a change of its weights, as if it had copied them"
     return None
 
 
