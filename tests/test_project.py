@@ -1,7 +1,9 @@
 """What importing parity loads, the contract of a backend, and loading from the hub."""
 
+import re
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -57,3 +59,12 @@ def test_every_tox_environment_has_a_valid_configuration(tmp_path):
     shown = subprocess.check_output([*command, "--workdir", tmp_path], cwd=ROOT, text=True)
     assert "[testenv:ipu-hw]" in shown
     assert "Exception" not in shown
+
+
+def test_tox_installs_each_lower_bound():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = [wanted for name, wanted in project["optional-dependencies"].items() if name != "dev"]
+    bounds = set(re.findall(r"([\w-]+)>=([\d.]+)", str([project["dependencies"], extras])))
+    pins = set(re.findall(r"([\w-]+)==([\d.]+?)(?:\.0)*$", (ROOT / "tox.ini").read_text(), re.MULTILINE))
+    assert len(bounds) > 15
+    assert {(name, re.sub(r"(\.0)+$", "", version)) for name, version in bounds} <= pins

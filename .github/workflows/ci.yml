@@ -26,7 +26,9 @@ jobs:
         include:
           - { python: "3.11", env: lint, single: true }
           - { python: "3.11", env: package, single: true }
-          - { python: "3.11", env: oldest, single: true }
+          - { python: "3.11", env: lowest, single: true }
+          - { python: "3.11", env: lowest-extras, single: true }
+          - { python: "3.11", env: timm, single: true }
           - { python: "3.11", env: petals, single: true }
     steps:
       - uses: actions/checkout@v5

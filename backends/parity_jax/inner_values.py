@@ -33,7 +33,7 @@ class InnerValues:
 
     def take(self) -> dict[Key, list[Any]]:
         """All that was sent since the last time, for each key in the order of the loop or of the mapped axis."""
-        jax.effects_barrier()  # type: ignore[no-untyped-call]
+        jax.effects_barrier()
         received, self._received = self._received, defaultdict(list)
         return dict(received)
 

@@ -89,11 +89,12 @@ def _is_taken(path: str, taken: Iterable[str]) -> bool:
 
 
 def _is_optional(value: onnx.ValueInfoProto) -> bool:
-    return value.type.HasField("optional_type")
+    return bool(value.type.HasField("optional_type"))
 
 
 def _is_sequence(value: onnx.ValueInfoProto) -> bool:
-    return (value.type.optional_type.elem_type if _is_optional(value) else value.type).HasField("sequence_type")
+    held = value.type.optional_type.elem_type if _is_optional(value) else value.type
+    return bool(held.HasField("sequence_type"))
 
 
 def _can_feed(value: onnx.ValueInfoProto, given: Any, must_fit: bool = False) -> bool:

@@ -77,10 +77,9 @@ class Checkpoint:
     @cached_property
     def _listed(self) -> Library | None:
         """The library that knows the model by this name alone, with no files to read."""
-        if self._is_type or Path(self.name).exists():
+        if self._is_type or Path(self.name).exists() or ("/" in self.name and not self.tiny):
             return None
-        name = self.name.removeprefix("timm/") if self.tiny else self.name
-        return (Diffusers.of_class(name) if self.tiny else None) or Timm.of_name(name)
+        return (Diffusers.of_class(self.name) if self.tiny else None) or Timm.of_name(self.name)
 
     @cached_property
     def library(self) -> Library:

@@ -114,8 +114,8 @@ class Exported:
         if self._is_only_the_decoder and LATENTS not in inputs:
             with quietly():
                 latents = outputs(self.checkpoint.sketch(), **{n: t.to("meta") for n, t in inputs.items()})[LATENTS]
-            shape = [fixed or size for fixed, size in zip(first, latents.shape, strict=False)]
-            return {LATENTS: torch.randn(shape, generator=generator(seed, LATENTS))}
+            sizes = [fixed or size for fixed, size in zip(first, latents.shape, strict=False)]
+            return {LATENTS: torch.randn(sizes, generator=generator(seed, LATENTS))}
         for name, shape in asked.items():
             if name in inputs and len(shape) == inputs[name].ndim - 1:
                 inputs[name] = inputs[name][0]

@@ -22,6 +22,8 @@ from parity.hf.sizes import Fields
 from parity.hf.source import Source
 from parity.hf.tiny import Build, first_that_runs, smaller_diffusers_models, smaller_timm_models
 
+_MODEL_CLASS = re.compile("^Autoencoder|Model$")
+
 
 def _imported(name: str) -> Any:
     try:
@@ -55,7 +57,8 @@ class Diffusers(_PlainLibrary):
     @classmethod
     def of_class(cls, name: str) -> "Diffusers | None":
         """With the defaults of its constructor, if `name` is one of its classes."""
-        is_known = re.fullmatch(r"[A-Z]\w+", name) and find_spec(cls.name) and name in dir(_imported(cls.name))
+        may_be = re.fullmatch(r"[A-Z]\w+", name) and (find_spec(cls.name) or _MODEL_CLASS.search(name))
+        is_known = may_be and name in dir(_imported(cls.name))
         return cls.of(Source(name), {"_class_name": name}) if is_known else None
 
     def _class(self, name: str) -> Any:
@@ -63,7 +66,7 @@ class Diffusers(_PlainLibrary):
         with quietly():
             kind = getattr(diffusers, name, None)
         if not (isinstance(kind, type) and issubclass(kind, diffusers.ModelMixin)):
-            known = [known for known in dir(diffusers) if re.search("^Autoencoder|Model$", known)]
+            known = [known for known in dir(diffusers) if _MODEL_CLASS.search(known)]
             hint = suggest(name, known).partition("Known:")[0]
             raise InvalidArgument(
                 f"diffusers {diffusers.__version__} has no model class {name!r}. {hint}Name a UNet, a transformer or "
@@ -134,10 +137,10 @@ class Timm(_PlainLibrary):
 
     @classmethod
     def of_name(cls, name: str) -> "Timm | None":
-        """If `name` is in its registry, as resnet18 and resnet18.a1_in1k are."""
-        if not (re.fullmatch(r"[a-z]\w+(\.[\w-]+)?", name) and find_spec(cls.name)):
+        """If `name` is in its registry, as resnet18, resnet18.a1_in1k and timm/resnet18 are."""
+        if not (name.startswith("timm/") or (re.fullmatch(r"[a-z]\w+(\.[\w-]+)?", name) and find_spec(cls.name))):
             return None
-        if not (timm := _imported(cls.name)).is_model(name):
+        if not (timm := _imported(cls.name)).is_model(name := name.removeprefix("timm/")):
             return None
         try:
             card = (timm.get_pretrained_cfg(name) or timm.models.PretrainedCfg()).to_dict()

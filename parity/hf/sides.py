@@ -70,7 +70,7 @@ class Reference:
             return
         # Rounded copies would not fit in memory, but the conversion's files are known to hold just those.
         assert self.conversion is not None
-        drop_padding(other := self.conversion.load(dtype, lazy=True, **EAGER)[0], self.checkpoint.vocab)
+        drop_padding(other := self.conversion.load(dtype, merged=False, lazy=True, **EAGER)[0], self.checkpoint.vocab)
         own, rounded, same = lazy.read, other.lazy_weights.read, dtypes.keys() - self.rounding.changed
         lazy.read = lambda names: own(names) | rounded(same & {*names})
         for name, buffer in model.named_buffers():

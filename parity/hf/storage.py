@@ -124,7 +124,8 @@ def fault_in_fp8(value: torch.Tensor, wanted: torch.Tensor, block: tuple[int, in
 
 def _blocks(rows: torch.Tensor, width: int) -> torch.Tensor:
     """One row for each block. The last is filled up with zeros."""
-    return F.pad(rows.float(), (0, -rows.shape[1] % width)).unflatten(1, (-1, width)).transpose(0, 1).flatten(1)
+    padded = F.pad(rows.float(), (0, -rows.shape[1] % width))
+    return padded.view(len(rows), -1, width).transpose(0, 1).flatten(1)
 
 
 def _wrong_block(own: torch.Tensor, original: torch.Tensor, least: float) -> tuple[int, str] | None:

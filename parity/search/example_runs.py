@@ -5,8 +5,6 @@ import gc
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-import torch
-
 from parity.checks.first_run import start_runner
 from parity.checks.given_weights import halved_weights, own_vectors, with_weights
 from parity.checks.input_precision import needing_full_precision
@@ -33,7 +31,7 @@ from parity.results.coverage import Gap
 from parity.results.text import listing
 from parity.search.item import Item, Settings
 from parity.search.replay import Replay
-from parity.suite.case import PASSES, TRAINING
+from parity.suite.case import PASSES, TRAINING, StateDict
 from parity.trace.job import Job
 
 # The smallest example may be too small to pair anything by value.
@@ -204,7 +202,7 @@ class ExampleRuns:
 def _why_weights_are_fixed(trial: Trial) -> str | None:
     """A sound candidate may have copied or folded its weights when it was made, and so cannot follow a change."""
 
-    def fails_with(weights: Mapping[str, torch.Tensor]) -> bool:
+    def fails_with(weights: Mapping[str, StateDict]) -> bool:
         control = trial.variant(changed_weights=weights, output_grads={})
         return not all(comparison.passed for comparison in control.judge())
 
