@@ -176,7 +176,7 @@ def test_complex_gradients_are_taken_in_torch_s_convention():
 
 
 def test_whatever_has_64_bits_turns_x64_on():
-    table, ids = nn.Embedding.from_pretrained(torch.randn(9, 4).double()), torch.arange(6)
+    table, ids = nn.Embedding.from_pretrained(torch.randn(9, 4, dtype=torch.float64)), torch.arange(6)
     assert checked(table, lambda ids, params: params["weight"][ids], ids).passed
     narrowed = checked(table, lambda ids, params: params["weight"].astype("float32").astype("float64")[ids], ids)
     assert narrowed.status == "failed"

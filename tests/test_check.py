@@ -153,9 +153,9 @@ def test_an_overwritten_input_must_be_declared_and_frozen_weights_are_noted(mode
 
 
 def test_training_keeps_parts_that_were_frozen(x):
-    model = nn.Sequential(nn.BatchNorm1d(16).eval())
+    model = nn.Sequential(norm := nn.BatchNorm1d(16).eval())
     assert check(
-        model, lambda x: F.batch_norm(x, torch.zeros(16), torch.ones(16), *model.parameters()), (x,), train=True
+        model, lambda x: F.batch_norm(x, norm.running_mean, norm.running_var, *model.parameters()), (x,), train=True
     ).passed
 
 
@@ -303,10 +303,13 @@ def test_outputs_that_agree_show_that_the_dropout_was_the_same(x):
 
 
 def test_outputs_that_do_not_depend_on_the_draws_show_nothing_about_them(x):
-    def noisy_gradient(x, turn=lambda noise: noise):
-        return x.detach() + (x - x.detach()) * turn(torch.rand(x.shape))
+    def noisy_gradient(x, draw=torch.rand):
+        return x.detach() + (x - x.detach()) * draw(x.shape)
 
-    assert check(noisy_gradient, lambda x: noisy_gradient(x, torch.fliplr), (x,)).status == "inconclusive"
+    def drawn_otherwise(shape):
+        return torch.rand(2, *shape)[1]
+
+    assert check(noisy_gradient, lambda x: noisy_gradient(x, drawn_otherwise), (x,)).status == "inconclusive"
 
 
 def test_a_reference_that_is_not_repeatable_is_reported(x):

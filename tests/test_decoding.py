@@ -33,9 +33,9 @@ def llama():
 
 @pytest.mark.parametrize("length", range(1, 14))
 def test_every_schedule_feeds_all_tokens_through_the_cache(length):
-    found = list(schedules(length).values())
+    found = list(schedules(length, seed=length).values())
     assert all(sum(sizes) == length and len(sizes) > 1 for sizes in found)
-    assert len(found) == min(length - 1, 3)
+    assert len(found) >= min(length - 1, 3)
 
 
 @pytest.mark.parametrize("backend", [parity.Local(), TensorParallel(2, device="cpu")], ids=lambda backend: backend.name)

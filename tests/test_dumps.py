@@ -51,7 +51,7 @@ def test_a_sound_dump_passes_in_its_own_dtype(model, checked, dtype):
     result = checked(engine(model, dtype) | {"scratch": torch.randn(7, 3).to(dtype)})
     assert result.passed, result
     assert (result.dtype, result.layers["paired"]) == (str(dtype).removeprefix("torch."), 6)
-    assert result.not_checked["scratch"] == "it matches the output of no module of the reference"
+    assert result.not_checked["scratch"] == "it matches the output or input of no module of the reference"
 
 
 def test_a_given_dtype_overrides_that_of_the_file(model, checked):

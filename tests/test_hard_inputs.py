@@ -46,7 +46,7 @@ def test_check_keeps_the_strides_and_offset_that_it_was_given(view, dtype, backe
 def test_a_suite_finds_a_kernel_that_ignores_strides_and_its_bundle_keeps_them(run, backend, readers, words):
     sides = lambda: lambda x: x * 3, lambda: lambda x: effects.Tripled.apply(x, *readers)
     result = run(*sides, backend=backend, examples=20)
-    assert (result.status, words in str(result), "vary=['values', 'calls']" in str(result)) == ("failed", True, True)
+    assert (result.status, words in str(result), "vary=" in str(result)) == ("failed", True, False)
     assert run(*sides, backend=backend, replay=Path(result.failure.replay)).status == "failed"
 
 
@@ -90,10 +90,10 @@ def test_a_refused_input_is_listed_and_the_rest_is_judged(run):
     assert ("large values" in result.variations, "transposed gradients" in result.variations) == (False, True)
 
 
-def test_a_failure_on_large_values_says_how_to_narrow_the_domain(run):
+def test_a_failure_on_large_values_says_that_it_needed_them(run):
     sides = lambda: partial(torch.softmax, dim=-1), lambda: lambda x: x.exp() / x.exp().sum(-1, keepdim=True)
     result = run(*sides, examples=20)
-    assert (result.status, "give normal() a std" in str(result)) == ("failed", True)
+    assert (result.status, "with input values in the hundreds" in str(result)) == ("failed", True)
     assert run(*sides, parity.normal("rows hidden", std=2), examples=20).passed
 
 

@@ -298,10 +298,26 @@ def test_training_has_a_step_in_which_a_weight_gets_no_gradient(keeps_zeros):
         optimizer.step()
         return loss
 
-    steps = {"reference": step, "candidate": lambda *args: step(*args, set_to_none=not keeps_zeros)}
-    model, training = nn.Linear(8, 4), parity.Training(lambda model: torch.optim.AdamW(model.parameters()), steps)
-    result = parity.check(model, copy.deepcopy(model), torch.randn(5, 8), training=training)
-    assert "was given no gradient" in finding(result, "training_idle") if keeps_zeros else result.passed
+    def filling(model, optimizer, x):
+        optimizer.zero_grad()
+        (loss := model(x).square().mean()).backward()
+        for weight in model.parameters() if keeps_zeros else ():
+            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+        optimizer.step()
+        return loss
+
+    def checked(model, candidate):
+        steps = {"reference": step, "candidate": candidate}
+        training = parity.Training(lambda model: torch.optim.AdamW(model.parameters()), steps)
+        return parity.check(model, copy.deepcopy(model), torch.randn(5, 8), training=training)
+
+    def in_place(*args):
+        return step(*args, set_to_none=not keeps_zeros)
+
+    (routed := nn.Sequential()).add_module("experts", nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 4)))
+    for result in (checked(nn.Linear(8, 4), filling), checked(routed, in_place)):
+        assert "was given no gradient" in finding(result, "training_idle") if keeps_zeros else result.passed
+    assert checked(nn.Linear(8, 4), in_place).passed
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -22,6 +23,7 @@ from parity.trace.pins import NO_PINS
 from parity.trace.training.steps import IDLE_STEP, Step
 from parity.verdict.judge import judge
 
+_OF_ONE_EXPERT = re.compile(r"experts?[._]\w*\d+\.")
 # Each try lowers the loss scale by this factor. A larger step could go from overflow straight to underflow.
 _BACKOFF, _MOST_TRIES = 2.0**-6, 10
 # The damped gradients stay this far below the limit at which they were clipped.
@@ -102,9 +104,10 @@ def _without_a_gradient(runner: Runner, seen: Seen) -> Found:
     trained = [key.path for key, grad in runner.expected.tensors("grad").items() if key.step == IDLE_STEP]
     if not (job.looks_beyond and "weights" in job.case.vary and len(trained) > 1):
         return
-    idle = tuple(dict.fromkeys([trained[0], *trained[2:][-1:]]))
+    experts = [name for name in trained if _OF_ONE_EXPERT.search(name)]
+    idle = tuple(experts[-1:] or dict.fromkeys([trained[0], *trained[2:][-1:]]))
     try:
-        again, seen = _train(runner, IDLE_STEP + 1, idle_weights=idle)
+        again, seen = _train(runner, IDLE_STEP + 1, idle_weights=idle, may_be_idle=bool(experts))
         pairs = match_example(again, seen).pairs
     except RunError as error:
         yield f"No step was tried in which a weight gets no gradient. {error.reason}"

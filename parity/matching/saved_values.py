@@ -27,6 +27,8 @@ def in_the_references_order(saved: Trace, ours: Trace) -> tuple[Trace, Orders]:
     """
     outputs = {key: real for key, real in ours.items() if key.is_leaving and not key.is_gradient}
     modules = {key.module for key in outputs}
+    # A block's output in another order is a fault of that block, as its neighbours would have to share the order.
+    parents = {name.rsplit(".", up)[0] for name in modules for up in range(1, name.count(".") + 1)}
     result, orders, far = Trace(saved), Orders(), {}
     for own, value in saved.having("boundary").items():
         named = {k: real for k, real in outputs.items() if k.module == own.module or own.module not in modules}
@@ -34,7 +36,7 @@ def in_the_references_order(saved: Trace, ours: Trace) -> tuple[Trace, Orders]:
         if (gap := min((distance(v, outputs[key], None) for key, v in options.items()), default=0.0)) <= margins.NEAR:
             continue
         for key, shaped in options.items():
-            if (order := _order_of(shaped, outputs[key])) is not None:
+            if key.module not in parents and (order := _order_of(shaped, outputs[key])) is not None:
                 result[own], orders[key] = shaped[..., order], order
                 break
         else:

@@ -140,7 +140,11 @@ def _checkpoint(recipe: Recipe) -> Checkpoint:
 
 def _as_batch(inputs: Inputs) -> Inputs:
     """An engine that runs one sequence at a time has no axis for the batch."""
-    return inputs.map(lambda _, tensor: tensor[None] if tensor.ndim == 1 and not tensor.is_floating_point() else tensor)
+
+    def is_one_sequence(path: str, tensor: torch.Tensor) -> bool:
+        return tensor.ndim == 1 and not tensor.is_floating_point() and not path.endswith(("timestep", "class_labels"))
+
+    return inputs.map(lambda path, tensor: tensor[None] if is_one_sequence(path, tensor) else tensor)
 
 
 def write_inputs(recipe: Recipe, file: Path, seed: int) -> dict[str, torch.Tensor]:

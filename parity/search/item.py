@@ -23,6 +23,7 @@ from parity.examples.other_values import other_values
 from parity.examples.strides import is_packed, strided_like
 from parity.examples.variations import (
     AFTER_LONGER,
+    BLANK_WEIGHTS,
     CALL_BETWEEN,
     EARLIER_CALLS,
     FEATURES,
@@ -168,6 +169,8 @@ class Item:
         if "backward" not in checks:
             incoming = [feature for feature in variation if feature.endswith(" gradients") and feature != NO_GRADIENTS]
             variation = without(variation, [TWO_PASSES, CALL_BETWEEN, *incoming])
+        if not (isinstance(case.reference, Prebuilt) and self.backend.runs_modules):
+            variation = without(variation, [BLANK_WEIGHTS])
         inputs, specs = self._inputs(example, variation)
         unbounded = tuple(path for path, spec in specs.items() if spec.is_unbounded)
         variation = without(variation, [] if unbounded else HARD_VALUES)

@@ -96,6 +96,8 @@ class Job:
     """The scale that a `GradScaler` is set to in each step, in place of one at which the gradients overflow."""
     displaces_averages: bool = False
     """Before each step the averages of the weights are halved, so that even a slow one has far to move."""
+    may_be_idle: bool = False
+    """The model itself can leave the `idle_weights` without a gradient."""
     idle_weights: tuple[str, ...] = ()
     """The weights that get no gradient in the second step."""
     forecast: int = 0

@@ -17,7 +17,7 @@ def parameters(function):
     """Each parameter as `name`, `name=default`, `*name` or `**name`, with a lone `*` before the keyword-only ones."""
     try:
         signature = inspect.signature(function)
-    except ValueError:  # An exception class that adds nothing to its built-in base.
+    except (ValueError, TypeError):  # An exception class that adds nothing to its built-in base, or a constant.
         return []
     shown = []
     for parameter in signature.parameters.values():

@@ -226,6 +226,9 @@ class Trainer:
                     root.register_hook(lambda grad: grad * self.job.damping)
             idle = self._idle_weights() if not depth else []
             before = [None if weight.grad is None else weight.grad.clone() for weight in idle]
+            if not self.job.may_be_idle:
+                # A loop may zero its gradients in place as long as the model gives each weight one in every step.
+                before = [None] * len(idle)
             depth += 1
             self._tracer.recomputing = True
             try:
