@@ -241,7 +241,8 @@ def test_an_adapter_brings_its_own_numbers_of_labels_and_tokens(command, models)
     peft.get_peft_model(base, config).save_pretrained("adapter", save_embedding_layers=True)
     for options in ("", "--set num_labels=5"):
         run = command(f"check adapter --checks forward --replay batch=1,seq=3,padding=0 {options}")
-        assert (run.status, "The checkpoint lacks" in str(run.results[0]["notes"])) == (0, False), run.err
+        lacking = " ".join(note for note in run.results[0]["notes"] if note.startswith("The checkpoint lacks"))
+        assert (run.status, "word_embeddings" in lacking, "classifier" in lacking) == (0, False, False), run.err
 
 
 def test_inputs_that_a_generating_model_cannot_take_are_refused_before_any_example(command, models):

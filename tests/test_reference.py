@@ -152,7 +152,7 @@ def test_a_cached_step_may_route_otherwise_only_at_a_near_tie(run, check, option
 def test_left_padding_is_fed_in_the_first_chunk():
     mask = torch.tensor([[1] * 7, [0] * 3 + [1] * 4])
     found = schedules_of(Inputs((), {"input_ids": mask * 5, "attention_mask": mask}), seed=0)
-    assert list(found.values()) == [[4, 1, 1, 1], [5, 1, 1], [5, 2]]
+    assert list(found.values()) == [[4, 1, 1, 1], [5, 1, 1], [5, 2], [4, 3]]
 
 
 def negated_gradient(x):

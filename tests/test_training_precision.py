@@ -144,7 +144,7 @@ def test_an_overflow_in_a_gradient_penalty_is_excused():
     make, noise = functools.partial(with_scaler, scale=2.0**21), parity.Noise(autocast=torch.float16)
     result = trained(make, reference=(unscaled, penalized), noise=noise)
     assert result.passed, result
-    assert "skipped step 1" in result.notes[0]
+    assert any("skipped step 1" in note for note in result.notes)
 
 
 def test_clipping_before_unscaling_fails():

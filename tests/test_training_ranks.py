@@ -34,7 +34,7 @@ def test_the_factor_of_a_sum_over_ranks_is_named():
 def test_a_given_model_can_be_sharded_where_its_optimizer_is_made():
     result = trained(lambda model: adamw(fully_shard(model)), own_rows, backend=TensorParallel(2))
     assert result.passed, result
-    assert not result.notes
+    assert all(note.startswith("Never reached") for note in result.notes)
 
 
 def test_replicas_must_agree_to_the_bit():

@@ -152,7 +152,7 @@ def test_a_candidate_may_make_up_for_a_setting():
 
     reference = functools.partial(adamw, weight_decay=0.5), step
     result = trained(functools.partial(adamw, weight_decay=0), decaying, reference=reference)
-    assert (result.passed, "makes up for that elsewhere" in result.notes[0]) == (True, True), result
+    assert (result.passed, "makes up for that elsewhere" in str(result.notes)) == (True, True), result
     plain = trained(
         lambda model: torch.optim.Adam(model.parameters(), 1e-2),
         reference=(functools.partial(adamw, weight_decay=0), step),

@@ -21,6 +21,7 @@ from parity.results.coverage import Gap
 from parity.results.parts import Comparison
 from parity.trace.pins import NO_PINS
 from parity.trace.training.steps import IDLE_STEP, Step
+from parity.verdict.hyperparameters import differences
 from parity.verdict.judge import judge
 
 _OF_ONE_EXPERT = re.compile(r"experts?[._]\w*\d+\.")
@@ -105,6 +106,9 @@ def _without_a_gradient(runner: Runner, seen: Seen) -> Found:
     if not (job.looks_beyond and "weights" in job.case.vary and len(trained) > 1):
         return
     experts = [name for name in trained if _OF_ONE_EXPERT.search(name)]
+    ours, theirs = (side.steps[IDLE_STEP].settings for side in (runner.expected, seen))
+    if not experts and any(differences(ours[name], theirs.get(name, {}), IDLE_STEP) for name in ours):
+        return  # The loop does part of the optimizer's work, and may count on a model that trains every weight.
     idle = tuple(experts[-1:] or dict.fromkeys([trained[0], *trained[2:][-1:]]))
     try:
         again, seen = _train(runner, IDLE_STEP + 1, idle_weights=idle, may_be_idle=bool(experts))
