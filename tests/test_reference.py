@@ -257,3 +257,19 @@ def test_counting_ids_as_floats_does_not_widen_the_budget():
     scores = torch.randn(16, 8)
     assert parity.assert_parity(load, load, scores).detection_floor < 1e-4
     assert parity.check(load, lambda scores: load(scores, 1.001), scores).status == "failed"
+
+
+@pytest.mark.parametrize(("scale", "status"), [(0.25, "passed"), (0.26, "failed")])
+def test_fused_attention_may_take_its_row_means_from_its_rounded_output(scale, status):
+    """With keys and values that have a common part, that costs the gradient of q over 10% in bfloat16."""
+    stream = torch.Generator().manual_seed(0)
+    q, k, v = (
+        (spread * torch.randn(1, 2, 96, 16, generator=stream) + common * torch.randn(16, generator=stream)).bfloat16()
+        for spread, common in ((0.5, 0), (0.3, 1), (0.3, 1))
+    )
+    result = parity.check(
+        lambda q, k, v: (q @ k.mT / 4).softmax(-1) @ v,
+        lambda q, k, v: torch.nn.functional.scaled_dot_product_attention(q, k, v, scale=scale),
+        (q, k, v),
+    )
+    assert result.status == status, result

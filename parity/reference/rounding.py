@@ -88,6 +88,14 @@ class RoundingSample:
             .nan_to_num(0.0, 0.0, 0.0)
         )
 
+    def of_row_mean(self, grad: torch.Tensor, weights: torch.Tensor, dim: int, dtype: torch.dtype) -> torch.Tensor:
+        """The error in the mean of each row of `grad` under a softmax's `weights`, which its backward pass subtracts.
+
+        Fused attention gets that mean from its rounded output, so the errors of the row's terms do not average out.
+        """
+        scale = (weights * grad.square()).nan_to_num(0.0, 0.0, 0.0).sum(dim, keepdim=True).abs().sqrt()
+        return self.round(scale, dtype, self.unit(dtype)) - scale
+
     def of_saturation(self, values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         """The error of a form such as `(1 + tanh(x)) / 2`, which does not shrink with the result."""
         return self.unit(dtype) * (2 * torch.rand(values.shape, generator=self._stream()).to(values) - 1)

@@ -185,6 +185,9 @@ class Call:
                 # A kernel keeps its logsumexp in float32 at the least.
                 kept = torch.promote_types(results[0].dtype, torch.float32)
                 found = [found[0] * sample.of_normalizer(values[id(floats[0])], self.bound["dim"], kept).exp()]
+            elif op.name == "_softmax_backward_data":
+                (grad, weights), kept = (given[id(t)] for t in floats), narrowest(results, kept_in or torch.float64)
+                found = [found[0] - weights * sample.of_row_mean(grad, weights, self.bound["dim"], kept)]
             found = [
                 self._rounded(value, real, sample, terms) if rounded else value
                 for real, value, rounded in zip(results, found, rounds, strict=True)
