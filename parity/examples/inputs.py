@@ -95,6 +95,11 @@ def _like_the_first(tokens: torch.Tensor) -> torch.Tensor:
     return tokens.lerp(tokens.flatten(0, -2)[0], 0.98) if tokens.ndim > 1 and tokens.numel() else tokens
 
 
+def has_extreme_rows(seed: int) -> bool:
+    """Whether masks get a full row, and a row of one token, all of whose further blocks are empty."""
+    return seed % 3 == 1
+
+
 def _draw(spec: Spec, dims: Mapping[str, Any], seed: int, path: str) -> torch.Tensor:
     shape, settings, stream = spec.resolve(dims), spec.settings, generator(seed, path)
     if spec.kind == "normal":
@@ -115,8 +120,8 @@ def _draw(spec: Spec, dims: Mapping[str, Any], seed: int, path: str) -> torch.Te
     lengths = (
         torch.randint(1, max(seq, 1) + 1, (batch, 1), generator=stream) if seed % 3 else torch.full((batch, 1), seq)
     )
-    if seed % 3 == 1 and batch > 1:
-        lengths[seed % batch] = 1  # All the further blocks of such a row are empty.
+    if has_extreme_rows(seed) and batch > 1:
+        lengths[seed % batch], lengths[(seed + 1) % batch] = 1, seq
     mask = torch.arange(seq) < lengths
     return (mask.flip(1) if settings["side"] == "left" else mask).to(settings["dtype"])
 

@@ -2,6 +2,7 @@
 
 import bisect
 import contextlib
+import itertools
 import math
 import random
 import time
@@ -14,6 +15,7 @@ from hypothesis.errors import NoSuchExample, Unsatisfiable
 
 from parity.common.errors import InvalidArgument
 from parity.examples.example import Example, Space
+from parity.examples.inputs import has_extreme_rows
 
 DEFAULT_EXAMPLES = 20
 _ENOUGH_FOR_THE_LARGEST = 10
@@ -69,7 +71,10 @@ def search(
         )
         with contextlib.suppress(NoSuchExample, Unsatisfiable):
             hypothesis.find(_draws(space), lambda d: runner.fails(*d), settings=settings, random=random.Random(seed))
-    if largest is not None and not runner.has_failed and runner.fails(largest, 0):
+    if largest is None or runner.has_failed:
+        return
+    runner.next_seed = next(filter(has_extreme_rows, itertools.count(runner.next_seed)))
+    if runner.fails(largest, 0):
         # Hypothesis did not meet this failure, so each dim is bisected.
         for name in free:
             options = space.with_smaller(largest, name)

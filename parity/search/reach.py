@@ -10,6 +10,7 @@ from parity.examples.weights import hides_its_omission
 from parity.reference.branches import Branch
 from parity.results.result import Result
 from parity.results.text import listing
+from parity.trace.loading import Prebuilt
 from parity.trace.model import is_plain
 
 _MOST_NAMED, _MOST_STORED = 3, 100
@@ -24,14 +25,18 @@ class Reach:
         """The outputs that have always been equal to an input."""
         self._blank: dict[str, None] | None = None
         self._shown: set[str] = set()
-        self._may_move_padding = self._moved_padding = self._is_drawn = False
+        self._may_move_padding = self._moved_padding = False
+        self._advice = "give inputs that take the other way"
 
     def add(self, trial: Trial) -> None:
         job = trial.job
         taken = {key for key, count in trial.runner.oracle.branches.items() if count}
         self._sides |= {key: key in taken or self._sides.get(key, False) for key in trial.runner.oracle.branches}
         self._by_ordinary_values |= taken if HARSH.isdisjoint(job.variation) else set()
-        self._is_drawn |= bool(job.specs)
+        if job.specs:
+            self._advice = "draw inputs of a wider range or larger sizes, or pin an example that has them"
+        elif isinstance(job.case.reference, Prebuilt) and job.is_given:
+            self._advice = "give such inputs, or specs such as parity.normal('rows 64') in place of tensors"
         self._may_move_padding |= any(job.specs[path].may_have(holes=False) for path in job.padding if job.specs)
         self._moved_padding |= not {LEFT_PADDING, HOLES}.isdisjoint(job.variation)
         if self._blank is None:
@@ -58,11 +63,7 @@ class Reach:
             result.branches = {"reached": len(self._sides) - len(branches), "all": len(self._sides)}
         copies = [f"the reference returned its {path}" for path in (self._copies or {}).values()]
         found = list(dict.fromkeys([*copies, *branches]))
-        ways = ["give inputs that take the other way"] if found else []
-        if found and not self._is_drawn:
-            ways = ["give such inputs, or specs such as parity.normal('rows 64') in place of tensors"]
-        elif found:
-            ways = ["draw inputs of a wider range or larger sizes, or pin an example that has them"]
+        ways = [self._advice] if found else []
         result.unreached = found[:_MOST_STORED]
         found = [listing(found, _MOST_NAMED)] if found else []
         if blank := [name for name in self._blank or () if name not in self._shown]:
