@@ -61,7 +61,7 @@ def project(pytester):
 def command(tmp_path, monkeypatch, capsys):
     """Runs the `parity` command in an empty folder, with no network."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(pytest.importorskip("huggingface_hub.constants"), "HF_HUB_OFFLINE", True)
 
     def run(line):
         Path("parity-report/report.json").unlink(missing_ok=True)
