@@ -41,9 +41,9 @@ def import_transformers() -> Any:
 @contextlib.contextmanager
 def _without_progress_bars() -> Iterator[None]:
     """Leaves the hub's own bars alone, since a download is worth one."""
-    hub = import_module("huggingface_hub.utils")
+    bars, hub = import_transformers().logging, import_module("huggingface_hub.utils")
     with contextlib.ExitStack() as stack:
-        if (bars := import_transformers().logging).is_progress_bar_enabled():
+        if bars.is_progress_bar_enabled():
             downloads = not hub.are_progress_bars_disabled()
             bars.disable_progress_bar()
             stack.callback(bars.enable_progress_bar)
