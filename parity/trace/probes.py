@@ -38,12 +38,14 @@ class Probe(TorchFunctionMode):
         before = _generators()
         result = func(*args, **(kwargs or {}))
         last = result[-1] if isinstance(result, tuple) and result else result
-        if _generators() != before:
+        if used := {
+            device: zlib.crc32(before.get(device, b"")) for device, _ in _generators().items() - before.items()
+        }:
             kind = getattr(func, "__name__", "").strip("_").removesuffix("_like")
             layout = (
                 (last.shape, last.stride(), last.dtype) if isinstance(last, torch.Tensor) and is_plain(last) else ()
             )
-            self.draws.append((kind, *layout, *map(zlib.crc32, before)))
+            self.draws.append((kind, *layout, used))
         if isinstance(last, torch.Tensor):
             if last.is_floating_point():
                 self.dtypes.add(last.dtype)
@@ -57,10 +59,11 @@ class Probe(TorchFunctionMode):
         return result
 
 
-def _generators() -> list[bytes]:
+def _generators() -> dict[str, bytes]:
+    """The state of each device's generator. Two devices draw other numbers from the same seed."""
     with without_dispatch_modes():
-        states = [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
-        return [state.numpy().tobytes() for state in states]
+        cuda = {"cuda": torch.cuda.get_rng_state()} if torch.cuda.is_initialized() else {}
+        return {device: state.numpy().tobytes() for device, state in {"cpu": torch.get_rng_state(), **cuda}.items()}
 
 
 class StepProbe(Probe):
