@@ -29,13 +29,14 @@ def follow(runner: Runner, seen: Seen) -> Runner:
     if job.is_training:
         values.update(_trained_values(runner, seen))
         return runner.following(Pins(values=values, skipped_steps=_skipped_steps(seen)))
+    pins = replace(pins, roundings=seen.ranks[0].roundings)
     if job.hooked:
-        pins = replace(pins, roundings=seen.ranks[0].roundings)
         return runner.following(replace(pins, values=values, choices=pins.choices or None))
     weights, incoming = pinned_weights(runner, seen), seen.ranks[0].output_grads
     if incoming is not None:  # The candidate has run already, on gradients of its own.
         runner = runner.with_job(output_grads=incoming, checks=job.checks if incoming else ("forward",))
-    return runner.following(replace(pins, weights=weights)) if weights or incoming is not None else runner
+    is_pinned = weights or pins.roundings or incoming is not None
+    return runner.following(replace(pins, weights=weights)) if is_pinned else runner
 
 
 def _trained_values(runner: Runner, seen: Seen) -> Trace:

@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from parity.checks.inspection import Inspection
+from parity.examples.variations import Variation
 from parity.results.coverage import Gap
 from parity.results.parts import Finding
 from parity.suite.budgets import Noise
@@ -53,6 +55,14 @@ class Runtime(ABC):
     """The candidate is exported or read once for all examples, so its weights and its dtype cannot be changed."""
     lists_layers: bool = False
     """The user chose each intermediate value that it hands in, so they are always judged, and all are accounted for."""
+    shows_layers: bool = False
+    """It knows which module each of its intermediate values belongs to, so they are always judged."""
+    variations: Sequence[Variation] = ()
+    """If there are any, every example runs once for each of these, in place of the usual variations."""
+    fewest_tokens: int = 0
+    """A named model gets one sequence of at least so many tokens, which reaches all of the engine's kernels."""
+    inspects: bool = False
+    """It has `inspect`, and so reads the reference's weights by itself. Its files can be checked a block at a time."""
 
     @property
     def label(self) -> str:
@@ -74,6 +84,10 @@ class Runtime(ABC):
     def fitted(self, job: Job, modules: Mapping[str, torch.nn.Module]) -> Job:
         """The job with its `unbounded` inputs brought into the range that the candidate was made for."""
         return job
+
+    def inspect(self, job: Job) -> Inspection:
+        """Compare what the candidate has stored with the reference. This comes once, before an item's examples."""
+        return Inspection()
 
     def load_reference(self, job: Job) -> Model:
         return load_reference(replace(job, seed=0) if self.builds_once else job)

@@ -14,7 +14,7 @@ from parity.common.errors import InvalidArgument
 from parity.recipes.options import READERS, Recipe
 
 _CANDIDATE = {
-    "candidate": ("OTHER_MODEL", "a converted checkpoint, an .onnx file, or an engine's dump as .safetensors or .npz"),
+    "candidate": ("OTHER_MODEL", "a converted checkpoint, an .onnx or .gguf file, or a dump as .safetensors or .npz"),
     "backend": ("NAME", "where it runs (default: local); `parity backends` lists them"),
     "world_size": ("N", "how many ranks or servers"),
     "dtype": ("DTYPE", "dtypes to check beside float32, such as bf16"),
@@ -24,6 +24,7 @@ _CANDIDATE = {
     "compile": (None, "run it through torch.compile"),
     "noise": ("NAME=VALUE", "rounding that it does by design, as in arithmetic=float16; may be repeated"),
     "python": ("PATH", "run it in this interpreter, with the torch and transformers that it has"),
+    "llama_cpp": ("PREFIX", "the llama.cpp that runs a .gguf file (default: the one on PATH)"),
 }
 _BOTH = {
     "tiny": (None, "shrink the config and draw the weights; MODEL may then be a type, such as llama or UNet2DModel"),

@@ -135,6 +135,15 @@ MOST_STEP_ERROR = 0.9
 SAME_PRODUCT = 1e-5
 """A fused kernel has quantized its input as the standard says if its product is this close to that of the standard."""
 
+# GGUF files. Set by `benchmarks.gguf`, on every type that llama-quantize writes.
+
+GGUF_LOSS = 0.85
+"""A type with b bits for each weight errs by about this share of 2**-b times the largest of 32 neighbours."""
+OVER_GGUF_LOSS, OVER_GGUF_LOSS_IN_A_BLOCK = 2.0, 4.0
+"""Some types spend more bits on scales, and an importance matrix lets the columns that matter little err more."""
+GGUF_SHRINKAGE, LEAST_GGUF_FACTOR = 2.5, 2e-3
+"""A scale that is fitted by least squares shrinks a tensor by about its squared loss, and clipping adds to that."""
+
 # Training. Set by the training entries of `benchmarks.verdicts`.
 
 SMALL_WEIGHT = 4.0

@@ -36,6 +36,7 @@ _WHERE_TO_LOOK = {
     "strides": "Look for a kernel that ignores strides or offsets.",
     "calls": "Look for a table or a workspace that outlives a call, a gradient that is replaced, or a path that only "
     "inference takes.",
+    "engine": "Turn that setting off, or try another build of the engine.",
 }
 
 

@@ -13,6 +13,9 @@ OTHER_VALUES, TWO_PASSES, NO_GRADIENTS = "other values", "two backward passes", 
 CALL_BETWEEN = "call between the passes"
 LARGE_INSIDE, RARE_BRANCHES, POISON = "large values inside", "rare branches", "poisoned padding"
 LEFT_PADDING, HOLES, BLANK_WEIGHTS = "left padding", "holes in the mask", "other gains and biases"
+HALF_CACHE, QUANTIZED_CACHE, FLASH_ATTENTION = "float16 cache", "quantized cache", "flash attention"
+ENGINE = frozenset({HALF_CACHE, QUANTIZED_CACHE, FLASH_ATTENTION})
+"""Settings of an inference engine. They are tried only by a backend that lists them in its `variations`."""
 AIMED = frozenset({LARGE_INSIDE, RARE_BRANCHES, POISON})
 """Each of these has a run of its own, which is made only where the feature has a use."""
 HARD_VALUES = frozenset({LARGE, UNEVEN_ROWS, ZERO_ROWS, MINUS_INFINITY})
@@ -47,6 +50,9 @@ FEATURES: dict[str, tuple[str, str]] = {
     TWO_PASSES: ("calls", "when the gradients of two backward passes should add up"),
     CALL_BETWEEN: ("calls", "when another call comes between a forward pass and its backward pass"),
     NO_GRADIENTS: ("calls", "with gradients turned off"),
+    HALF_CACHE: ("engine", "with a float16 cache"),
+    QUANTIZED_CACHE: ("engine", "with a quantized cache"),
+    FLASH_ATTENTION: ("engine", "with flash attention"),
 }
 """The kind of each feature, and the words that say when a candidate fails."""
 

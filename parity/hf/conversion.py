@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
+from parity.checks.inspection import Difference
 from parity.common.dtypes import name_of
 from parity.hf.calling import generates, outputs
 from parity.hf.checkpoint import EAGER, Checkpoint
-from parity.hf.differences import Difference
 from parity.hf.loading import quietly
 from parity.hf.lookups import lookup_tables, wrong_rows
 from parity.hf.settings import config_differences, generation_differences, pooling_differences, processor_differences

@@ -30,6 +30,7 @@ class Exported:
     original: Checkpoint
     read_signature: Callable[[], Signature]
     files: tuple[str, ...] = ()
+    lazy: bool = False
 
     @cached_property
     def signature(self) -> Signature:
@@ -73,7 +74,7 @@ class Exported:
                 "The candidate is only a decoder, since it takes encoder_hidden_states. Check the encoder's file or an "
                 "export of the whole model, or call parity.check with the decoder and inputs of your own."
             )
-        model, drawn = Reference(self.checkpoint).load(dtype)
+        model, drawn = Reference(self.checkpoint, self.lazy).load(dtype)
         # A checkpoint that was trained with another head has no pooler, and its export has none either.
         if any(name.startswith("pooler.") for name in drawn):
             model.pooler = None

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
+from parity.checks.inspection import Difference
 from parity.common import margins
 from parity.common.dtypes import rounding_unit
-from parity.hf.differences import Difference
 from parity.results.coverage import Gap
 from parity.results.text import listing
 

@@ -6,10 +6,10 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from parity.checks.inspection import Difference
 from parity.common.errors import InvalidArgument
 from parity.hf.calling import PlainConfig, config_of, generates
 from parity.hf.checkpoint import Checkpoint
-from parity.hf.differences import Difference
 from parity.hf.loading import headline
 from parity.hf.pooling import Pooling
 from parity.hf.sizes import kind_of

@@ -5,9 +5,9 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from parity.checks.inspection import Difference
 from parity.common.errors import InvalidArgument
 from parity.hf.checkpoint import Checkpoint
-from parity.hf.differences import Difference
 from parity.hf.loading import headline
 from parity.hf.texts import TEXT
 from parity.results.coverage import Gap
@@ -44,6 +44,11 @@ _SETTINGS = ("padding_side", "truncation_side", "model_max_length")
 _ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 
 
+def tokenizer_of(model: Any) -> Any:
+    """The tokenizer of the checkpoint that a transformers model was loaded from, or None if that has none."""
+    return Checkpoint(model.name_or_path).tokenizer() if model.name_or_path else None
+
+
 def tokenizer_differences(original: Checkpoint, converted: Checkpoint) -> Iterator[Difference | Gap]:
     if (unconverted := original.tokenizer()) is None:
         return
@@ -61,7 +66,7 @@ def tokenizer_differences(original: Checkpoint, converted: Checkpoint) -> Iterat
     if "attention_mask" in unconverted.model_input_names and "attention_mask" not in own.model_input_names:
         yield Difference.of("tokenizer.model_input_names", own.model_input_names, unconverted.model_input_names)
     yield from list(_other_ids(own, unconverted))[:1]
-    yield from _other_chats(own, unconverted)
+    yield from other_chats(own, unconverted)
 
 
 def _other_ids(own: Any, unconverted: Any) -> Iterator[Difference]:
@@ -91,11 +96,11 @@ def _other_ids(own: Any, unconverted: Any) -> Iterator[Difference]:
             yield Difference("tokenizer", f"raises where the original {verb} {inputs[0]!r} ({headline(found)})")
         elif not isinstance(wanted, Exception) and found != wanted:
             given, got, expected = next(row for row in zip(inputs, found, wanted, strict=True) if row[1] != row[2])
-            yield Difference("tokenizer", f"{verb} {given!a:.80} as {_from_first_difference(got, expected)}")
+            yield Difference("tokenizer", f"{verb} {given!a:.80} as {from_first_difference(got, expected)}")
             return
 
 
-def _other_chats(own: Any, unconverted: Any) -> Iterator[Difference]:
+def other_chats(own: Any, unconverted: Any) -> Iterator[Difference]:
     if not unconverted.chat_template:
         return
     if not own.chat_template:
@@ -105,7 +110,7 @@ def _other_chats(own: Any, unconverted: Any) -> Iterator[Difference]:
         render = operator.methodcaller("apply_chat_template", **chat, tokenize=False)
         wanted, found = (_or_error(render, one) for one in (unconverted, own))
         if isinstance(wanted, str) and found != wanted:
-            how = _from_first_difference(found, wanted) if isinstance(found, str) else headline(found)
+            how = from_first_difference(found, wanted) if isinstance(found, str) else headline(found)
             yield Difference("tokenizer.chat_template", f"gives {how}")
             return
 
@@ -118,7 +123,7 @@ def _or_error(run: Callable[[Any], Any], tokenizer: Any) -> Any:
         return error
 
 
-def _from_first_difference(got: Sequence[Any], expected: Sequence[Any]) -> str:
+def from_first_difference(got: Sequence[Any], expected: Sequence[Any]) -> str:
     same = next((n for n, pair in enumerate(zip(got, expected, strict=False)) if pair[0] != pair[1]), None)
     start = max((min(len(got), len(expected)) if same is None else same) - 2, 0)
     dots, count = ("..." if start else ""), 40 if isinstance(got, str) else 8

@@ -10,13 +10,15 @@ from parity.common.errors import InvalidArgument
 from parity.recipes.interpreter import OtherInterpreter
 from parity.recipes.options import Placement
 
+_OPTIONS = ("world_size", "device", "python", "llama_cpp")
+
 
 def backends_of(placement: Placement, **wishes: Any) -> list[Backend]:
     """Pass each option to the backends that take it, and refuse one that none takes. `wishes` are never refused."""
     kinds = [backend_class(name) for name in placement.backend]
     kinds = [OtherInterpreter if kind is Local and placement.python else kind for kind in kinds]
     accepted = {kind: inspect.signature(kind).parameters for kind in kinds}
-    given = {name: getattr(placement, name) for name in ("world_size", "device", "python") if getattr(placement, name)}
+    given = {name: getattr(placement, name) for name in _OPTIONS if getattr(placement, name)}
     for name, value in given.items():
         # Backends with and without ranks may be mixed, but ignoring a device or an interpreter would mislead.
         lacking = [kind.name for kind in kinds if name not in accepted[kind]]
@@ -38,4 +40,4 @@ def backends_of(placement: Placement, **wishes: Any) -> list[Backend]:
 
 def options_of(kind: type[Backend]) -> list[str]:
     accepted = {*inspect.signature(kind).parameters, *(["python"] if kind is Local else [])}
-    return [name for name in ("world_size", "device", "python") if name in accepted]
+    return [name for name in _OPTIONS if name in accepted]

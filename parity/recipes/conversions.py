@@ -3,20 +3,14 @@
 import re
 from collections.abc import Sequence
 
+from parity.checks.inspection import Difference
 from parity.common.paths import covers
 from parity.hf.conversion import Changes
-from parity.hf.differences import Difference
 from parity.results.coverage import Gap, account_for
 from parity.results.parts import Failure, Finding
 from parity.results.result import Result
 from parity.results.text import listing
-
-SETTINGS = ("config", "generation_config", "tokenizer", "processor", "pooling")
-"""What the name of a setting begins with."""
-
-
-def is_setting(subject: str) -> bool:
-    return subject.partition(".")[0] in SETTINGS
+from parity.search.inspection import findings_of
 
 
 def add_changes(result: Result, changes: Changes, ignore: Sequence[str]) -> None:
@@ -29,13 +23,7 @@ def add_changes(result: Result, changes: Changes, ignore: Sequence[str]) -> None
 
 
 def _add_differences(result: Result, found: Sequence[Difference]) -> None:
-    groups: dict[tuple[str, str], list[str]] = {}
-    for one in sorted(found, key=lambda one: not one.fault):
-        groups.setdefault(("setting" if is_setting(one.subject) else "weights", one.how), []).append(one.subject)
-    findings = [
-        Finding(kind, f"In the candidate's checkpoint, {'each of ' * (len(names) > 1)}{listing(names)} {how}.")
-        for (kind, how), names in groups.items()
-    ]
+    findings = findings_of(found, "the candidate's checkpoint")
     if result.status in ("passed", "inconclusive") and (faults := [one.subject for one in found if one.fault]):
         result.status, result.failure = "failed", Failure()
         result.reason = (

@@ -13,6 +13,7 @@ from parity.checks.backend import Backend
 from parity.checks.dump import Dump, Recorded
 from parity.checks.registry import backend_for
 from parity.checks.runtime import Signature
+from parity.common.dtypes import name_of
 from parity.common.errors import InvalidArgument, RunError, Skip
 from parity.common.paths import Inputs
 from parity.common.readers import require_no_pointer
@@ -24,7 +25,7 @@ from parity.hf.loading import quietly
 from parity.hf.samples import MOST_ROWS, Samples
 from parity.recipes.backends import backends_of
 from parity.recipes.factories import noise_of
-from parity.recipes.memory import require_room_beside_file
+from parity.recipes.memory import must_stream, require_room_beside_file
 from parity.recipes.options import Recipe
 from parity.recipes.sizes import drawn_sizes
 from parity.results.result import Result
@@ -34,7 +35,7 @@ from parity.suite.case import Case
 from parity.trace.scope import item_scope
 
 # These say how transformers is to run a candidate, which a file has no use for.
-_NOT_FOR_FILES = ("attn", "experts", "compile", "tiny", "python", "world_size", "stream")
+_NOT_FOR_FILES = ("attn", "experts", "compile", "tiny", "python", "world_size")
 
 
 def is_file(candidate: str | None) -> bool:
@@ -64,7 +65,12 @@ class FileItem(Item):
             rows, parts = MOST_ROWS if recipe.max_examples else 1, range(len(exported.samples.batches) or 1)
             batches = [exported.inputs(0, rows, recipe.seq, part=part) for part in parts]
         outline, extent = exported.checkpoint.outline(**EAGER), extent_of(batches, exported.checkpoint)
-        require_room_beside_file(replace(recipe, checks=self.checks), outline, extent)
+        recipe = replace(recipe, checks=self.checks, dtype=(name_of(self.dtype),))
+        if not self.backend.inspects:
+            require_room_beside_file(recipe, outline, extent)
+        elif must_stream(recipe, outline, 0, extent):
+            exported = replace(exported, lazy=True)
+            self.case = replace(self.case, reference=exported.reference)
         exported.reference(None)
 
 
@@ -99,10 +105,13 @@ def file_suite(recipe: Recipe, title: str) -> Suite:
     kind = backend_for(file)
     if recipe.inputs and not kind:
         raise InvalidArgument(f"{file} holds the inputs that it was made from. Leave --inputs out.")
-    if recipe.backend not in (usual.backend, (kind,)) or (recipe.device and not kind):
-        raise InvalidArgument(f"{file} says by itself where it runs. Leave --backend and --device out.")
+    if recipe.backend not in (usual.backend, (kind,)) or ((recipe.device or recipe.llama_cpp) and not kind):
+        raise InvalidArgument(f"{file} says by itself where it runs. Leave --backend, --device and --llama-cpp out.")
     dump = None if kind else Dump(file)
     backend: Backend = Recorded(dump) if dump else backends_of(replace(recipe, backend=(str(kind),)))[0]
+    if recipe.stream is not None and not backend.inspects:
+        raise InvalidArgument(f"--stream does not apply to a file such as {file}. Leave it out.")
+    recipe = replace(recipe, seq=max(recipe.seq, backend.fewest_tokens))
     if not {*(recipe.checks or ())} <= {*backend.checks}:
         raise InvalidArgument(f"Only {' and '.join(backend.checks)} can be checked of {file}. Leave --checks out.")
 
@@ -131,7 +140,8 @@ def file_suite(recipe: Recipe, title: str) -> Suite:
     )
     if dump:
         return FileSuite([case], examples=[{}], max_examples=0, backends=[backend], dtypes=recipe.dtype or [dump.dtype])
-    return FileSuite([case], **drawn_sizes(recipe), backends=[backend], dtypes=recipe.dtype or usual.dtype)
+    sizes = drawn_sizes(recipe, is_one_sequence=bool(backend.fewest_tokens))
+    return FileSuite([case], **sizes, backends=[backend], dtypes=recipe.dtype or usual.dtype)
 
 
 def _checkpoint(recipe: Recipe) -> Checkpoint:

@@ -72,7 +72,7 @@ def must_stream(recipe: Recipe, outline: Outline, ranks: int, extent: Extent) ->
 
 
 def require_room_beside_file(recipe: Recipe, outline: Outline, extent: Extent) -> None:
-    """A candidate that is a file is never streamed."""
+    """For a file that cannot be checked a block at a time."""
     if (least := needed(recipe, outline, False, 0, extent)) > limit("memory"):
         raise InvalidArgument(f"{_too_large(recipe, outline, extent, least, False)}, or use smaller inputs.")
 

@@ -6,6 +6,7 @@ from types import MappingProxyType
 
 import torch
 
+from parity.checks.inspection import Difference
 from parity.checks.local import Local
 from parity.common.dtypes import name_of
 from parity.common.errors import InvalidArgument, Skip
@@ -15,7 +16,6 @@ from parity.examples.rows import Row
 from parity.examples.seeds import seeded
 from parity.hf.checkpoint import EAGER, Unjoinable
 from parity.hf.conversion import Changes, changes, misfits
-from parity.hf.differences import Difference
 from parity.hf.extent import Extent, extent_of
 from parity.hf.loading import headline, quietly
 from parity.hf.outline import Outline

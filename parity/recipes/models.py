@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from parity.checks.backend import Backend
+from parity.checks.inspection import is_setting
 from parity.checks.local import Local
 from parity.common.errors import InvalidArgument
 from parity.hf.calling import outputs
@@ -14,7 +15,6 @@ from parity.hf.loading import PRELOAD
 from parity.hf.samples import Samples
 from parity.hf.sides import Candidate, CandidateBesideReference, Reference
 from parity.recipes.backends import backends_of
-from parity.recipes.conversions import is_setting
 from parity.recipes.factories import noise_of
 from parity.recipes.files import file_suite, is_file
 from parity.recipes.interpreter import OtherInterpreter

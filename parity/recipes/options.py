@@ -23,6 +23,7 @@ class Placement:
     world_size: tuple[int, ...] = ()
     device: str | None = None
     python: str | None = None
+    llama_cpp: str | None = None
     dtype: tuple[str, ...] = ("float32",)
 
 
@@ -119,6 +120,7 @@ READERS: dict[str, Callable[[Any], Any]] = {
     "world_size": several(lambda value: count(value, least=1)),
     "device": lambda value: text(value).lower(),
     "python": text,
+    "llama_cpp": text,
     "dtype": several(canonical_name),
     "attn": _kernel,
     "experts": _kernel,

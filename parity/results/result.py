@@ -188,7 +188,9 @@ def _opening(result: Result) -> list[str]:
     if not result.passed:
         return lines
     checked = f"Checked {', '.join(result.checks)} on {result.examples} example{'s' * (result.examples != 1)}."
-    if not result.detection_floor:
+    if not result.examples:
+        lines.append(f"Checked {', '.join(result.checks)}. No example was run.")
+    elif not result.detection_floor:
         lines.append(f"{checked} The match is exact.")
     else:
         place = f", in {result.floor_at}" if result.floor_at else ""
@@ -213,7 +215,7 @@ def _causes(result: Result, failure: Failure) -> list[str]:
         return 2 if kinds[number] == "logic" else number >= further and kinds[number] in ("wrong_module", "place")
 
     findings = [failure.findings[number] for number in sorted(range(len(kinds)), key=rank)]
-    lines = [f"  - {line}" for finding in findings for line in finding.text.splitlines()]
+    lines = [f"  - {line}" for finding in findings for line in finding.text.splitlines() if line != result.reason]
     lines += [f"  - {note}" for note in result.notes if "matches no tensor" in note]
     has_exception = "Traceback" in failure.traceback
     if not has_exception:

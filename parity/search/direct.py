@@ -167,6 +167,7 @@ def check(
         )
     if is_drawn and later:
         raise InvalidArgument("Specs draw a batch for each training step by themselves. Give one tuple of them.")
+    dtype = backend.dtypes[0] if dtype is None and len(backend.dtypes) == 1 else dtype
     suite = Suite([case], dims=dims, backends=[backend], max_examples=max_examples) if is_drawn else None
     item = Item(
         id=test.id_of_a_call(name) if test else case.name,

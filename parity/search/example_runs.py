@@ -17,6 +17,7 @@ from parity.common.limits import require_within
 from parity.examples.example import Example, Space
 from parity.examples.variations import (
     AIMED,
+    ENGINE,
     FEATURES,
     HARSH,
     NO_GRADIENTS,
@@ -70,10 +71,9 @@ class ExampleRuns:
                 if later := bool(done):
                     job = replace(job, checks=tuple(check for check in job.checks if check in PASSES) or job.checks)
                 done.add(job.variation)
+                layers = not later or not ENGINE.isdisjoint(job.variation)
                 with contextlib.suppress(NothingToTry):
-                    yield self._tolerantly(
-                        example, job if stored is None else stored.applied_to(job), stored is None, not later
-                    )
+                    yield self._tolerantly(example, stored.applied_to(job) if stored else job, stored is None, layers)
         for check in [check for check in self._item.checks if check in TRAINING]:
             self._make_room()
             job = replace(

@@ -125,7 +125,7 @@ class Item:
     @property
     def always_tries_layers(self) -> bool:
         """Whether layers are judged, and count, even where the floor is low without them."""
-        return bool(self.case.layers) or self.tries_layers or self.backend.lists_layers
+        return bool(self.case.layers) or self.tries_layers or self.backend.lists_layers or self.backend.shows_layers
 
     @property
     def label(self) -> str:

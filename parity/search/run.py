@@ -11,6 +11,7 @@ from parity.examples.example import Space
 from parity.results.parts import Failure
 from parity.results.result import Result
 from parity.search.failure import apply_known_fault
+from parity.search.inspection import add_inspection, inspect, without_spent_patterns
 from parity.search.item import Item, Settings
 from parity.search.search import Attempt, Search
 from parity.search.streaming.stream import Stream
@@ -22,14 +23,19 @@ def run_item(item: Item, settings: Settings, space: Space, explore: Callable[[At
     """`explore` calls its argument with each example."""
     started, result = time.monotonic(), item.blank_result()
     try:
-        result = _searched(item, settings, space, explore)
+        inspection = inspect(item, settings, space)
+        if inspection.can_run and not inspection.faults:
+            result = _searched(without_spent_patterns(item, inspection), settings, space, explore)
         if result.status == "failed" and _has_widened_the_reference(item):
             # The reference as it was given is the standard, and a candidate need not be more exact than that.
             _finish(item.backend, result)
             stricter = f"To insist on more, say dtype={result.dtype!r}."
             result = _searched(replace(item, dtype=item.native_dtype), settings, space, explore)
             result.notes.append(f"Judged in the reference's own {result.dtype}. {stricter}")
+        add_inspection(result, inspection, settings)
         apply_known_fault(result, item.case.known_fault)
+    except RunError as error:
+        result.status, result.reason, result.failure = "error", error.reason, Failure(traceback=error.detail)
     finally:
         _finish(item.backend, result)
     result.seconds = time.monotonic() - started

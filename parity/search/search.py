@@ -132,6 +132,8 @@ class Search:
     def _first_mismatch(self, example: Example, stored: replay.Replay | None) -> Trial | None:
         if self._failing is not None or stored is not None:
             self._variations = [stored.variation] if stored else self._failing or []
+        elif self._backend.variations:
+            self._variations = list(self._backend.variations)
         elif isinstance(self._case.reference, Prebuilt) and not self._draws_its_inputs:
             self._variations = list(OF_GIVEN_INPUTS if "backward" in self._item.checks else OF_GIVEN_INPUTS[:2])
         elif self._settings.replay is not None:

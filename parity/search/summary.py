@@ -1,6 +1,6 @@
 """Sums up the examples of one item, or of all its stages, and decides whether they showed anything."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Self
 
@@ -8,7 +8,7 @@ from parity.checks.layers import NO_LAYERS, LayerVerdict, would_help
 from parity.checks.trial import Trial
 from parity.common import margins
 from parity.diagnosis import pictures
-from parity.examples.variations import FEATURES
+from parity.examples.variations import ENGINE, FEATURES, conditions
 from parity.results.coverage import account_for
 from parity.results.parts import Comparison
 from parity.results.result import Result
@@ -49,6 +49,8 @@ class Summary:
         self._tries_layers = self._needs_layers = tries_layers
         self._features: set[str] = set()
         self._layers: dict[str, Any] = {}
+        self._engine_floors: dict[str, float] = {}
+        """The floor under each of an engine's other settings, in words, which the sharpest one would hide."""
         self._no_layers = ""
         self._quantization: dict[str, Any] = {}
         self.remarks, self.gaps, self.reach = Remarks(case), Gaps(), Reach()
@@ -69,6 +71,9 @@ class Summary:
             self._plain.add(trial)
             self._needs_layers = would_help(trial.runner, list(self._plain.tensors.values()))
         self._features |= {*trial.job.variation}
+        if ENGINE.intersection(trial.job.variation):
+            layers = [c for c in trial.verdict.comparisons if c.check == "layers"] or trial.verdict.comparisons
+            self._add_engine_floor(conditions(trial.job.variation), max((c.allowed or 0 for c in layers), default=0))
         if trial.layers is not None:
             self._no_layers = trial.layers.why_not or self._no_layers
             if trial.layers.paired + bool(trial.layers.pairs) > self._layers.get("paired", -1) + 1:
@@ -76,6 +81,9 @@ class Summary:
         if trial.layers or not self._quantization.get("layers_that_lose_most"):
             found = trial.quantization
             self._quantization = max(found, self._quantization, key=lambda facts: (len(facts), facts.get("tokens", 0)))
+
+    def _add_engine_floor(self, when: str, floor: float) -> None:
+        self._engine_floors[when] = min(max(floor, self._engine_floors.get(when, 0.0)), 1.0)
 
     def measure_floors(self) -> None:
         """This runs the reference, so it is only for an item whose examples have all passed."""
@@ -120,6 +128,9 @@ class Summary:
         self.gaps.extend(stage.gaps)
         self.reach.absorb(stage.reach)
         self._needs_layers |= stage._needs_layers
+        self._features |= stage._features
+        for when, floor in stage._engine_floors.items():
+            self._add_engine_floor(when, floor)
         for floors in (self._layered, self._plain):
             floors.absorb(stage._floors)
         self._no_layers = stage._no_layers or self._no_layers
@@ -145,7 +156,7 @@ class Summary:
         result.checks = self._informative_checks
         result.not_checked |= {check: _NOTHING_SHOWN[check] for check in self.checks if check not in result.checks}
         self._describe_layers(result)
-        self._describe_quantization(result)
+        describe_cost(result, self._quantization)
         if why := self._why_nothing_shown():
             result.status, result.reason = "inconclusive", why
             return
@@ -209,6 +220,8 @@ class Summary:
                 result.notes.append(
                     f"{run} is not judged layer by layer. Its own floor is {percent(min(max(own), 1))}."
                 )
+        if others := [f"{percent(floor)} {when}" for when, floor in self._engine_floors.items()]:
+            result.notes.insert(0, f"The engine's other settings have floors of their own: {'; '.join(others)}.")
         worst = max(floors, key=lambda tensor: tensor.allowed or 0, default=None)
         result.detection_floor = min(worst.allowed or 0.0, 1.0) if worst else 0.0
         scales = [min(t.allowed or 0.0, t.allowed_scale or 1.0) for t in self._with_a_floor(self.tensors.values())]
@@ -245,16 +258,17 @@ class Summary:
                 "So its modules passed as they run with hooks, and the floor is still that of the run without."
             )
 
-    def _describe_quantization(self, result: Result) -> None:
-        result.quantization = facts = self._quantization
-        if "kl_divergence" in facts:
-            result.notes.append(
-                f"Against the original weights, on {facts['tokens']} tokens: the KL divergence is "
-                f"{facts['kl_divergence']:.3g}, and {percent(facts['top_token_agreement'])} of the top tokens agree."
-            )
-        if losses := facts.get("layers_that_lose_most"):
-            most = ", ".join(f"{name} ({percent(loss)})" for name, loss in losses.items())
-            result.notes.append(f"The layers whose outputs lose most to quantization: {most}.")
+
+def describe_cost(result: Result, facts: Mapping[str, Any]) -> None:
+    result.quantization = dict(facts)
+    if "kl_divergence" in facts:
+        result.notes.append(
+            f"Against the original weights, on {facts['tokens']} tokens: the KL divergence is "
+            f"{facts['kl_divergence']:.3g}, and {percent(facts['top_token_agreement'])} of the top tokens agree."
+        )
+    if losses := facts.get("layers_that_lose_most"):
+        most = ", ".join(f"{name} ({percent(loss)})" for name, loss in losses.items())
+        result.notes.append(f"The layers whose outputs lose most to quantization: {most}.")
 
 
 def _why_no_update(updates: list[Comparison]) -> str:

@@ -16,7 +16,7 @@ from parity.suite.training import Side as Side
 from parity.suite.training import Training
 
 CHECK_NAMES = ("forward", "backward", "replicas", "round_trip", "decode", "generate", "batch", "training", "resume")
-VARIED = ("values", "masks", "weights", "strides", "calls")
+VARIED = ("values", "masks", "weights", "strides", "calls", "engine")
 PASSES = ("forward", "backward")
 STEPPING = frozenset({"decode", "generate"})
 ON_REQUEST = STEPPING | {"batch"}

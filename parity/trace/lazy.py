@@ -63,6 +63,7 @@ class LazyWeights:
         self._calls: list[tuple[str, contextlib.ExitStack]] = []
         self._skipped: Collection[str] = ()
         self._tokens: torch.Tensor | None = None
+        self._revise: Callable[[str, torch.Tensor], torch.Tensor] = lambda name, values: values
         self.lent: set[str] = set()
         """The modules whose weights other code has used."""
         inside = tuple(f"{block}." for block in self.blocks)
@@ -112,6 +113,13 @@ class LazyWeights:
             yield
 
     @contextlib.contextmanager
+    def revising(self, revise: Callable[[str, torch.Tensor], torch.Tensor]) -> Iterator[None]:
+        """Compute with `revise(name, stored)` in place of each weight that is read."""
+        with contextlib.ExitStack() as undo:
+            _replace(undo, self, "_revise", revise)
+            yield
+
+    @contextlib.contextmanager
     def holding(
         self, modules: Collection[str] | None = None, rows: Mapping[str, Rows] | None = None, frozen: bool = False
     ) -> Iterator[None]:
@@ -127,6 +135,7 @@ class LazyWeights:
                     if self._is_absent(blank := self.model.get_parameter(name)):
                         # A module that is tied to the embedding must not get only the embedding's rows.
                         if (tie := owner if owner in rows else "", id(blank)) not in made:
+                            values = self._revise(name, values)
                             values = (values[rows[owner]] if owner in rows else values).to(self.device, blank.dtype)
                             made[tie, id(blank)] = nn.Parameter(values, blank.requires_grad and not frozen)
                         _replace(undo, self.model.get_submodule(owner), key, made[tie, id(blank)])
@@ -166,7 +175,7 @@ class LazyWeights:
         self.lent.add(name.rpartition(".")[0])
         with without_dispatch_modes():
             self._require_room(stored := self.read([name]))
-            return nn.Parameter(stored[name].to(self.device, dtype), False)
+            return nn.Parameter(self._revise(name, stored[name]).to(self.device, dtype), False)
 
     def _require_room(self, stored: Mapping[str, torch.Tensor]) -> None:
         blanks = {id(weight := self.model.get_parameter(name)): (weight, t) for name, t in stored.items()}

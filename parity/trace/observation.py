@@ -82,7 +82,7 @@ class Observation:
     formats: dict[str, Noise] = field(default_factory=dict)
     """The format of each dequantized weight, if they are not all in the one that was declared."""
     roundings: dict[str, Roundings] = field(default_factory=dict)
-    """In a run with hooks, how it quantized the inputs of the reference's modules, as far as that is known."""
+    """How it quantized the inputs of the reference's modules, as far as that is known."""
 
     # What an `Execution` sees of a torch model.
     ran_in_torch: bool = False

@@ -190,9 +190,14 @@ def cost_at_logits(
             and (path.endswith("logits") or (of_tokens and len(original) == 1 and actual.ndim == 3))
         ):
             kept = slice(None) if expected.valid is None else expected.valid.flatten(0, -2).all(1)
-            ours, theirs = (t.flatten(0, -2)[kept].double().log_softmax(1) for t in (expected.truth, actual))
-            yield {
-                "tokens": len(ours),
-                "kl_divergence": float((ours.exp() * (ours - theirs)).nan_to_num(0.0, math.inf).sum(1).mean()),
-                "top_token_agreement": float((ours.argmax(1) == theirs.argmax(1)).double().mean()),
-            }
+            yield divergence(expected.truth.flatten(0, -2)[kept], actual.flatten(0, -2)[kept])
+
+
+def divergence(original: torch.Tensor, logits: torch.Tensor) -> dict[str, float]:
+    """Both have a row of logits for each token."""
+    ours, theirs = original.double().log_softmax(1), logits.double().log_softmax(1)
+    return {
+        "tokens": len(ours),
+        "kl_divergence": float((ours.exp() * (ours - theirs)).nan_to_num(0.0, math.inf).sum(1).mean()),
+        "top_token_agreement": float((ours.argmax(1) == theirs.argmax(1)).double().mean()),
+    }

@@ -23,6 +23,7 @@ from parity.trace.job import Job
 from parity.trace.loading import Prebuilt
 from parity.trace.observation import Observation, Replica, replicas_of
 from parity.trace.stages import Stage
+from parity.trace.trace import Trace
 
 
 class Recording:
@@ -74,13 +75,20 @@ class Recording:
         if job.probe:
             return self.run(hooked=False, probe=True)
         assert isinstance(job.case.reference, Prebuilt)
-        weights = job.case.reference.model.parameters
+        weights, modules = job.case.reference.model.parameters, job.case.reference.model.modules
+        elsewhere = tuple(f"{block}." for block in self.outputs if block not in modules)
+
+        def is_elsewhere(module: str) -> bool:
+            return self.backend.shows_layers and f"{module}.".startswith(elsewhere)
 
         def share(own: Observation) -> Observation:
             def held(replicas: Sequence[Replica]) -> Any:
                 return next((r.value for r in replicas if own.rank is None or own.rank in r.ranks), None)
 
             part = replace(own, parameters=None)
+            # A value from another block could only be paired by mistake.
+            part.trace = Trace({key: value for key, value in own.trace.items() if not is_elsewhere(key.module)})
+            part.roundings = {name: found for name, found in own.roundings.items() if name in modules}
             if stage.until:
                 part.trace = part.trace.without(*RESULTS)
                 part.outputs = {f"output.{stage.until}": held(self.outputs[stage.until])}
@@ -98,7 +106,7 @@ class Playback(Backend):
     def __init__(self, backend: Backend, stage: Stage, recordings: Mapping[int, Recording]) -> None:
         self._backend, self._stage, self._recordings = backend, stage, recordings
         self.name, self.checks, self.dtypes, self.sizes = backend.name, backend.checks, backend.dtypes, backend.sizes
-        self.emulated = backend.emulated
+        self.emulated, self.shows_layers = backend.emulated, backend.shows_layers
 
     @property
     def label(self) -> str:
@@ -108,7 +116,7 @@ class Playback(Backend):
         return self._backend.details()
 
     def noise_for(self, job: Job, modules: Mapping[str, torch.nn.Module]) -> Noise:
-        return self._backend.noise_for(job, modules)
+        return self._backend.noise_for(self._recordings[job.seed].job, modules)
 
     def load_candidate(self, job: Job) -> Recording:
         return self._recordings[job.seed]

@@ -17,6 +17,7 @@ from parity.common.garbage import quick_collections
 from parity.common.progress import duration
 from parity.examples.example import Example
 from parity.examples.shrinking import Next
+from parity.examples.variations import Variation
 from parity.examples.weights import to_candidate
 from parity.results.coverage import Gap
 from parity.results.parts import Failure
@@ -54,6 +55,7 @@ class Stream:
     def __init__(self, item: Item, settings: Settings, reference: Model) -> None:
         self._item, self._settings, self._reference = item, settings, reference
         self._examples: list[Example] = []
+        self._variations: list[Variation] = []
         self._done: list[_Judged] = []
         self._notes: list[str] = []
         self._gaps: list[Gap] = []
@@ -81,9 +83,11 @@ class Stream:
 
     def _add_example(self, example: Example, stored: object = None) -> Next:
         # The stages know an example by its seed, and a suite may pin the same one twice.
-        while any(example.seed == other.seed for other in self._examples):
-            example = replace(example, seed=example.seed + 1)
-        self._examples.append(example)
+        for variation in self._item.backend.variations or [()]:
+            while any(example.seed == other.seed for other in self._examples):
+                example = replace(example, seed=example.seed + 1)
+            self._examples.append(example)
+            self._variations.append(variation)
         return Next.GO_ON
 
     def _prepare(self, stack: contextlib.ExitStack) -> Candidate:
@@ -93,7 +97,8 @@ class Stream:
                 f"A lazy reference is built once for all examples, so it cannot ask for the dim {built_in[0]}."
             )
         stack.enter_context(self._reference.cleanup)
-        jobs = [item.job(example, self._settings.timeout) for example in self._examples]
+        runs = zip(self._examples, self._variations, strict=True)
+        jobs = [item.job(example, self._settings.timeout, variation) for example, variation in runs]
         jobs = [replace(job, reference_device=reference_device(backend, job)) for job in jobs]
         reference = self._staged(stack, "reference", self._reference, jobs)
         here = type(backend) is Local and not backend.isolated and (backend.device or CPU).type == "cpu"

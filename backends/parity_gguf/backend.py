@@ -1,0 +1,210 @@
+"""The backend. It imports the package gguf only when it runs, so that it can say how to install it."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import os
+from collections import Counter
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+import parity
+from parity.adapter import (
+    FLASH_ATTENTION,
+    HALF_CACHE,
+    QUANTIZED_CACHE,
+    Backend,
+    Difference,
+    Gap,
+    Inspection,
+    InvalidArgument,
+    Job,
+    Model,
+    Observation,
+    RunError,
+    Signature,
+    build_candidate,
+    require_options_for_file,
+    revised,
+    stored_parameters,
+    tokenizer_of,
+)
+from parity_gguf.build import Absent, Build
+from parity_gguf.running import FULL_SCHEDULE, LARGE_BATCH, run, schedule
+
+if TYPE_CHECKING:
+    from parity_gguf.files import File
+    from parity_gguf.nodes import Nodes
+    from parity_gguf.pairing import Pairing
+
+_ARITHMETIC = "llama.cpp's arithmetic"
+
+
+class LlamaCpp(Backend):
+    """Checks a GGUF file against the transformers model that it was converted from, and runs it on llama.cpp.
+
+    `llama_cpp` is the folder that has that program's bin/, lib/ and include/. By default it is found through PATH.
+    """
+
+    name = "gguf"
+    checks, dtypes, varies = ("forward",), (torch.float32,), ("engine",)
+    variations = ((), (HALF_CACHE,), (HALF_CACHE, FLASH_ATTENTION), (QUANTIZED_CACHE, FLASH_ATTENTION))
+    fewest_tokens = FULL_SCHEDULE
+    runs_modules = False
+    builds_once = inspects = shows_layers = True
+
+    _file: File
+    _pairing: Pairing
+    _reference: Model
+    """It computes with the file's dequantized weights."""
+
+    def __init__(self, llama_cpp: str | os.PathLike[str] | None = None) -> None:
+        self._prefix = None if llama_cpp is None else Path(llama_cpp)
+        self._build: Build | None = None
+        self._held = contextlib.ExitStack()
+        self._latest: dict[Hashable, Nodes] = {}
+        self._facts: dict[str, Any] = {}
+        self._longest = 0
+
+    def unavailable(self) -> str | None:
+        if lacking := [name for name in ("gguf", "transformers") if not importlib.util.find_spec(name)]:
+            return f"{lacking[0]} is not installed. Install it: pip install 'pytest-parity[gguf]'"
+        return None
+
+    def details(self) -> dict[str, Any]:
+        return {"device": "cpu", **self._facts}
+
+    def signature(self, file: Path) -> Signature:
+        return Signature({"input_ids": (1, None)}, {"logits": (1, None, None)})
+
+    def inspect(self, job: Job) -> Inspection:
+        from parity_gguf.cost import cost_of_format
+        from parity_gguf.files import File
+        from parity_gguf.pairing import Pairing
+        from parity_gguf.settings import setting_differences
+        from parity_gguf.weights import weight_differences
+
+        absent = self._find_llama_cpp()
+        require_options_for_file(job, "a GGUF file")
+        if not isinstance(path := build_candidate(job), str | os.PathLike):
+            raise InvalidArgument(f"The candidate is a {type(path).__name__}. It must be the path of a .gguf file.")
+        self._file = file = File(Path(path).expanduser())
+        original = super().load_reference(replace(job, case=replace(job.case, redraw=False)))
+        model: Any = original.modules.get("")
+        if not (hasattr(model, "config") and hasattr(model, "can_generate") and model.can_generate()):
+            raise InvalidArgument("The reference of a GGUF file must be a causal language model of transformers.")
+        self._pairing = pairing = Pairing(file, model, stored_parameters(original))
+        tokenizer, of_tokens = self._inspect_tokens(model, job.timeout)
+        found = [*setting_differences(file, model), *weight_differences(pairing), *of_tokens]
+        counts = Counter(tensor.kind.name for tensor in file.tensors.values())
+        self._facts |= {"architecture": file.architecture, "tensor_types": dict(counts.most_common())}
+        notes = [f"The file's tensors: {', '.join(f'{count} {kind}' for kind, count in counts.most_common())}."]
+        checks = ["settings", *(["tokenizer"] if tokenizer else []), "weights"]
+        if any(isinstance(one, Difference) and one.fault and not job.case.ignores(one.subject) for one in found):
+            found.append(Gap.unavailable(_ARITHMETIC, absent or "the file must be mended first"))
+            return Inspection(checks=checks, found=found, notes=notes, can_run=False)
+        cost = cost_of_format(original, pairing, tokenizer, job)
+        if absent:
+            why = "its rows are reordered, and only llama.cpp can show whether that is right"
+            found += [Gap.undecided(name, why, "Install that.") for name in pairing.reordered]
+            found.append(Gap.unavailable(_ARITHMETIC, absent))
+        else:
+            self._reference = self._held.enter_context(revised(original, pairing.dequantized, torch.float32))
+            if self._reference is not original:
+                _compute_plainly(self._reference.modules[""])
+        return Inspection(checks=checks, found=found, notes=notes, cost=cost, can_run=not absent)
+
+    def _find_llama_cpp(self) -> str | None:
+        """Why there is none. One that the user has named must be there."""
+        try:
+            self._build = self._build or (Build(self._prefix) if self._prefix else Build.on_path())
+        except Absent as error:
+            if self._prefix:
+                raise InvalidArgument(f"llama.cpp cannot be run, since {error}.") from None
+            return str(error)
+        self._facts["llama_cpp"] = str(self._build.prefix)
+        return None
+
+    def _inspect_tokens(self, model: Any, timeout: float) -> tuple[Any, list[Difference | Gap]]:
+        from parity_gguf.tokens import token_differences
+
+        if "tokenizer.ggml.tokens" not in self._file.metadata:
+            return None, [Gap.unavailable("tokenizer", "the file has none")]
+        if (tokenizer := tokenizer_of(model)) is None:
+            return None, [Gap.unavailable("tokenizer", "the reference was not loaded from a checkpoint that has one")]
+        return tokenizer, list(token_differences(self._file, model, tokenizer, self._build, timeout))
+
+    def load_reference(self, job: Job) -> Model:
+        return self._reference
+
+    def noise_for(self, job: Job, modules: Mapping[str, torch.nn.Module]) -> parity.Noise:
+        return self.load_candidate(job).noise(modules, job.hooked)
+
+    def load_candidate(self, job: Job) -> Nodes:
+        """The reference needs to know how llama.cpp rounds, so that has run by the time that `run` is called."""
+        from parity_gguf.nodes import Nodes
+
+        ids, model = _token_ids(job), self._reference.modules[""]
+        if (key := (str(ids.tolist()), job.variation)) not in self._latest:
+            assert self._build is not None
+            self._latest = {}
+            self._require_cache(job)
+            done = run(self._build, self._file.path, ids, job.variation, job.timeout)
+            self._latest = {key: Nodes(done, self._pairing, model, job.variation)}
+            self._longest = max(self._longest, ids.shape[1])
+            self._facts |= {"device": ", ".join(done.devices) or "cpu", "batches": schedule(self._longest)}
+        return self._latest[key]
+
+    def _require_cache(self, job: Job) -> None:
+        usual = self._file.setting("embedding_length") // int(
+            torch.tensor(self._file.setting("attention.head_count")).max()
+        )
+        sizes = [self._file.setting(f"attention.{part}_length", usual) for part in ("key", "value")]
+        if QUANTIZED_CACHE in job.variation and any(size % 32 for size in sizes):
+            raise RunError(f"heads of {sizes[0]} channels fill no blocks of 32", shrinkable=True, refuses="input")
+
+    def run(self, candidate: Nodes, job: Job) -> list[Observation]:
+        config: Any = self._reference.modules[""].config
+        return [candidate.observation(job.hooked, config.get_text_config(decoder=True).vocab_size)]
+
+    def gaps(self) -> Iterator[Gap]:
+        sizes = schedule(self._longest) if self._longest else [LARGE_BATCH, 1]
+        if max(sizes) < LARGE_BATCH:
+            why = f"the longest input has {self._longest} tokens, and {FULL_SCHEDULE} reach all kernels"
+            yield Gap.unavailable(f"batches of {LARGE_BATCH} tokens or more", why)
+
+    def locate(self, value: str | None, before: Sequence[str]) -> str | None:
+        module = (value or "").removesuffix(" by heads")
+        names = next((nodes.names.get(module) for nodes in self._latest.values()), None) or {}
+        sides = [f"its {side} is the node {name}" for side, name in names.items()]
+        return f"Of {module} in llama.cpp's graph, {' and '.join(sides)}." if sides else None
+
+    def finish(self) -> None:
+        self._held.close()
+        self._latest, self._facts, self._longest = {}, {}, 0
+        for name in ("_file", "_pairing", "_reference"):
+            vars(self).pop(name, None)
+
+
+def _compute_plainly(model: Any) -> None:
+    """Eager attention has every option of a config, such as a soft cap. The file returns no cache to compare."""
+    model.set_attn_implementation("eager")
+    model.set_experts_implementation("eager")
+    model.config.use_cache = False
+
+
+def _token_ids(job: Job) -> torch.Tensor:
+    given = dict(zip(("input_ids", "attention_mask"), job.inputs.args, strict=False)) | job.inputs.kwargs
+    ids, mask = given.pop("input_ids", None), given.pop("attention_mask", None)
+    if not (isinstance(ids, torch.Tensor) and ids.ndim == 2 and ids.numel() and not ids.is_floating_point()):
+        raise RunError("llama.cpp takes token ids. Give input_ids, as integers of the shape (rows, tokens).")
+    if mask is not None and not mask.all():
+        raise RunError("llama.cpp takes no padding. Give rows of one length, or check each row by itself.")
+    if others := [name for name, value in given.items() if isinstance(value, torch.Tensor)]:
+        raise RunError(f"llama.cpp takes only token ids. Leave {others[0]} out.")
+    return ids.cpu()

@@ -1,0 +1,53 @@
+"""What a file's format costs, whether or not the file is right. No engine is needed for that."""
+
+import contextlib
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+
+from parity.adapter import TEXT, Job, Model, divergence, revised
+from parity_gguf.pairing import Pairing, with_parameters
+
+_MOST_LAYERS = 5
+
+
+def cost_of_format(reference: Model, pairing: Pairing, tokenizer: Any, job: Job) -> dict[str, Any]:
+    """Both sides run in float32, on a fixed text, and differ only in their weights."""
+    ids, losses = _text_for(reference.modules[""], tokenizer, job.seed), dict[str, float]()
+
+    def measure(name: str, originals: Mapping[str, torch.Tensor], module: Any, args: Any, output: Any) -> None:
+        """The share of a module's output that its own weights lose."""
+        widened = {key: weight.to(args[0]) for key, weight in originals.items()}
+        exact = with_parameters(module, widened).forward(*args)
+        if torch.is_tensor(exact) and exact.shape == output.shape and (error := (output - exact).norm()):
+            losses[name] = float(error / exact.norm())
+
+    with torch.no_grad():
+        with revised(reference, lambda _, weight: weight, torch.float32) as original:
+            wanted = _logits(original, ids)
+        with revised(reference, pairing.dequantized, torch.float32) as stored, contextlib.ExitStack() as hooks:
+            for name in {source.module for source in pairing.sources if pairing.weights[source.weight].ndim > 1}:
+                module = stored.modules[name]
+                if not isinstance(module, torch.nn.Embedding):
+                    own = {key: pairing.weights[f"{name}.{key}"] for key, _ in module.named_parameters(recurse=False)}
+                    hooks.enter_context(module.register_forward_hook(partial(measure, name, own), prepend=True))
+            logits = _logits(stored, ids)
+    most = dict(sorted(losses.items(), key=lambda item: -item[1])[:_MOST_LAYERS])
+    return {**divergence(wanted[:, : logits.shape[1]], logits), "layers_that_lose_most": most}
+
+
+def _text_for(model: Any, tokenizer: Any, seed: int) -> torch.Tensor:
+    config = model.config.get_text_config(decoder=True)
+    drawn = torch.randint(config.vocab_size, (128,), generator=torch.Generator().manual_seed(seed))
+    ids = drawn if tokenizer is None else torch.tensor(tokenizer(TEXT)["input_ids"])
+    return ids[None, : getattr(config, "max_position_embeddings", None)]
+
+
+def _logits(side: Model, ids: torch.Tensor) -> torch.Tensor:
+    with side.borrowed(read_only=list(side.parameters.values())):
+        side.set_mode(False)
+        device = next((weight.device for weight in side.parameters.values() if not weight.is_meta), ids.device)
+        logits: torch.Tensor = side.modules[""](input_ids=ids.to(device), use_cache=False).logits[0].cpu()
+    return logits
