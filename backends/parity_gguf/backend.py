@@ -105,8 +105,8 @@ class LlamaCpp(Backend):
         self._facts |= {"architecture": file.architecture, "tensor_types": dict(counts.most_common())}
         notes = [f"The file's tensors: {', '.join(f'{count} {kind}' for kind, count in counts.most_common())}."]
         checks = ["settings", *(["tokenizer"] if tokenizer else []), "weights"]
-        if any(isinstance(one, Difference) and one.fault and not job.case.ignores(one.subject) for one in found):
-            found.append(Gap.unavailable(_ARITHMETIC, absent or "the file must be mended first"))
+        if any(_is_grave(one) and not job.case.ignores(one.subject) for one in found):
+            found.append(Gap.unavailable(_ARITHMETIC, absent or "that takes a file which is known to be right"))
             return Inspection(checks=checks, found=found, notes=notes, can_run=False)
         cost = cost_of_format(original, pairing, tokenizer, job)
         if absent:
@@ -191,11 +191,22 @@ class LlamaCpp(Backend):
             vars(self).pop(name, None)
 
 
+def _is_grave(found: Difference | Gap) -> bool:
+    return found.fault if isinstance(found, Difference) else found.kind == "undecided"
+
+
 def _compute_plainly(model: Any) -> None:
     """Eager attention has every option of a config, such as a soft cap. The file returns no cache to compare."""
     model.set_attn_implementation("eager")
     model.set_experts_implementation("eager")
     model.config.use_cache = False
+    # A model that was made in half precision has rounded its constants too, such as the rotary frequencies.
+    if narrow := [name for name, buffer in model.named_buffers() if buffer.dtype in (torch.float16, torch.bfloat16)]:
+        with importlib.import_module("accelerate").init_empty_weights():
+            fresh = type(model)(model.config)
+        for name in narrow:
+            source = model if name in model.state_dict() else fresh
+            model.get_buffer(name).data = source.get_buffer(name).to(model.device, torch.float32)
 
 
 def _token_ids(job: Job) -> torch.Tensor:

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 
 import parity
-from parity.adapter import FLASH_ATTENTION, QUANTIZED_CACHE, Boundary, Observation, Trace
+from parity.adapter import FLASH_ATTENTION, QUANTIZED_CACHE, Boundary, Key, Observation, Trace
 from parity_gguf.files import block_of
 from parity_gguf.pairing import Pairing, Source
 from parity_gguf.roundings import rounding_used
 from parity_gguf.running import Run, Value
 
-# The relative RMS errors of rounding to float16, and to Q8_0 with an outlier in the block.
-_HALF, _Q8 = 2.1e-4, 8e-3
+# The relative RMS errors of rounding to float16 and to Q8_0.
+_HALF, _Q8 = 2.1e-4, 6e-3
 _PRODUCTS = ("MUL_MAT", "MUL_MAT_ID")
 
 
@@ -26,13 +26,17 @@ class Nodes:
         self._run, self._model, self._shape = run, model, run.logits.shape[:2]
         self.names: dict[str, dict[str, str]] = {}
         """For each module, the names of the nodes that are its input and its output."""
-        self._trace, self._roundings = Trace(), dict[str, Any]()
+        self._trace, self._roundings = Trace(), dict[Key, Any]()
         self._routes: dict[str, torch.Tensor] = {}
+        self._unsummed: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
+        """For the experts of a layer, each one's result for each token, and how much of that is rounding."""
         self._errors: dict[str, float] = {}
         """The modules whose outputs stand in for rounding that the reference cannot follow, with its size."""
         # A tied embedding is used in a product only as the head, which comes later.
         self._sources = {source.tensor.name: source for source in pairing.sources}
         self._read(run.values)
+        for module, (results, errors) in self._unsummed.items():
+            self._add_sum(module, results, errors)
         self._declare_attention(variation)
         config = model.config.get_text_config(decoder=True)
         if any("gelu" in str(value) for name, value in config.to_dict().items() if "act" in name):
@@ -83,7 +87,7 @@ class Nodes:
             self._add(source.module, "output", result, source.rows)
         before = given.rows.flatten(0, 1)
         after, is_exact = rounding_used(before, result.rows.flatten(0, 1), source.tensor, [0] * len(before))
-        self._roundings[source.module] = [] if torch.equal(before, after) else [(before, after)]
+        self._roundings[Boundary(source.module, 0, "input")] = [] if torch.equal(before, after) else [(before, after)]
         if not is_exact and source.tensor.kind.name != "F32":
             # Some kernels keep partial sums or scales in float16.
             self._allow(source.module, _HALF * math.sqrt(before.shape[1] / 32))
@@ -94,12 +98,25 @@ class Nodes:
         starts = (chosen.flatten() * source.tensor.shape[1]).tolist()
         after, is_exact = rounding_used(before, result.rows.flatten(0, 1), source.tensor, starts)
         if "down" in source.tensor.name:
-            # No module begins here, so the reference cannot be handed this rounding.
-            self._allow(source.module, float(((after - before).norm(dim=1) / before.norm(dim=1)).nan_to_num().max()))
+            # No module begins here, so this rounding is carried through to the experts' output.
+            errors, count = torch.zeros(len(before), source.tensor.shape[1]), source.tensor.shape[1]
+            for start in set(starts):
+                rows = torch.tensor(starts) == start
+                errors[rows] = (after - before)[rows] @ source.tensor.values(slice(start, start + count)).T
+            self._unsummed[source.module] = result.rows, errors.view(result.rows.shape)
         else:
-            self._roundings[source.module] = [(before[:: chosen.shape[1]], after[:: chosen.shape[1]])]
+            each = slice(None, None, chosen.shape[1])
+            self._roundings[Boundary(source.module, 0, "input")] = [(before[each], after[each])]
         if not is_exact and source.tensor.kind.name != "F32":
             self._allow(source.module, _HALF * math.sqrt(before.shape[1] / 32))
+
+    def _add_sum(self, module: str, results: torch.Tensor, errors: torch.Tensor) -> None:
+        """The weights with which a token's experts were added up follow from their results and the sum."""
+        if (total := self._trace.get(key := Boundary(module, 0, "output"))) is None or not total.isfinite().all():
+            self._allow(module, 2 * float((errors.norm() / results.norm()).nan_to_num()))
+            return
+        weights = results.nan_to_num().double().mT.pinverse() @ total.flatten(0, 1).double()[..., None]
+        self._roundings[key] = [(total - (weights * errors).sum(1).float().view(total.shape), total)]
 
     def _declare_attention(self, variation: Collection[str]) -> None:
         """The cache lies inside the attention's own code. Its rounding is simulated at the last modules before that."""
@@ -111,7 +128,7 @@ class Nodes:
         for source in self._matching(r"\.attn_(q|k|v|kv|qkv)(_\w+)?\.weight"):
             if source.tensor.name.replace(".weight", "_norm.weight") not in self._sources:
                 has_values = is_summed_in_half and "v" in source.tensor.name
-                self._allow(source.module, _HALF * math.sqrt(4 + self._shape[1]) if has_values else error)
+                self._allow(source.module, _HALF * math.sqrt(4 + self._shape[1] / 5) if has_values else error)
 
     def _matching(self, pattern: str) -> list[Source]:
         return [source for name, source in self._sources.items() if re.search(pattern, name)]
@@ -129,9 +146,10 @@ class Nodes:
         errors = {name: error for name, error in self._errors.items() if name in modules}
         if not (is_watched or self.is_repeatable):
             # The usual run has rounded other inputs, so only the size of that is known.
-            for name, found in self._roundings.items():
-                for before, after in found if name in modules else ():
-                    errors[name] = math.hypot(2 * float((after - before).norm() / before.norm()), errors.get(name, 0))
+            for key, found in self._roundings.items():
+                for before, after in found if key.module in modules else ():
+                    error = 2 * float(((after - before).norm() / before.norm()).nan_to_num())
+                    errors[key.module] = math.hypot(error, errors.get(key.module, _HALF))
         # The inputs and outputs of the model cross no wire.
         return (
             parity.Noise(wire=1e-12, wire_after=(*errors,), wire_errors=(*errors.values(),))

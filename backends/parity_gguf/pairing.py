@@ -17,7 +17,6 @@ from parity_gguf.settings import ROTARY_TENSORS
 Weights = Mapping[str, torch.Tensor]
 # transformers rotates channel i of a head with i + d/2 in these, and llama.cpp rotates 2i with 2i + 1.
 _INTERLEAVED = ("llama", "granite", "granitemoe", "minicpm", "olmo", "smollm3", "arcee", "mistral3", "deci")
-_FUSED = re.compile(r"(.*\.)gate_up_proj")
 _SAMPLED_COLUMNS = 256
 
 
@@ -38,8 +37,13 @@ class Source:
     def module(self) -> str:
         return self.weight.rpartition(".")[0]
 
+    @property
+    def has_tokens(self) -> bool:
+        return self.tensor.name.startswith(("token_embd.", "output."))
+
     def as_matrix(self, weight: torch.Tensor) -> torch.Tensor:
-        return weight.T if self.is_transposed else weight.reshape(-1, _width(weight))
+        width = weight.shape[-1] if len(self.tensor.shape) > 1 else 1
+        return weight.T if self.is_transposed else weight.reshape(-1, width)
 
     def wanted(self, weight: torch.Tensor, rows: slice) -> torch.Tensor:
         """What these rows of the tensor should hold."""
@@ -59,17 +63,13 @@ class Source:
         if matrix.shape[1] != (shape[-1] if len(shape) > 1 else 1):
             return False
         rows = len(matrix if self.rows is None else self.rows)
-        return rows * matrix.shape[1] == math.prod(shape) or self.tensor.name.startswith(("token_embd.", "output."))
+        return rows * matrix.shape[1] == math.prod(shape) or self.has_tokens
 
     def distance(self, weight: torch.Tensor) -> float:
         """The relative error of the first rows."""
         rows = slice(min(self.row_count(weight), 256))
         wanted = self.wanted(weight, rows)
         return float((self.held(rows) - wanted).norm() / wanted.norm().clamp(min=1e-30))
-
-
-def _width(weight: torch.Tensor) -> int:
-    return weight.shape[-1] if weight.ndim > 1 else 1
 
 
 def interleaving(rows: int, heads: int) -> torch.Tensor:
@@ -124,6 +124,9 @@ class Pairing:
         return [name for name in self.weights if name not in paired]
 
     def _tensor_name(self, weight: str) -> str | None:
+        owner, _, key = weight.rpartition(".")
+        if self._model.get_submodule(owner) is self._model.get_output_embeddings():
+            return f"output.{key}"
         inner = weight.replace("language_model.", "")
         for name in (weight, inner, inner.partition(".")[2]):
             if found := self._names.get_name(name, try_suffixes=(".weight", ".bias")):
@@ -134,12 +137,12 @@ class Pairing:
         tensors, name = self._file.tensors, self._tensor_name(weight)
         if name == "output.weight" and name not in tensors:
             name = "token_embd.weight" if self._is_tied(weight) else name
-        if name not in tensors and self.weights[weight].ndim == 3 and (fused := _FUSED.fullmatch(weight)):
+        if name not in tensors and self.weights[weight].ndim == 3 and weight.endswith(".gate_up_proj"):
             halves = torch.arange(self.weights[weight].shape[:2].numel()).view(len(self.weights[weight]), 2, -1)
-            for half, part in enumerate(("gate_proj", "up_proj")):
-                if (own := self._tensor_name(fused[1] + part)) in tensors:
+            for half, part in enumerate(("gate", "up")):
+                if (own := f"blk.{block_of(weight)}.ffn_{part}_exps.weight") in tensors:
                     self.sources.append(Source(tensors[own], weight, halves[:, half].flatten()))
-                elif own:
+                else:
                     self.missing[weight] = own
         elif name in tensors:
             self.sources.append(self._laid_out(tensors[name], weight))
@@ -191,13 +194,12 @@ class Pairing:
         sources = [source for source in self.sources if source.weight == name and source.fits(weight)]
         if not sources:
             return weight
-        result = torch.empty(weight.T.shape if sources[0].is_transposed else weight.shape)
-        matrix = result.view(-1, _width(result))
+        result = weight.to("cpu", torch.float32, copy=True, memory_format=torch.contiguous_format)
+        matrix = sources[0].as_matrix(result)
         for source in sources:
             for rows in pieces(source.row_count(weight), matrix.shape[1]):
                 matrix[rows if source.rows is None else source.rows[rows]] = source.held(rows) - source.offset
-        result = result[: sources[0].row_count(weight)] if weight.ndim < 3 else result
-        return result.T.contiguous() if sources[0].is_transposed else result
+        return result[: sources[0].row_count(weight)] if sources[0].has_tokens else result
 
 
 def pieces(rows: int, width: int) -> Iterator[slice]:

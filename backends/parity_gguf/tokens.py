@@ -59,7 +59,7 @@ def _described(file: File) -> str:
 def _texts(file: File, tokenizer: Any, size: int) -> list[str]:
     """Awkward texts, each added token, and the text of every token, which reaches every merge."""
     added = sorted(token for token, number in tokenizer.get_added_vocab().items() if number < size)
-    words = [word for word in tokenizer.batch_decode([[n] for n in range(min(size, len(tokenizer)))])]
+    words = tokenizer.batch_decode([[number] for number in range(min(size, len(tokenizer)))])
     texts = [*AWKWARD_TEXTS, *added]
     is_sentencepiece = file.metadata["tokenizer.ggml.model"] == "llama"
     if is_sentencepiece and file.metadata.get("tokenizer.ggml.add_space_prefix", True):

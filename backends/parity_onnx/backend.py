@@ -14,6 +14,7 @@ import torch
 import parity
 from parity.adapter import (
     Backend,
+    Boundary,
     Comparison,
     Finding,
     Gap,
@@ -225,7 +226,8 @@ class OnnxRuntime(Backend):
         observation.notes, observation.has_ordered_outputs = feeds.notes, True
         observation.gaps = [Gap.unavailable(f"the effect of {p}", "the graph has no such input") for p in feeds.unused]
         if job.hooked:
-            observation.roundings = program.roundings(session.graph, feeds.values | values)
+            roundings = program.roundings(session.graph, feeds.values | values)
+            observation.roundings = {Boundary(module, 0, "input"): found for module, found in roundings.items()}
             self._exposed = session.graph
         if words := str(program.quantization):
             observation.notes.append(f"The graph has {words}.")

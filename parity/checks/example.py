@@ -43,7 +43,9 @@ def match_example(runner: Runner, seen: Seen) -> Matches:
 
     The reference runs again only to follow the candidate, and samples rounding only while some pair exceeds its budget.
     """
-    matches = _collect_pairs(follow(runner, seen), seen)
+    runner = follow(runner, seen)
+    runner.oracle.with_declared_noise()
+    matches = _collect_pairs(runner, seen)
     for pins_where_both_are_right in (_at_near_ties, _at_kinks):
         if pins := pins_where_both_are_right(matches):
             matches = _collect_pairs(matches.runner.following(pins), seen)

@@ -77,7 +77,7 @@ def _load_reference(backend: Runtime, job: Job) -> tuple[Model, Job, tuple[str, 
         if not (is_lazy or isinstance(job.case.reference, Prebuilt)):
             found = survey(job, reference)
             job = replace(job, weights=reference.weights(), cached_reference=found.is_cached)
-            if reference.parameters and not found.redrawn:
+            if reference.parameters and not (found.redrawn or backend.inspects):
                 notes = ("The reference's own weights were used, not redrawn.",)
     except BaseException as error:
         raise as_run_error(error, "The reference's factory", of_reference=True) from None

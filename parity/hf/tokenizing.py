@@ -45,8 +45,18 @@ _ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 
 
 def tokenizer_of(model: Any) -> Any:
-    """The tokenizer of the checkpoint that a transformers model was loaded from, or None if that has none."""
-    return Checkpoint(model.name_or_path).tokenizer() if model.name_or_path else None
+    """The tokenizer of the checkpoint that a transformers model was loaded from, or None if that has none.
+
+    It splits text as its tokenizer.json says. transformers rebuilds some from their class, and so drops a step such as
+    SmolLM2's splitting of digits.
+    """
+    checkpoint = Checkpoint(model.name_or_path)
+    tokenizer = checkpoint.tokenizer() if model.name_or_path else None
+    if hasattr(tokenizer, "backend_tokenizer") and (file := checkpoint.base.file("tokenizer.json", offline=True)):
+        own = tokenizer.backend_tokenizer
+        published = own.from_file(str(file))
+        own.normalizer, own.pre_tokenizer = published.normalizer, published.pre_tokenizer
+    return tokenizer
 
 
 def tokenizer_differences(original: Checkpoint, converted: Checkpoint) -> Iterator[Difference | Gap]:

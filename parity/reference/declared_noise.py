@@ -10,6 +10,7 @@ import torch
 
 from parity.common import margins
 from parity.common.errors import RunError, suggest
+from parity.common.keys import Key
 from parity.common.paths import leaves, map_tensors
 from parity.common.torch_internals import without_dispatch_modes
 from parity.reference.rounding import RoundingSample
@@ -66,8 +67,11 @@ def wiring_modules(model: Model, shadow: Shadow, noise: Noise, job: Job) -> Iter
 
 
 @contextlib.contextmanager
-def quantizing_inputs(model: Model, shadow: Shadow | None, known: Mapping[str, Roundings]) -> Iterator[None]:
-    """A module's input gets the error that the candidate is `known` to have made there. Any other is simulated."""
+def quantizing_inputs(model: Model, shadow: Shadow | None, known: Mapping[Key, Roundings]) -> Iterator[None]:
+    """A module's input gets the error that the candidate is `known` to have made there. Any other is simulated.
+
+    The same goes for an output, where the error was made inside the module.
+    """
 
     def quantize(roundings: Roundings | None, _: torch.nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
         if not (args and isinstance(args[0], torch.Tensor) and args[0].is_floating_point() and args[0].numel()):
@@ -79,8 +83,15 @@ def quantizing_inputs(model: Model, shadow: Shadow | None, known: Mapping[str, R
         shadow.disturb(quantized := args[0].clone(), RoundingSample.quantize_activations)
         return quantized, *args[1:]
 
+    def add_error(roundings: Roundings, _: torch.nn.Module, args: object, output: Any) -> Any:
+        error = _error_made_on(output, roundings) if torch.is_tensor(output) else None
+        return None if error is None else output + error
+
     with contextlib.ExitStack() as hooks:
-        of_modules = {model.modules[name]: list(roundings) for name, roundings in known.items()}
+        for key in [key for key in known if not key.is_input]:
+            hook = partial(add_error, known[key])
+            hooks.enter_context(model.modules[key.module].register_forward_hook(hook, prepend=True))
+        of_modules = {model.modules[key.module]: list(found) for key, found in known.items() if key.is_input}
         for module in dict.fromkeys(model.modules.values()):
             if any(weight.ndim > 1 for weight in module.parameters(recurse=False)):
                 hooks.enter_context(module.register_forward_pre_hook(partial(quantize, of_modules.get(module))))

@@ -54,7 +54,7 @@ class _Sampled:
 
 
 def run_reference(reference: Model, job: Job, noise: Noise, pins: Pins) -> Oracle:
-    return Oracle(reference, job, noise, pins).run().for_candidate(reference, job, noise)
+    return Oracle(reference, job, noise, pins).run().for_candidate(reference, job, noise).with_declared_noise()
 
 
 class Oracle:
@@ -90,7 +90,8 @@ class Oracle:
         elements = sum(e.real.numel() for e in self.expected.trace.values() if isinstance(e, Expected))
         weights = sum(weight.numel() for weight in self._reference.parameters.values())
         self.is_small = elements <= _MEASURED_ELEMENTS and weights <= _SAMPLED_ELEMENTS
-        self._samples_per_run = max(1, min(8, _SAMPLED_ELEMENTS // max(elements, 1)))
+        most = 8 if weights <= _SAMPLED_ELEMENTS else 2
+        self._samples_per_run = max(1, min(most, _SAMPLED_ELEMENTS // max(elements, 1)))
         if self._shadowed and self._coarsest.itemsize > 2 and not self.is_small:
             for expected in self.expected.trace.values():
                 if isinstance(expected, Expected) and expected.dtype.itemsize > 2:
@@ -109,8 +110,13 @@ class Oracle:
             for expected in other.expected.trace.values():
                 if isinstance(expected, Expected):
                     expected.declare(noise)
-            other.sample_rounding()
         return other
+
+    def with_declared_noise(self) -> Oracle:
+        """Take the first samples of any declared noise. A run that is never judged can do without them."""
+        if self._noise and not self.samples:
+            self.sample_rounding()
+        return self
 
     def plain_run(self, job: Job, records_all: bool = False, **pins: Any) -> ReferenceRun:
         """A finished run without twins, under these other `pins`. Its trace holds the real values."""

@@ -69,7 +69,7 @@ def _notes_on(trial: Trial) -> Iterator[Note | str]:
     job, runner = trial.job, trial.runner
     yield from (*_eval_mode(trial), *runner.notes, *trial.notes, *trial.verdict.notes, *runner.oracle.notes)
     yield from trial.observations[0].notes
-    if runner.noise:
+    if runner.noise and not runner.backend.shows_layers:
         yield f"Declared noise widened the budget: {runner.noise}."
     if runner.oracle.random:
         yield "The reference draws random numbers. Both sides started from the same seed."
@@ -97,7 +97,7 @@ def _eval_mode(trial: Trial) -> Iterator[Note]:
     """A note if training mode would have computed something else, on either side as far as that is at hand."""
     candidate, modules = trial.job.case.candidate, trial.reference.modules
     both = [*modules.items(), *(candidate.model.modules.items() if isinstance(candidate, Prebuilt) else ())]
-    if trial.job.mode is False:
+    if trial.job.mode is False and not trial.runner.backend.inspects:
         yield Note(
             "Checked in eval mode, which leaves out the dropout or the batch statistics of {}. "
             "In a suite or in parity.check, train=True checks training mode.",

@@ -81,8 +81,8 @@ class Observation:
     notes: list[str] = field(default_factory=list)
     formats: dict[str, Noise] = field(default_factory=dict)
     """The format of each dequantized weight, if they are not all in the one that was declared."""
-    roundings: dict[str, Roundings] = field(default_factory=dict)
-    """How it quantized the inputs of the reference's modules, as far as that is known."""
+    roundings: dict[Key, Roundings] = field(default_factory=dict)
+    """How it rounded at the inputs and outputs of the reference's modules, as far as that is known."""
 
     # What an `Execution` sees of a torch model.
     ran_in_torch: bool = False

@@ -10,7 +10,7 @@ from parity.common.keys import Key
 from parity.trace.trace import Trace
 
 Roundings = Sequence[tuple[torch.Tensor, torch.Tensor]]
-"""For each call of a module, its input before and after it was quantized. It is empty if the input is left as it is."""
+"""For each call of a module, a value without and with its rounding. It is empty if the value is left as it is."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,8 +19,8 @@ class Pins:
 
     weights: Mapping[str, torch.Tensor] = field(default_factory=dict)
     """The candidate's dequantized weights."""
-    roundings: Mapping[str, Roundings] = field(default_factory=dict)
-    """How it quantized the inputs of modules."""
+    roundings: Mapping[Key, Roundings] = field(default_factory=dict)
+    """How it quantized the input of a module, or what rounding inside a module did to its output."""
     values: Trace = field(default_factory=Trace)
     """Its values at the boundaries of modules, or its gradients, weights and learning rates in each training step."""
     choices: Sequence[torch.Tensor] | None = None

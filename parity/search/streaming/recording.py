@@ -88,7 +88,7 @@ class Recording:
             part = replace(own, parameters=None)
             # A value from another block could only be paired by mistake.
             part.trace = Trace({key: value for key, value in own.trace.items() if not is_elsewhere(key.module)})
-            part.roundings = {name: found for name, found in own.roundings.items() if name in modules}
+            part.roundings = {key: found for key, found in own.roundings.items() if key.module in modules}
             if stage.until:
                 part.trace = part.trace.without(*RESULTS)
                 part.outputs = {f"output.{stage.until}": held(self.outputs[stage.until])}
