@@ -40,7 +40,7 @@ browser: $(INSTALLED)
 	$(BIN)/playwright install chromium
 
 # All of them take over an hour. Choose some, as in `make bench BENCHMARKS=speed`.
-BENCHMARKS ?= speed commands sizes soak reports verdicts public_faults textbook operators layers pretrained
+BENCHMARKS ?= speed commands sizes soak reports verdicts public_faults textbook operators layers pretrained gguf
 bench: $(INSTALLED)
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name $(ARGS) || exit; done
 

@@ -94,6 +94,9 @@ def _rotary(file: File, model: Any, parameters: Mapping[str, Any]) -> Iterator[D
     elif (frequencies := _frequencies(model)) is None:
         yield Gap.unavailable("config.rope_parameters", "the reference keeps no table of its rotary frequencies")
     else:
+        channels = 2 * len(frequencies)
+        own_channels = file.setting("rope.dimension_count", channels)
+        yield from _compare("rope_parameters", "the rotated channels of a head", own_channels, channels)
         plain = base ** -(torch.arange(len(frequencies), dtype=torch.float64) / len(frequencies))
         own_factors = _factors_in(file, "rope_freqs.weight") * (1.0 if own_kind == "none" else factor)
         yield from _factors(own_factors, plain / frequencies)

@@ -13,6 +13,8 @@ from parity_gguf.pairing import Pairing, Source, interleaving, order_by_value, p
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _UNKNOWN_LAYOUT = "If this architecture is converted in a way of its own, leave that out with --ignore."
 _MOST_EXPLAINED = 4
+_HALF_STEP = 2.0**-24
+"""The smallest number of float16."""
 
 
 @dataclass
@@ -71,12 +73,13 @@ def loss_of(source: Source, weight: torch.Tensor) -> Loss:
 def _due(tensor: Stored, wanted: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The mean squared error that the type makes, by the nearest values and by all that share a block."""
     if dtype := _FLOATS.get(tensor.kind.name):
-        facts = torch.finfo(dtype)
-        due = (wanted.abs().clamp(min=facts.smallest_normal) * facts.eps / 2).square().clamp(min=1e-36)
+        # A file is often made from one in float16, which has rounded its tiny values.
+        least = 1e-18 if dtype == torch.float32 else _HALF_STEP / 2
+        due = (wanted.abs() * torch.finfo(dtype).eps / 2).clamp(min=least).square()
         return due, due
     # Scales are kept in float16, whose smallest step limits those of tiny values.
     peaks = wanted.abs().unflatten(1, (-1, 32)).amax(2)
-    due = (margins.GGUF_LOSS * 2**-tensor.bits * peaks + 2.0**-24 * 2 ** min(tensor.bits, 8)).square()
+    due = (margins.GGUF_LOSS * 2**-tensor.bits * peaks + _HALF_STEP * 2 ** min(tensor.bits, 8)).square()
     return due, due.unflatten(1, (-1, max(tensor.block_size // 32, 1))).amax(2)
 
 

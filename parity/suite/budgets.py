@@ -10,7 +10,16 @@ from parity.common import dtypes
 from parity.common.errors import InvalidArgument, suggest
 
 # The largest code of each symmetric integer weight format.
-INTEGER_LEVELS = {"int16": 32767, "int15": 16383, "int8": 127, "int7": 63, "int4": 7, "int2": 1.5, "nf4": 7, "fp4": 6}
+INTEGER_LEVELS: dict[str, float] = {
+    "int16": 32767,
+    "int15": 16383,
+    "int8": 127,
+    "int7": 63,
+    "int6": 31,
+    "int5": 15,
+    "int4": 7,
+}
+INTEGER_LEVELS |= {"int3": 3, "int2": 1.5, "nf4": 7, "fp4": 6}
 # The 4-bit formats of bitsandbytes give each code a value of its own. Above, they have levels that lose about as much.
 CODEBOOKS = {
     "nf4": (
