@@ -24,7 +24,8 @@ GATE, UP, DOWN = (f"blk.1.ffn_{part}.weight" for part in ("gate", "up", "down"))
 TEMPLATE = "{% for turn in messages %}<s>{{ turn.role }}: {{ turn.content }}</s>{% endfor %}"
 # Each of these stands in for one of ggml's functions, as a broken build would have it.
 BROKEN_BUILDS = {
-    "flash attention": """void *ggml_flash_attn_ext(void *c, void *q, void *k, void *v, void *m, float s, float b, float l) {
+    "flash attention": """void *ggml_flash_attn_ext(void *c, void *q, void *k, void *v, void *m,
+                                                    float s, float b, float l) {
         return REAL(ggml_flash_attn_ext)(c, q, k, v, m, s * 1.03f, b, l); }""",
     "single steps": """void *ggml_rms_norm(void *c, void *x, float eps) {
         return REAL(ggml_rms_norm)(c, x, ggml_nrows(x) == 1 ? 100 * eps : eps); }""",

@@ -65,7 +65,7 @@ def example(page):
 
 def test_without_an_extra_its_backend_skips_and_names_the_install_command(bare):
     suite = """
-import parity, parity_ipu, parity_jax, parity_moe, parity_onnx, parity_swarm, parity_tp, torch
+import parity, parity_gguf, parity_ipu, parity_jax, parity_mlx, parity_moe, parity_onnx, parity_swarm, parity_tp, torch
 
 def stack():
     return torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4))

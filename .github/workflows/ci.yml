@@ -49,6 +49,8 @@ jobs:
         run: |
           "$PYTHON38" -m pip install numpy
           echo "PARITY_PYTHON38=$PYTHON38" >> "$GITHUB_ENV"
+          "$CONDA/bin/conda" create -y -q -p "$RUNNER_TEMP/llama" --override-channels -c conda-forge 'llama.cpp=*=cpu*'
+          echo "PARITY_LLAMA_CPP=$RUNNER_TEMP/llama" >> "$GITHUB_ENV"
           pip install -c constraints.txt playwright
           playwright install --with-deps chromium
       - name: Run tox

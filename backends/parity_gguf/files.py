@@ -23,6 +23,8 @@ class Stored:
     kind: gguf.GGMLQuantizationType
     shape: tuple[int, ...]
     data: Any
+    is_weighted: bool
+    """An importance matrix told the quantizer which columns it may neglect."""
 
     @property
     def block_size(self) -> int:
@@ -53,7 +55,7 @@ class File:
         self.path = parts[0]
         self.metadata: dict[str, Any] = {}
         self.tensors: dict[str, Stored] = {}
-        for part in reversed(parts):
+        for part in parts:
             self._read(part)
         if self.metadata.get("split.count", 1) > len(parts):
             raise InvalidArgument(
@@ -77,7 +79,7 @@ class File:
             if start != b"GGUF":
                 raise InvalidArgument(f"{part} is no GGUF file, since it begins with {start!r}. {_AGAIN}")
             reader = _Reader(part)
-            self.metadata |= {name: field.contents() for name, field in reader.fields.items()}
+            self.metadata = {name: field.contents() for name, field in reader.fields.items()} | self.metadata
         except InvalidArgument:
             raise
         except OSError as error:
@@ -90,7 +92,8 @@ class File:
             raise InvalidArgument(f"{part} was written for the other byte order, so it cannot run here. {_AGAIN}")
         for tensor in reader.tensors:
             shape, rows = tuple(reversed(tensor.shape.tolist())), tensor.data.reshape(-1, tensor.data.shape[-1])
-            self.tensors[tensor.name] = Stored(tensor.name, tensor.tensor_type, shape, rows)
+            is_weighted = "quantize.imatrix.file" in self.metadata and tensor.tensor_type.name != "Q8_0"
+            self.tensors[tensor.name] = Stored(tensor.name, tensor.tensor_type, shape, rows, is_weighted)
 
 
 class _Reader(gguf.GGUFReader):

@@ -33,8 +33,9 @@ class _Encoded(NamedTuple):
     """The tokens at which llama.cpp stops. It also knows many by their text."""
 
 
-def token_differences(file: File, model: Any, tokenizer: Any, build: Build | None, timeout: float) -> Iterator[Any]:
-    """Gives `Difference`s and `Gap`s."""
+def token_differences(
+    file: File, model: Any, tokenizer: Any, build: Build | None, timeout: float
+) -> Iterator[Difference | Gap]:
     texts = _texts(file, tokenizer, len(file.metadata["tokenizer.ggml.tokens"]))
     encoded = _by_llama_cpp(file, texts, build, timeout) if build else _by_imitation(file, texts)
     if vocabulary := list(_vocabulary(file, tokenizer, model.config.get_text_config(decoder=True).vocab_size)):
@@ -124,7 +125,7 @@ def _end_tokens(file: File, model: Any, tokenizer: Any, ends: set[int] | None) -
         for end in ("eos", "eot", "eom")
         if (key := f"tokenizer.ggml.{end}_token_id") in file.metadata
     }
-    if known and (eos := file.metadata.get("tokenizer.ggml.eos_token_id")) not in (*known, None):
+    if known and (eos := file.metadata.get("tokenizer.ggml.eos_token_id", min(known))) not in known:
         yield Difference(subject, f"(the end token) is {named({eos})}, and the original ends at {named(known)}")
     elif ends is not None and due - ends:
         yield Difference(subject, f"(the end tokens) lacks {named(due - ends)}, so llama.cpp would not stop there")

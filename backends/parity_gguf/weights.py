@@ -80,7 +80,8 @@ def _due(tensor: Stored, wanted: torch.Tensor) -> tuple[torch.Tensor, torch.Tens
     # Scales are kept in float16, whose smallest step limits those of tiny values.
     peaks = wanted.abs().unflatten(1, (-1, 32)).amax(2)
     due = (margins.GGUF_LOSS * 2**-tensor.bits * peaks + _HALF_STEP * 2 ** min(tensor.bits, 8)).square()
-    return due, due.unflatten(1, (-1, max(tensor.block_size // 32, 1))).amax(2)
+    neglected = (peaks * margins.NEGLECTED_PEAKS / margins.OVER_GGUF_LOSS_IN_A_BLOCK).square() * tensor.is_weighted
+    return due, due.maximum(neglected).unflatten(1, (-1, max(tensor.block_size // 32, 1))).amax(2)
 
 
 def weight_differences(pairing: Pairing) -> Iterator[Difference | Gap]:
@@ -135,7 +136,8 @@ def _mistake(source: Source, pairing: Pairing) -> str | None:
     if weight.ndim == 2 and is_held(replace(source, is_transposed=not source.is_transposed)):
         return "is transposed"
     if (order := order_by_value(source, weight)) is not None and is_held(replace(source, rows=order)):
-        return f"has the wrong permutation: its rows are {_order_in_words(order)}, and should be {_order_in_words(source.rows)}"
+        own, due = _order_in_words(order), _order_in_words(source.rows)
+        return f"has the wrong permutation: its rows are {own}, and should be {due}"
     for other in pairing.sources:
         if other.tensor.shape == source.tensor.shape and is_held(replace(other, tensor=source.tensor)):
             swapped = "is swapped with" if is_held(replace(source, tensor=other.tensor)) else "holds the values of"

@@ -84,12 +84,12 @@ class MLX(Backend):
     def run(self, candidate: Port, job: Job) -> list[Observation]:
         with deadline(job.timeout, "The candidate"):
             observation = _observe(candidate, job)
-        originals = reference_weights(job)
-        for name, weight in originals.items() if not callable(job.case.weights) else ():
+        originals, mapping = reference_weights(job), job.case.weights or {}
+        if callable(mapping):
+            return [observation]
+        for name, weight in originals.items():
             # A tied head has no weight of its own here.
-            names = [
-                renamed(other, job.case.weights or {}) for other in (name, *originals) if originals[other] is weight
-            ]
+            names = [renamed(other, mapping) for other in (name, *originals) if originals[other] is weight]
             if module := next(filter(None, map(candidate.quantized.get, names)), None):
                 stored = module.weight, module.scales, module.get("biases")
                 values = mx.dequantize(*stored, module.group_size, module.bits, module.mode)
@@ -195,7 +195,7 @@ def _observe(port: Port, job: Job) -> Observation:
     incoming = {path: grad for path, grad in job.output_grads.items() if path in outputs}
     if has_own_names and job.output_grads:
         fitting = [grad for grad in job.output_grads.values() if grad.shape == outputs["output"].shape]
-        incoming = observation.output_grads = {"output": grad for grad in fitting[:1]}
+        incoming = observation.output_grads = {"output": fitting[0]} if fitting else {}
     if not incoming or any(grad.shape != outputs[path].shape for path, grad in incoming.items()):
         return observation
     sources |= {key.to("boundary_grad"): mx.zeros_like(value) for key, value in reversed(seen.items())}

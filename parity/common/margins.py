@@ -140,7 +140,9 @@ SAME_PRODUCT = 1e-5
 GGUF_LOSS = 0.85
 """A type with b bits for each weight errs by about this share of 2**-b times the largest of 32 neighbours."""
 OVER_GGUF_LOSS, OVER_GGUF_LOSS_IN_A_BLOCK = 2.0, 4.0
-"""Some types spend more bits on scales, and an importance matrix lets the columns that matter little err more."""
+"""Some types spend more bits on scales, and a file has millions of blocks."""
+NEGLECTED_PEAKS = 0.35
+"""With an importance matrix, a block may give up its largest values, and so err by this share of its peak."""
 GGUF_SHRINKAGE, LEAST_GGUF_FACTOR = 2.5, 2e-3
 """A scale that is fitted by least squares shrinks a tensor by about its squared loss, and clipping adds to that."""
 

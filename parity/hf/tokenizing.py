@@ -51,7 +51,7 @@ def tokenizer_of(model: Any) -> Any:
     SmolLM2's splitting of digits.
     """
     checkpoint = Checkpoint(model.name_or_path)
-    tokenizer = checkpoint.tokenizer() if model.name_or_path else None
+    tokenizer: Any = checkpoint.tokenizer() if model.name_or_path else None
     if hasattr(tokenizer, "backend_tokenizer") and (file := checkpoint.base.file("tokenizer.json", offline=True)):
         own = tokenizer.backend_tokenizer
         published = own.from_file(str(file))
