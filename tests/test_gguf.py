@@ -124,6 +124,11 @@ FAULTS = {
     "key-value heads) is 4": lambda t: {"llama.attention.head_count_kv": None},
     "attention window) is 8": lambda t: {"llama.attention.sliding_window": 8},
     "end token) is 0": lambda t: {"tokenizer.ggml.eos_token_id": 0},
+    "has the ordinary token 300": lambda t: {"tokenizer.ggml.eot_token_id": 300},
+    "bos_token_id is 7 and not 0": lambda t: {"tokenizer.ggml.bos_token_id": 7},
+    "epsilon) is not set": lambda t: {"llama.attention.layer_norm_rms_epsilon": None},
+    "has 390 rows": lambda t: {"token_embd.weight": t["token_embd.weight"][:390]},
+    "has 800 rows": lambda t: {"token_embd.weight": t["token_embd.weight"].repeat(2, 1)},
     "pre-tokenizer 'gpt-2') encodes": lambda t: {"tokenizer.ggml.pre": "gpt-2"},
     "encodes '' as [0]": lambda t: {"tokenizer.ggml.add_bos_token": True},
     "chat_template gives": lambda t: {"tokenizer.chat_template": TEMPLATE.replace(": ", ":")},
@@ -229,7 +234,7 @@ def test_a_llama_cpp_that_was_named_must_be_there(check, sound):
     ("kind", "fields"),
     [
         ("qwen3", {}),
-        ("gemma2", {"sliding_window": 16, "query_pre_attn_scalar": 64}),
+        ("gemma2", {"sliding_window": 512, "query_pre_attn_scalar": 64}),
         (
             "qwen3_moe",
             {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "norm_topk_prob": True},
@@ -246,6 +251,15 @@ def test_other_architectures_in_python(tmp_path, kind, fields):
     gate, up = (name.replace(".weight", "_exps.weight" if "moe" in kind else ".weight") for name in (GATE, UP))
     swapped = sound.changed(**{gate: sound.tensors[up], up: sound.tensors[gate]})
     assert "is swapped with" in parity.check(model, swapped.save(tmp_path / "b.gguf"), ids).reason
+
+
+@needs_llama_cpp
+def test_a_window_in_the_wrong_layers_fails_though_no_input_is_that_long(tmp_path):
+    model = tiny("gemma2", query_pre_attn_scalar=64, layer_types=["full_attention", "sliding_attention"])
+    file = Conversion.of(model).save(tmp_path / "a.gguf")
+    result = parity.check(model, file, torch.randint(400, (1, 44)), backend=LlamaCpp(PREFIX))
+    assert result.failure.modules == ["model.layers.0.self_attn", "model.layers.1.self_attn"]
+    assert model.config.sliding_window == 4096
 
 
 @needs_llama_cpp

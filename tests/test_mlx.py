@@ -118,6 +118,11 @@ def test_a_weight_that_the_reference_lacks_is_named():
     assert "no weight for the candidate's bias" in result.reason
 
 
+def test_a_function_around_a_module_is_told_what_to_give():
+    port = ported_mlp()
+    assert "Give the module itself" in check(mlp(), lambda x: port(x), torch.randn(2, 8)).reason
+
+
 def test_a_language_model_passes_forward_and_backward(llama):
     result = check(llama, ported(llama), layers=True)
     assert result.passed, result
@@ -140,7 +145,8 @@ def test_a_wrong_rotary_base_fails_in_four_bits(llama):
 
 
 def test_a_wrong_scale_fails_in_four_bits(llama):
-    port = ported(llama, bits=4)
-    port.model.layers[1].mlp.up_proj.scales *= 1.5
+    port = ported(llama)
+    port.model.layers[1].mlp.up_proj.weight *= 1.05
+    nn.quantize(port, bits=4)
     result = check(llama, port, checks=["forward"])
     assert [c.tensor for c in result.failure.comparisons] == ["model.layers.1.mlp.up_proj.weight"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
+import math
 import os
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -43,6 +44,7 @@ if TYPE_CHECKING:
     from parity_gguf.pairing import Pairing
 
 _ARITHMETIC = "llama.cpp's arithmetic"
+_NARROW_WINDOW = 16
 
 
 class LlamaCpp(Backend):
@@ -70,6 +72,7 @@ class LlamaCpp(Backend):
         self._latest: dict[Hashable, Nodes] = {}
         self._facts: dict[str, Any] = {}
         self._longest = 0
+        self._window: tuple[object, ...] = ()
 
     def unavailable(self) -> str | None:
         if lacking := [name for name in ("gguf", "transformers") if not importlib.util.find_spec(name)]:
@@ -87,7 +90,7 @@ class LlamaCpp(Backend):
         from parity_gguf.files import File
         from parity_gguf.pairing import Pairing
         from parity_gguf.settings import setting_differences
-        from parity_gguf.weights import weight_differences
+        from parity_gguf.weights import vocabulary_differences, weight_differences
 
         absent = self._find_llama_cpp()
         require_options_for_file(job, "a GGUF file")
@@ -101,6 +104,7 @@ class LlamaCpp(Backend):
         self._pairing = pairing = Pairing(file, model, stored_parameters(original))
         tokenizer, of_tokens = self._inspect_tokens(model, job.timeout)
         found = [*setting_differences(file, model), *weight_differences(pairing), *of_tokens]
+        found += vocabulary_differences(file, pairing, tokenizer)
         counts = Counter(tensor.kind.name for tensor in file.tensors.values())
         self._facts |= {"architecture": file.architecture, "tensor_types": dict(counts.most_common())}
         notes = [f"The file's tensors: {', '.join(f'{count} {kind}' for kind, count in counts.most_common())}."]
@@ -117,7 +121,20 @@ class LlamaCpp(Backend):
             self._reference = self._held.enter_context(revised(original, pairing.dequantized, torch.float32))
             if self._reference is not original:
                 _compute_plainly(self._reference.modules[""])
+            notes += self._narrow_the_window(job)
         return Inspection(checks=checks, found=found, notes=notes, cost=cost, can_run=not absent)
+
+    def _narrow_the_window(self, job: Job) -> list[str]:
+        """The file does not say which layers llama.cpp gives a window, and no short input would reach a real one."""
+        model: Any = self._reference.modules[""]
+        config, key = model.config.get_text_config(decoder=True), "attention.sliding_window"
+        window = getattr(config, "sliding_window", None) or 0
+        is_reached = _NARROW_WINDOW < window < getattr(config, "max_position_embeddings", math.inf)
+        if not is_reached or window != self._file.setting(key) or job.case.ignores("config.sliding_window"):
+            return []
+        self._held.callback(setattr, config, "sliding_window", window)
+        config.sliding_window, self._window = _NARROW_WINDOW, (f"{self._file.architecture}.{key}", _NARROW_WINDOW)
+        return [f"Both sides ran with a window of {_NARROW_WINDOW} in place of {window}, to show which layers have it."]
 
     def _find_llama_cpp(self) -> str | None:
         """Why there is none. One that the user has named must be there."""
@@ -133,7 +150,7 @@ class LlamaCpp(Backend):
     def _inspect_tokens(self, model: Any, timeout: float) -> tuple[Any, list[Difference | Gap]]:
         from parity_gguf.tokens import token_differences
 
-        if "tokenizer.ggml.tokens" not in self._file.metadata:
+        if not {"tokenizer.ggml.tokens", "tokenizer.ggml.model"} <= self._file.metadata.keys():
             return None, [Gap.unavailable("tokenizer", "the file has none")]
         if (tokenizer := tokenizer_of(model)) is None:
             return None, [Gap.unavailable("tokenizer", "the reference was not loaded from a checkpoint that has one")]
@@ -154,7 +171,9 @@ class LlamaCpp(Backend):
             assert self._build is not None
             self._latest = {}
             self._require_cache(job)
-            done = run(self._build, self._file.path, ids, job.variation, job.timeout)
+            if int(ids.min()) < 0 or int(ids.max()) >= self._file.tensors["token_embd.weight"].row_count:
+                raise RunError("Some token ids are not in the file's vocabulary. Give ids that its tokenizer gives.")
+            done = run(self._build, self._file.path, ids, job.variation, self._window, job.timeout)
             self._latest = {key: Nodes(done, self._pairing, model, job.variation)}
             self._longest = max(self._longest, ids.shape[1])
             self._facts |= {"device": ", ".join(done.devices) or "cpu", "batches": schedule(self._longest)}
@@ -186,7 +205,7 @@ class LlamaCpp(Backend):
 
     def finish(self) -> None:
         self._held.close()
-        self._latest, self._facts, self._longest = {}, {}, 0
+        self._latest, self._facts, self._longest, self._window = {}, {}, 0, ()
         for name in ("_file", "_pairing", "_reference"):
             vars(self).pop(name, None)
 

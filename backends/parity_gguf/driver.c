@@ -3,6 +3,8 @@
  *   driver tokenize MODEL                      reads texts, each as its length, a colon and its bytes
  *   driver run MODEL VALUES THREADS FLASH K V  reads batches, each as its length and its token ids
  *
+ * A run may end with the key and the value of a whole number that is to replace the file's.
+ *
  * Each line of the output begins with a word that says what it holds. The values of tensors go into the file VALUES.
  */
 #include <stdio.h>
@@ -142,6 +144,12 @@ int main(int argc, char **argv) {
     llama_backend_init();
     struct llama_model_params params = llama_model_default_params();
     params.vocab_only = !strcmp(argv[1], "tokenize");
+    struct llama_model_kv_override replaced[2] = {{.tag = LLAMA_KV_OVERRIDE_TYPE_INT}};
+    if (argc == 10) {
+        snprintf(replaced[0].key, sizeof replaced[0].key, "%s", argv[8]);
+        replaced[0].val_i64 = atoi(argv[9]);
+        params.kv_overrides = replaced;
+    }
     struct llama_model *model = llama_model_load_from_file(argv[2], params);
     if (!model) fail("the file could not be loaded");
     if (params.vocab_only) tokenize(llama_model_get_vocab(model));

@@ -47,7 +47,10 @@ def schedule(tokens: int) -> list[int]:
     return [size for size in (tokens - short - steps, short, *[1] * steps) if size]
 
 
-def run(build: Build, file: Path, ids: torch.Tensor, variation: Collection[str], timeout: float) -> Run:
+def run(
+    build: Build, file: Path, ids: torch.Tensor, variation: Collection[str], replaced: Sequence[object], timeout: float
+) -> Run:
+    """`replaced` is empty, or holds a key of the file and the whole number that it is to have."""
     has_flash = FLASH_ATTENTION in variation
     keys = "q8_0" if QUANTIZED_CACHE in variation else "f16" if HALF_CACHE in variation else "f32"
     # Only flash attention can read quantized values.
@@ -58,7 +61,7 @@ def run(build: Build, file: Path, ids: torch.Tensor, variation: Collection[str],
     for row in ids:
         given = " ".join(" ".join(map(str, [len(part), *part.tolist()])) for part in row.split(schedule(len(row))))
         with ScratchFolder("nodes") as folder:
-            lines = build.drive(["run", file, folder / "values", *settings], given.encode(), timeout)
+            lines = build.drive(["run", file, folder / "values", *settings, *replaced], given.encode(), timeout)
             saved = np.memmap(folder / "values", mode="r")
             for role, *fields in lines:
                 if role == "device":

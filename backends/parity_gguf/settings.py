@@ -21,6 +21,8 @@ _SETTINGS = (
     ("the number of experts", ("expert_count",), ("num_local_experts", "num_experts", "n_routed_experts")),
     ("the number of experts for a token", ("expert_used_count",), ("num_experts_per_tok",)),
 )  # fmt: skip
+# llama.cpp works these out, or has them built in for some architectures. The arithmetic shows whether rightly.
+_IMPLIED = ("qk_head_dim", "head_dim", "layer_norm_eps", "layer_norm_epsilon", "norm_eps", "norm_epsilon")
 # A file that lacks one of these has no such limit.
 _LIMITS = {"attn_logit_softcapping": "attention's soft cap", "final_logit_softcapping": "the logits' soft cap"}
 _YARN = {"original_max_position_embeddings": "original_context_length", "factor": "factor"}
@@ -35,7 +37,8 @@ def setting_differences(file: File, model: Any) -> Iterator[Difference | Gap]:
         own = next((value for key in keys if (value := file.setting(key)) is not None), None)
         name = next((name for name in names if getattr(config, name, None) is not None), None)
         # Latent attention is stored as one wide head, which the config does not describe.
-        if own is not None and name and not ("head" in what and file.setting("attention.kv_lora_rank")):
+        is_latent = "head" in what and file.setting("attention.kv_lora_rank")
+        if name and not is_latent and (own is not None or name not in _IMPLIED):
             extra = file.setting("nextn_predict_layers", 0) if "block_count" in keys else 0
             yield from _compare(name, what, own - extra if extra else own, getattr(config, name))
     for name, what in _LIMITS.items():
@@ -65,7 +68,9 @@ def _window(file: File, config: Any, positions: float) -> Iterator[Difference]:
     # Some converters copy a window that no layer has, and llama.cpp leaves that unused too.
     if wanted or own != getattr(config, "sliding_window", None):
         yield from _compare("sliding_window", "the attention window", own, wanted)
-    if wanted and kinds and isinstance(pattern := file.setting("attention.sliding_window_pattern"), list):
+    if wanted and kinds and (pattern := file.setting("attention.sliding_window_pattern")):
+        if not isinstance(pattern, list):  # Of so many layers, the first or the last has no window.
+            pattern = [n % pattern != (pattern - 1 if slides[0] else 0) for n in range(len(slides))]
         yield from _compare("layer_types", "the layers with a window", pattern, slides)
 
 
@@ -88,6 +93,8 @@ def _rotary(file: File, model: Any, parameters: Mapping[str, Any]) -> Iterator[D
             own = file.setting(f"rope.scaling.yarn_{name}", usual)
             yield from _compare(f"rope_parameters.{name}", "of the rotary scaling", own, parameters.get(name) or usual)
     elif kind == "longrope":
+        name, own = "original_max_position_embeddings", file.setting("rope.scaling.original_context_length")
+        yield from _compare(name, "where the long rotary factors begin", own, parameters.get(name, own))
         for length in ("short", "long"):
             wanted_factors = torch.tensor(parameters[f"{length}_factor"])
             yield from _factors(_factors_in(file, f"rope_factors_{length}.weight"), wanted_factors)

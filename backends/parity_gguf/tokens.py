@@ -47,6 +47,9 @@ def token_differences(
         for text, own, wanted in [row for row in rows if row[1] != row[2]][:1]:
             how = f"({_described(file)}) encodes {text!a:.80} as {from_first_difference(own, wanted)}"
             yield Difference("tokenizer", how)
+    start, due = file.metadata.get("tokenizer.ggml.bos_token_id"), tokenizer.bos_token_id
+    if start is not None and due is not None and start not in (due, getattr(model.config, "bos_token_id", None)):
+        yield Difference.of("tokenizer.bos_token_id", start, due)
     yield from _end_tokens(file, model, tokenizer, encoded and encoded.ends)
     yield from _chat_templates(file, tokenizer)
 
@@ -127,6 +130,8 @@ def _end_tokens(file: File, model: Any, tokenizer: Any, ends: set[int] | None) -
     }
     if known and (eos := file.metadata.get("tokenizer.ggml.eos_token_id", min(known))) not in known:
         yield Difference(subject, f"(the end token) is {named({eos})}, and the original ends at {named(known)}")
+    elif words := own - known - {*tokenizer.get_added_vocab().values()}:
+        yield Difference(subject, f"(the end tokens) has the ordinary token {named(words)}")
     elif ends is not None and due - ends:
         yield Difference(subject, f"(the end tokens) lacks {named(due - ends)}, so llama.cpp would not stop there")
     elif ends is None and due - own:

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
 from parity.adapter import Difference, Gap, margins, percent
-from parity_gguf.files import Stored
+from parity_gguf.files import File, Stored
 from parity_gguf.pairing import Pairing, Source, interleaving, order_by_value, pieces
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -40,7 +41,7 @@ class Loss:
     @property
     def allowed_factor(self) -> float:
         due = min(self.share(self.due), 1.0)
-        return margins.LEAST_GGUF_FACTOR + margins.GGUF_SHRINKAGE * due**2 + 5 * due / math.sqrt(self.count)
+        return margins.LEAST_GGUF_FACTOR + margins.OVER_SQUARED_LOSS * due**2 + 5 * due / math.sqrt(self.count)
 
     @property
     def usage(self) -> tuple[float, float, float]:
@@ -104,6 +105,19 @@ def weight_differences(pairing: Pairing) -> Iterator[Difference | Gap]:
                 yield Difference(name, f"({source.weight}) {_cause(source, pairing, loss)}")
             else:
                 yield Difference(name, "is wrong too")
+
+
+def vocabulary_differences(file: File, pairing: Pairing, tokenizer: Any) -> Iterator[Difference]:
+    """A converter may drop the rows that no token has, or add some that are never chosen."""
+    tokens = file.metadata.get("tokenizer.ggml.tokens")
+    for source in {source.tensor.name: source for source in pairing.sources if source.has_tokens}.values():
+        name, rows, original = source.tensor.name, source.tensor.shape[0], len(pairing.weights[source.weight])
+        if rows < (due := min(original, len(tokenizer) if tokenizer else original)):
+            yield Difference(name, f"has {rows:,} rows, and the original has {due:,} tokens")
+        elif tokens is not None and rows != len(tokens):
+            yield Difference(name, f"has {rows:,} rows, and the file has {len(tokens):,} tokens")
+        elif rows > original and source.held(slice(original, None)).any():
+            yield Difference(name, f"has rows after the original's {original:,} that are not zeros")
 
 
 def _cause(source: Source, pairing: Pairing, loss: Loss) -> str:

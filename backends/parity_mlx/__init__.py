@@ -2,6 +2,7 @@
 
 import copy
 import importlib.util
+import inspect
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -108,6 +109,12 @@ def _port_of(job: Job) -> Port:
     if not callable(target := build_candidate(job)) or isinstance(target, torch.nn.Module):
         raise RunError(f"The candidate is a {type(target).__name__}. It must be a function or a module of MLX.")
     if not isinstance(target, nn.Module):
+        used = inspect.getclosurevars(target)[:2] if inspect.isfunction(target) else ()
+        if names := [name for scope in used for name, value in scope.items() if isinstance(value, nn.Module)]:
+            raise RunError(
+                f"The candidate is a function around the module {names[0]}, whose weights and layers cannot be seen "
+                "through it. Give the module itself, and the function as call={'candidate': lambda module, x: ...}."
+            )
         return Port(target)
     port = Port(copy.deepcopy(target).train(job.case.train))
     modules = dict(port.target.named_modules())

@@ -109,6 +109,8 @@ FOLDED_GRADIENT = 10.0
 
 OVER_PLAIN_ROUNDING, OVER_PLAIN_ROUNDING_IN_A_ROW = 1.6, 3.0
 """GPTQ and clipping move single weights further than plain rounding does, to keep the outputs closer."""
+OVER_SQUARED_LOSS = 2.5
+"""A scale that is fitted to the values changes a matrix's size by about the square of what the format loses."""
 GROUP_SIGMAS = 7.0
 """A large matrix has millions of groups, none of which may look scaled by chance."""
 FP8_BLOCK_SIGMAS = 4.5
@@ -143,8 +145,8 @@ OVER_GGUF_LOSS, OVER_GGUF_LOSS_IN_A_BLOCK = 2.0, 4.0
 """Some types spend more bits on scales, and a file has millions of blocks."""
 NEGLECTED_PEAKS = 0.35
 """With an importance matrix, a block may give up its largest values, and so err by this share of its peak."""
-GGUF_SHRINKAGE, LEAST_GGUF_FACTOR = 2.5, 2e-3
-"""A scale that is fitted by least squares shrinks a tensor by about its squared loss, and clipping adds to that."""
+LEAST_GGUF_FACTOR = 2e-3
+"""Scales are rounded to float16, and may all round the same way."""
 
 # Training. Set by the training entries of `benchmarks.verdicts`.
 

@@ -140,6 +140,8 @@ def judge_weight(name: str, original: torch.Tensor, stored: torch.Tensor, ranks:
     )
     factor, plain_factor = (float((tensor * original).sum()) / size**2 for tensor in (stored, rounded))
     slack = 5 * lost / math.sqrt(count) + lost / 2
+    # Clipping can shrink a matrix by much, but only the rounding of its scales can make it grow.
+    growth = slack - max(lost / 2 - margins.OVER_SQUARED_LOSS * lost**2 - 2 * rounding_unit(torch.bfloat16), 0)
     rows = errors.square().sum(1) / wanted.clamp(min=float(wanted.mean()) + 1e-30)
     offset = float(errors.mean()) * math.sqrt(count) / size
     if not math.isfinite(result.error):
@@ -149,7 +151,7 @@ def judge_weight(name: str, original: torch.Tensor, stored: torch.Tensor, ranks:
             "has another scale in each column. If that was folded in on purpose, as in SmoothQuant or AWQ, divide it "
             "out in dequantize="
         )
-    elif not min(plain_factor, 1) - slack <= factor <= max(plain_factor, 1) + slack:
+    elif not min(plain_factor, 1) - slack <= factor <= max(plain_factor, 1) + growth:
         result.detail = (
             "is all zeros" if not stored.any() else f"is {factor:.3g} times the original, as from a wrong scale"
         )
