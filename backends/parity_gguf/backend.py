@@ -9,6 +9,7 @@ import os
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -41,7 +42,7 @@ from parity_gguf.running import FULL_SCHEDULE, LARGE_BATCH, run, schedule
 if TYPE_CHECKING:
     from parity_gguf.files import File
     from parity_gguf.nodes import Nodes
-    from parity_gguf.pairing import Pairing
+    from parity_gguf.pairing import Source
 
 _ARITHMETIC = "llama.cpp's arithmetic"
 _NARROW_WINDOW = 16
@@ -61,7 +62,7 @@ class LlamaCpp(Backend):
     builds_once = inspects = shows_layers = True
 
     _file: File
-    _pairing: Pairing
+    _sources: Sequence[Source]
     _reference: Model
     """It computes with the file's dequantized weights."""
 
@@ -86,9 +87,9 @@ class LlamaCpp(Backend):
         return Signature({"input_ids": (1, None)}, {"logits": (1, None, None)})
 
     def inspect(self, job: Job) -> Inspection:
-        from parity_gguf.cost import cost_of_format
+        from parity_gguf.cost import cost_of_format, original_run
         from parity_gguf.files import File
-        from parity_gguf.pairing import Pairing
+        from parity_gguf.pairing import Pairing, dequantized
         from parity_gguf.settings import setting_differences
         from parity_gguf.weights import vocabulary_differences, weight_differences
 
@@ -101,7 +102,8 @@ class LlamaCpp(Backend):
         model: Any = original.modules.get("")
         if not (hasattr(model, "config") and hasattr(model, "can_generate") and model.can_generate()):
             raise InvalidArgument("The reference of a GGUF file must be a causal language model of transformers.")
-        self._pairing = pairing = Pairing(file, model, stored_parameters(original))
+        pairing = Pairing(file, model, stored_parameters(original))
+        self._sources = pairing.sources
         tokenizer, of_tokens = self._inspect_tokens(model, job.timeout)
         found = [*setting_differences(file, model), *weight_differences(pairing), *of_tokens]
         found += vocabulary_differences(file, pairing, tokenizer)
@@ -112,13 +114,15 @@ class LlamaCpp(Backend):
         if any(_is_grave(one) and not job.case.ignores(one.subject) for one in found):
             found.append(Gap.unavailable(_ARITHMETIC, absent or "that takes a file which is known to be right"))
             return Inspection(checks=checks, found=found, notes=notes, can_run=False)
-        cost = cost_of_format(original, pairing, tokenizer, job)
+        ids, logits = original_run(original, tokenizer, job.seed)
+        stored = revised(original, partial(dequantized, pairing.sources), torch.float32)
+        self._reference = self._held.enter_context(stored)
+        cost = cost_of_format(self._reference, pairing, ids, logits)
         if absent:
             why = "its rows are reordered, and only llama.cpp can show whether that is right"
             found += [Gap.undecided(name, why, "Install that.") for name in pairing.reordered]
             found.append(Gap.unavailable(_ARITHMETIC, absent))
         else:
-            self._reference = self._held.enter_context(revised(original, pairing.dequantized, torch.float32))
             if self._reference is not original:
                 _compute_plainly(self._reference.modules[""])
             notes += self._narrow_the_window(job)
@@ -174,7 +178,7 @@ class LlamaCpp(Backend):
             if int(ids.min()) < 0 or int(ids.max()) >= self._file.tensors["token_embd.weight"].row_count:
                 raise RunError("Some token ids are not in the file's vocabulary. Give ids that its tokenizer gives.")
             done = run(self._build, self._file.path, ids, job.variation, self._window, job.timeout)
-            self._latest = {key: Nodes(done, self._pairing, model, job.variation)}
+            self._latest = {key: Nodes(done, self._sources, model, job.variation)}
             self._longest = max(self._longest, ids.shape[1])
             self._facts |= {"device": ", ".join(done.devices) or "cpu", "batches": schedule(self._longest)}
         return self._latest[key]
@@ -206,7 +210,7 @@ class LlamaCpp(Backend):
     def finish(self) -> None:
         self._held.close()
         self._latest, self._facts, self._longest, self._window = {}, {}, 0, ()
-        for name in ("_file", "_pairing", "_reference"):
+        for name in ("_file", "_sources", "_reference"):
             vars(self).pop(name, None)
 
 

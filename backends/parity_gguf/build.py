@@ -68,8 +68,10 @@ class Build:
 
 
 def _output_of(command: Sequence[str], given: bytes, timeout: float, doing: str) -> bytes:
+    # ggml and BLAS each have a pool of threads, and the idle one would spin on the cores that the other needs.
+    variables = {"OMP_WAIT_POLICY": "PASSIVE", **os.environ}
     try:
-        done = subprocess.run(command, input=given, capture_output=True, timeout=timeout, check=False)
+        done = subprocess.run(command, input=given, env=variables, capture_output=True, timeout=timeout, check=False)
     except subprocess.TimeoutExpired:
         raise RunError(f"{doing} did not finish within {timeout:g} s. Raise the time limit.") from None
     if done.returncode:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ import torch
 import parity
 from parity.adapter import FLASH_ATTENTION, QUANTIZED_CACHE, Boundary, Key, Observation, Trace
 from parity_gguf.files import block_of
-from parity_gguf.pairing import Pairing, Source
+from parity_gguf.pairing import Source
 from parity_gguf.roundings import rounding_used
 from parity_gguf.running import Run, Value
 
@@ -22,7 +22,7 @@ _PRODUCTS = ("MUL_MAT", "MUL_MAT_ID")
 class Nodes:
     """What one run shows of the reference's modules, and how it has rounded."""
 
-    def __init__(self, run: Run, pairing: Pairing, model: Any, variation: Collection[str]) -> None:
+    def __init__(self, run: Run, sources: Sequence[Source], model: Any, variation: Collection[str]) -> None:
         self._run, self._model, self._shape = run, model, run.logits.shape[:2]
         self.names: dict[str, dict[str, str]] = {}
         """For each module, the names of the nodes that are its input and its output."""
@@ -33,7 +33,7 @@ class Nodes:
         self._errors: dict[str, float] = {}
         """The modules whose outputs stand in for rounding that the reference cannot follow, with its size."""
         # A tied embedding is used in a product only as the head, which comes later.
-        self._sources = {source.tensor.name: source for source in pairing.sources}
+        self._sources = {source.tensor.name: source for source in sources}
         self._read(run.values)
         for module, (results, errors) in self._unsummed.items():
             self._add_sum(module, results, errors)

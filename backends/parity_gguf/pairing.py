@@ -3,7 +3,7 @@
 import copy
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -189,17 +189,18 @@ class Pairing:
                 order = order_by_value(source, weight)
                 yield from () if order is None else [(source, order)]
 
-    def dequantized(self, name: str, weight: torch.Tensor) -> torch.Tensor:
-        """The reference's `weight` with the values that the file holds for it."""
-        sources = [source for source in self.sources if source.weight == name and source.fits(weight)]
-        if not sources:
-            return weight
-        result = weight.to("cpu", torch.float32, copy=True, memory_format=torch.contiguous_format)
-        matrix = sources[0].as_matrix(result)
-        for source in sources:
-            for rows in pieces(source.row_count(weight), matrix.shape[1]):
-                matrix[rows if source.rows is None else source.rows[rows]] = source.held(rows) - source.offset
-        return result[: sources[0].row_count(weight)] if sources[0].has_tokens else result
+
+def dequantized(known: Sequence[Source], name: str, weight: torch.Tensor) -> torch.Tensor:
+    """The reference's `weight` with the values that the file holds for it."""
+    sources = [source for source in known if source.weight == name and source.fits(weight)]
+    if not sources:
+        return weight
+    result = weight.to("cpu", torch.float32, copy=True, memory_format=torch.contiguous_format)
+    matrix = sources[0].as_matrix(result)
+    for source in sources:
+        for rows in pieces(source.row_count(weight), matrix.shape[1]):
+            matrix[rows if source.rows is None else source.rows[rows]] = source.held(rows) - source.offset
+    return result[: sources[0].row_count(weight)] if sources[0].has_tokens else result
 
 
 def pieces(rows: int, width: int) -> Iterator[slice]:

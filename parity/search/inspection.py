@@ -1,5 +1,6 @@
 """Turns what a stored candidate was found to differ in, before any example, into a result."""
 
+import gc
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -13,6 +14,7 @@ from parity.results.result import Result
 from parity.results.text import listing
 from parity.search.item import Item, Settings
 from parity.search.summary import describe_cost
+from parity.trace.scope import current_scope
 
 
 def inspect(item: Item, settings: Settings, space: Space) -> Inspection:
@@ -24,6 +26,8 @@ def inspect(item: Item, settings: Settings, space: Space) -> Inspection:
         found = item.backend.inspect(item.job(space.pinned({}, settings.seed), settings.timeout))
     except Exception as error:
         raise as_run_error(error, "Reading the candidate") from None
+    current_scope().references.clear()  # The examples get another one, with the file's weights.
+    gc.collect()
     waived = [Gap.waived(one.subject) if covers(item.case.ignore, one.subject) else one for one in found.found]
     return replace(found, found=waived)
 

@@ -44,4 +44,5 @@ def revised(reference: Model, revise: Revise, dtype: torch.dtype) -> Iterator[Mo
         setattr(module.get_submodule(owner), key, new)
     model = Model(module, given=reference.given)
     model.shared = True
+    del reference, weight  # The original may be freed while the copy is in use.
     yield model

@@ -15,7 +15,7 @@ from parity.results.text import percent
 from parity.suite.budgets import CODEBOOKS, INTEGER_LEVELS, Noise
 
 _GROUP_SIZES = (1024, 512, 256, 128, 64, 32)
-_SAMPLED_ROWS = 64
+_SAMPLED_ROWS, _TOKENS_AT_ONCE = 64, 16
 # A group with fewer elements or distinct codes than these cannot show its scale.
 _FEWEST, _FEWEST_CODES = 32, 8
 
@@ -197,9 +197,12 @@ def cost_at_logits(
 
 def divergence(original: torch.Tensor, logits: torch.Tensor) -> dict[str, float]:
     """Both have a row of logits for each token."""
-    ours, theirs = original.double().log_softmax(1), logits.double().log_softmax(1)
+    total = 0.0
+    for pieces in zip(original.split(_TOKENS_AT_ONCE), logits.split(_TOKENS_AT_ONCE), strict=True):
+        ours, theirs = (piece.double().log_softmax(1) for piece in pieces)
+        total += float((ours.exp() * (ours - theirs)).nan_to_num(0.0, math.inf).sum())
     return {
-        "tokens": len(ours),
-        "kl_divergence": float((ours.exp() * (ours - theirs)).nan_to_num(0.0, math.inf).sum(1).mean()),
-        "top_token_agreement": float((ours.argmax(1) == theirs.argmax(1)).double().mean()),
+        "tokens": len(logits),
+        "kl_divergence": total / max(len(logits), 1),
+        "top_token_agreement": float((original.argmax(1) == logits.argmax(1)).double().mean()),
     }
