@@ -40,7 +40,7 @@ def setting_differences(file: File, model: Any) -> Iterator[Difference | Gap]:
         is_latent = "head" in what and file.setting("attention.kv_lora_rank")
         if name and not is_latent and (own is not None or name not in _IMPLIED):
             extra = file.setting("nextn_predict_layers", 0) if "block_count" in keys else 0
-            yield from _compare(name, what, own - extra if extra else own, getattr(config, name))
+            yield from _compare(name, what, own - extra if own and extra else own, getattr(config, name))
     for name, what in _LIMITS.items():
         yield from _compare(name, what, file.setting(name) or None, getattr(config, name, None))
     positions = getattr(config, "max_position_embeddings", None)
