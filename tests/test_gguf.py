@@ -208,6 +208,8 @@ def test_a_split_file_is_streamed(check, sound):
     outcome = check("model-00002-of-00003.gguf", f"--llama-cpp {PREFIX} --stream")
     assert outcome.status == 0, outcome.out
     assert outcome.result.details["streamed"]
+    assert [*outcome.result.not_checked] == ["backward"]
+    assert "output.logits" in [tensor.tensor for tensor in outcome.result.tensors]
     assert outcome.result.detection_floor < 1e-4
     assert "quantized cache" in outcome.result.variations
     Path("model-00003-of-00003.gguf").unlink()

@@ -159,7 +159,7 @@ class Nodes:
 
     def observation(self, is_watched: bool, vocab: int) -> Observation:
         logits = self._run.watched_logits if is_watched else self._run.logits
-        observation = Observation.of({"logits": logits[..., :vocab]}, own_names=True)
+        observation = Observation.of({"output.logits": logits[..., :vocab]}, own_names=True)
         observation.trace |= self._trace if is_watched else {}
         observation.roundings, observation.routes = self._roundings, list(self._routes.values())
         return observation
