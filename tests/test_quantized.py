@@ -187,7 +187,7 @@ def test_torchao_with_a_wrong_scale_fails_and_a_pass_says_what_it_costs():
 
 
 @pytest.mark.parametrize(
-    "options", [{"activations": "int3"}, {"per_token": True}, {"group_size": 32}, {"weights": "int4", "group_size": 0}]
+    "options", [{"activations": "int9"}, {"per_token": True}, {"group_size": 32}, {"weights": "int4", "group_size": 0}]
 )
 def test_a_declaration_that_means_nothing_is_refused(options):
     with pytest.raises(parity.InvalidArgument):

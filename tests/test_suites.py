@@ -67,7 +67,7 @@ def case(name="a", inputs=X, candidate=same, **options):
         (lambda: case(layout={"weight": 0}), "parity.Sharded"),
         (lambda: case(candidate=nn.ReLU()), "function that builds the module"),
         (lambda: parity.normal("rows 2 * hidden"), "spaces only between sizes"),
-        (lambda: parity.Noise(weights="int3"), "Known: .*int8"),
+        (lambda: parity.Noise(weights="int9"), "Known: .*int8"),
         (lambda: TensorParallel(3, mesh={"dp": 2, "tp": 2}), "4 ranks, not world_size=3"),
         (lambda: TensorParallel(2, setup=lambda size: None), "setup function.*'size'"),
     ],
