@@ -2,6 +2,7 @@ import os
 import shutil
 import subprocess
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import torch
 import parity
 from parity.adapter import TEXT
 from parity_gguf import LlamaCpp
-from parity_gguf.running import schedule
+from parity_gguf.running import run, schedule
 
 pytest.importorskip("gguf")
 transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
@@ -203,11 +204,13 @@ def test_a_broken_build_fails(check, sound, monkeypatch, where):
 
 
 @needs_llama_cpp
-def test_a_split_file_is_streamed(check, sound):
+def test_a_split_file_is_streamed(check, sound, monkeypatch):
+    monkeypatch.setattr("parity_gguf.backend.run", counted := Mock(wraps=run))
     sound.save(Path("model.gguf"), "Q8_0", split_max_tensors=8)
     outcome = check("model-00002-of-00003.gguf", f"--llama-cpp {PREFIX} --stream")
     assert outcome.status == 0, outcome.out
     assert outcome.result.details["streamed"]
+    assert counted.call_count == len(LlamaCpp.variations)
     assert [*outcome.result.not_checked] == ["backward"]
     assert "output.logits" in [tensor.tensor for tensor in outcome.result.tensors]
     assert outcome.result.detection_floor < 1e-4
@@ -262,6 +265,38 @@ def test_a_window_in_the_wrong_layers_fails_though_no_input_is_that_long(tmp_pat
     result = parity.check(model, file, torch.randint(400, (1, 44)), backend=LlamaCpp(PREFIX))
     assert result.failure.modules == ["model.layers.0.self_attn", "model.layers.1.self_attn"]
     assert model.config.sliding_window == 4096
+
+
+LONG_ROPE = {"rope_type": "longrope", "factor": 8.0, "short_factor": [1.0] * 32, "long_factor": [2.0] * 32}
+LONG_FACTORS = {"rope_factors_short.weight": torch.ones(32), "rope_factors_long.weight": torch.full((32,), 2.0)}
+YARN = {"llama.rope.scaling.type": "yarn", "llama.rope.scaling.factor": 8.0}
+SWITCH = "llama.rope.scaling.original_context_length"
+
+
+@pytest.mark.parametrize(
+    ("scaling", "stored", "fault", "cause"),
+    [
+        (LONG_ROPE, LONG_FACTORS, {SWITCH: 2048}, "long rotary factors begin) is 2048"),
+        (LONG_ROPE, LONG_FACTORS, {"rope_factors_long.weight": None}, "slows frequency 31 by 1,"),
+        ({"rope_type": "yarn", "factor": 8.0}, YARN, {"llama.rope.scaling.factor": 4.0}, "factor (of the rotary"),
+    ],
+)
+@pytest.mark.usefixtures("no_llama_cpp")
+def test_scaling_for_long_contexts_is_compared(tmp_path, scaling, stored, fault, cause):
+    model = tiny(rope_parameters={**scaling, "rope_theta": 1e4, "original_max_position_embeddings": 256})
+    sound, ids = Conversion.of(model).changed(**stored, **{SWITCH: 256}), torch.randint(400, (1, 44))
+    assert parity.check(model, sound.save(tmp_path / "a.gguf"), ids).passed
+    assert cause in parity.check(model, sound.changed(**fault).save(tmp_path / "b.gguf"), ids).reason
+
+
+@pytest.mark.parametrize("padding", [0.0, 1.0])
+@pytest.mark.usefixtures("no_llama_cpp")
+def test_a_vocabulary_may_be_padded_only_with_zeros(tmp_path, padding):
+    sound = Conversion.of(model := tiny(tie_word_embeddings=True))
+    rows = torch.cat([sound.tensors["token_embd.weight"], torch.full((16, 256), padding)])
+    file = sound.changed(**{"token_embd.weight": rows}).save(tmp_path / "a.gguf")
+    result = parity.check(model, file, torch.randint(400, (1, 44)))
+    assert (result.passed, "that are not zeros" in result.reason) == (not padding, bool(padding))
 
 
 @needs_llama_cpp

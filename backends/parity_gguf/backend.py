@@ -70,7 +70,9 @@ class LlamaCpp(Backend):
         self._prefix = None if llama_cpp is None else Path(llama_cpp)
         self._build: Build | None = None
         self._held = contextlib.ExitStack()
-        self._latest: dict[Hashable, Nodes] = {}
+        self._runs: dict[Hashable, Nodes] = {}
+        """The latest run, or all of them if the reference is streamed, since each stage asks for each."""
+        self._is_streamed = False
         self._facts: dict[str, Any] = {}
         self._longest = 0
         self._window: tuple[object, ...] = ()
@@ -98,7 +100,9 @@ class LlamaCpp(Backend):
         if not isinstance(path := build_candidate(job), str | os.PathLike):
             raise InvalidArgument(f"The candidate is a {type(path).__name__}. It must be the path of a .gguf file.")
         self._file = file = File(Path(path).expanduser())
-        original = super().load_reference(replace(job, case=replace(job.case, redraw=False)))
+        # A copy of the case would have the reference loaded once more, to find out what may be redrawn.
+        case = job.case if job.case.redraw is False else replace(job.case, redraw=False)
+        original = super().load_reference(replace(job, case=case))
         model: Any = original.modules.get("")
         if not (hasattr(model, "config") and hasattr(model, "can_generate") and model.can_generate()):
             raise InvalidArgument("The reference of a GGUF file must be a causal language model of transformers.")
@@ -117,13 +121,14 @@ class LlamaCpp(Backend):
         ids, logits = original_run(original, tokenizer, job.seed)
         stored = revised(original, partial(dequantized, pairing.sources), torch.float32)
         self._reference = self._held.enter_context(stored)
+        self._is_streamed = self._reference is original
         cost = cost_of_format(self._reference, pairing, ids, logits)
         if absent:
             why = "its rows are reordered, and only llama.cpp can show whether that is right"
             found += [Gap.undecided(name, why, "Install that.") for name in pairing.reordered]
             found.append(Gap.unavailable(_ARITHMETIC, absent))
         else:
-            if self._reference is not original:
+            if not self._is_streamed:
                 _compute_plainly(self._reference.modules[""])
             notes += self._narrow_the_window(job)
         return Inspection(checks=checks, found=found, notes=notes, cost=cost, can_run=not absent)
@@ -164,24 +169,25 @@ class LlamaCpp(Backend):
         return self._reference
 
     def noise_for(self, job: Job, modules: Mapping[str, torch.nn.Module]) -> parity.Noise:
-        return self.load_candidate(job).noise(modules, job.hooked)
+        return self.load_candidate(job).noise(modules)
 
     def load_candidate(self, job: Job) -> Nodes:
         """The reference needs to know how llama.cpp rounds, so that has run by the time that `run` is called."""
         from parity_gguf.nodes import Nodes
 
         ids, model = _token_ids(job), self._reference.modules[""]
-        if (key := (str(ids.tolist()), job.variation)) not in self._latest:
+        if (key := (str(ids.tolist()), job.variation)) not in self._runs:
             assert self._build is not None
-            self._latest = {}
+            if not self._is_streamed:
+                self._runs.clear()
             self._require_cache(job)
             if int(ids.min()) < 0 or int(ids.max()) >= self._file.tensors["token_embd.weight"].row_count:
                 raise RunError("Some token ids are not in the file's vocabulary. Give ids that its tokenizer gives.")
             done = run(self._build, self._file.path, ids, job.variation, self._window, job.timeout)
-            self._latest = {key: Nodes(done, self._sources, model, job.variation)}
+            self._runs[key] = Nodes(done, self._sources, model, job.variation)
             self._longest = max(self._longest, ids.shape[1])
             self._facts |= {"device": ", ".join(done.devices) or "cpu", "batches": schedule(self._longest)}
-        return self._latest[key]
+        return self._runs[key]
 
     def _require_cache(self, job: Job) -> None:
         usual = self._file.setting("embedding_length") // int(
@@ -203,13 +209,13 @@ class LlamaCpp(Backend):
 
     def locate(self, value: str | None, before: Sequence[str]) -> str | None:
         module = (value or "").removesuffix(" by heads")
-        names = next((nodes.names.get(module) for nodes in self._latest.values()), None) or {}
+        names = next((nodes.names.get(module) for nodes in self._runs.values()), None) or {}
         sides = [f"its {side} is the node {name}" for side, name in names.items()]
         return f"Of {module} in llama.cpp's graph, {' and '.join(sides)}." if sides else None
 
     def finish(self) -> None:
         self._held.close()
-        self._latest, self._facts, self._longest, self._window = {}, {}, 0, ()
+        self._runs, self._facts, self._longest, self._window = {}, {}, 0, ()
         for name in ("_file", "_sources", "_reference"):
             vars(self).pop(name, None)
 

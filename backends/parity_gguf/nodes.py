@@ -8,14 +8,12 @@ from typing import Any
 import torch
 
 import parity
-from parity.adapter import FLASH_ATTENTION, QUANTIZED_CACHE, Boundary, Key, Observation, Trace
+from parity.adapter import FLASH_ATTENTION, QUANTIZED_CACHE, Boundary, Key, Observation, Trace, margins
 from parity_gguf.files import block_of
 from parity_gguf.pairing import Source
 from parity_gguf.roundings import rounding_used
 from parity_gguf.running import Run, Value
 
-# The relative RMS errors of rounding to float16 and to Q8_0.
-_HALF, _Q8 = 2.1e-4, 6e-3
 _PRODUCTS = ("MUL_MAT", "MUL_MAT_ID")
 
 
@@ -42,7 +40,7 @@ class Nodes:
         if any("gelu" in str(value) for name, value in config.to_dict().items() if "act" in name):
             # ggml's GELU rounds its input to float16, and looks that up in a table of float16.
             for source in self._matching(r"\.ffn_(gate|up)(_\w+xps?)?\.weight"):
-                self._allow(source.module, 3 * _HALF)
+                self._allow(source.module, 3 * margins.FLOAT16_ERROR)
 
     def _read(self, values: list[Value]) -> None:
         latest: dict[str, Value] = {}
@@ -81,22 +79,27 @@ class Nodes:
 
     def _add_product(self, source: Source, given: Value, result: Value) -> None:
         self._add(source.module, "input", given)
-        # A router returns more than its product, and a padded vocabulary is judged at the logits.
+        # A router returns more than its product.
         module = self._model.get_submodule(source.module)
         if not re.search("rout|gating", type(module).__name__.lower()):
             self._add(source.module, "output", result, source.rows)
         before = given.rows.flatten(0, 1)
-        after, is_exact = rounding_used(before, result.rows.flatten(0, 1), source.tensor, [0] * len(before))
+        after = self._rounded(source, before, result, [0] * len(before))
         self._roundings[Boundary(source.module, 0, "input")] = [] if torch.equal(before, after) else [(before, after)]
+
+    def _rounded(self, source: Source, before: torch.Tensor, result: Value, first_rows: list[int]) -> torch.Tensor:
+        """The input as the product's kernel took it."""
+        after, is_exact = rounding_used(before, result.rows.flatten(0, 1), source.tensor, first_rows)
         if not is_exact and source.tensor.kind.name != "F32":
             # Some kernels keep partial sums or scales in float16.
-            self._allow(source.module, _HALF * math.sqrt(before.shape[1] / 32))
+            self._allow(source.module, margins.FLOAT16_ERROR * math.sqrt(before.shape[1] / 32))
+        return after
 
     def _add_experts(self, source: Source, given: Value, experts: Value, result: Value) -> None:
         chosen = self._routes[source.module] = experts.rows.flatten(1)
         before = given.rows.expand(-1, chosen.shape[1], -1).flatten(0, 1)
         starts = (chosen.flatten() * source.tensor.shape[1]).tolist()
-        after, is_exact = rounding_used(before, result.rows.flatten(0, 1), source.tensor, starts)
+        after = self._rounded(source, before, result, starts)
         if "down" in source.tensor.name:
             # No module begins here, so this rounding is carried through to the experts' output.
             errors, count = torch.zeros(len(before), source.tensor.shape[1]), source.tensor.shape[1]
@@ -107,8 +110,6 @@ class Nodes:
         else:
             each = slice(None, None, chosen.shape[1])
             self._roundings[Boundary(source.module, 0, "input")] = [(before[each], after[each])]
-        if not is_exact and source.tensor.kind.name != "F32":
-            self._allow(source.module, _HALF * math.sqrt(before.shape[1] / 32))
 
     def _add_sum(self, module: str, results: torch.Tensor, errors: torch.Tensor) -> None:
         """The weights with which a token's experts were added up follow from their results and the sum."""
@@ -122,13 +123,15 @@ class Nodes:
         """The cache lies inside the attention's own code. Its rounding is simulated at the last modules before that."""
         if not variation:
             return
-        error = _Q8 if QUANTIZED_CACHE in variation else 2 * _HALF
+        error = margins.Q8_0_ERROR if QUANTIZED_CACHE in variation else 2 * margins.FLOAT16_ERROR
         # With flash attention, the running sum of a float16 cache's values is in float16 too.
         is_summed_in_half = FLASH_ATTENTION in variation and QUANTIZED_CACHE not in variation
         for source in self._matching(r"\.attn_(q|k|v|kv|qkv)(_\w+)?\.weight"):
             if source.tensor.name.replace(".weight", "_norm.weight") not in self._sources:
                 has_values = is_summed_in_half and "v" in source.tensor.name
-                self._allow(source.module, _HALF * math.sqrt(4 + self._shape[1] / 5) if has_values else error)
+                self._allow(
+                    source.module, margins.FLOAT16_ERROR * math.sqrt(4 + self._shape[1] / 5) if has_values else error
+                )
 
     def _matching(self, pattern: str) -> list[Source]:
         return [source for name, source in self._sources.items() if re.search(pattern, name)]
@@ -142,14 +145,14 @@ class Nodes:
         """Whether the watched run speaks for the usual one, in which ggml may fuse nodes."""
         return torch.equal(self._run.logits.nan_to_num(), self._run.watched_logits.nan_to_num())
 
-    def noise(self, modules: Mapping[str, torch.nn.Module], is_watched: bool) -> parity.Noise:
+    def noise(self, modules: Mapping[str, torch.nn.Module]) -> parity.Noise:
         errors = {name: error for name, error in self._errors.items() if name in modules}
-        if not (is_watched or self.is_repeatable):
+        if not self.is_repeatable:
             # The usual run has rounded other inputs, so only the size of that is known.
             for key, found in self._roundings.items():
                 for before, after in found if key.module in modules else ():
                     error = 2 * float(((after - before).norm() / before.norm()).nan_to_num())
-                    errors[key.module] = math.hypot(error, errors.get(key.module, _HALF))
+                    errors[key.module] = math.hypot(error, errors.get(key.module, margins.FLOAT16_ERROR))
         # The inputs and outputs of the model cross no wire.
         return (
             parity.Noise(wire=1e-12, wire_after=(*errors,), wire_errors=(*errors.values(),))

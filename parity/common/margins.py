@@ -137,7 +137,7 @@ MOST_STEP_ERROR = 0.9
 SAME_PRODUCT = 1e-5
 """A fused kernel has quantized its input as the standard says if its product is this close to that of the standard."""
 
-# GGUF files. Set by `benchmarks.gguf`, on every type that llama-quantize writes.
+# GGUF files. Set by `benchmarks.gguf`, on the types that it lists.
 
 GGUF_LOSS = 0.85
 """A type with b bits for each weight errs by about this share of 2**-b times the largest of 32 neighbours."""
@@ -145,6 +145,8 @@ OVER_GGUF_LOSS, OVER_GGUF_LOSS_IN_A_BLOCK = 2.0, 4.0
 """Some types spend more bits on scales, and a file has millions of blocks."""
 NEGLECTED_PEAKS = 0.35
 """With an importance matrix, a block may give up its largest values, and so err by this share of its peak."""
+FLOAT16_ERROR, Q8_0_ERROR = 2.1e-4, 6e-3
+"""The relative RMS errors of rounding to these, from which the noise of ggml's cache and kernels follows."""
 LEAST_GGUF_FACTOR = 2e-3
 """Scales are rounded to float16, and may all round the same way."""
 

@@ -69,7 +69,7 @@ def _notes_on(trial: Trial) -> Iterator[Note | str]:
     job, runner = trial.job, trial.runner
     yield from (*_eval_mode(trial), *runner.notes, *trial.notes, *trial.verdict.notes, *runner.oracle.notes)
     yield from trial.observations[0].notes
-    if runner.noise and not runner.backend.shows_layers:
+    if job.case.noise or (runner.noise and not runner.backend.shows_layers):
         yield f"Declared noise widened the budget: {runner.noise}."
     if runner.oracle.random:
         yield "The reference draws random numbers. Both sides started from the same seed."

@@ -82,8 +82,8 @@ class Stream:
         return self._result(self._done)
 
     def _add_example(self, example: Example, stored: object = None) -> Next:
-        # The stages know an example by its seed, and a suite may pin the same one twice.
         for variation in self._item.backend.variations or [()]:
+            # The stages know a run by its seed, and a suite may pin the same example twice.
             while any(example.seed == other.seed for other in self._examples):
                 example = replace(example, seed=example.seed + 1)
             self._examples.append(example)
