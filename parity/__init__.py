@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from parity.checks.dump import Dump
     from parity.checks.local import Local
     from parity.common.errors import InvalidArgument, ParityError, ReplayError, Skip
+    from parity.logprobs.rollouts import Rollouts
     from parity.results.result import ParityFailure, Result
     from parity.search.direct import assert_parity, check
     from parity.search.replay import load_replay
@@ -27,8 +28,8 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Backend", "Case", "Dim", "Dump", "InvalidArgument", "Local", "Noise", "ParityError", "ParityFailure", "Partial",
-    "ReplayError", "Replicated", "Result", "Sharded", "Skip", "Suite", "Tolerance", "Training", "assert_close",
-    "assert_parity", "check", "load_replay", "normal", "padding_mask", "token_ids", "uniform",
+    "ReplayError", "Replicated", "Result", "Rollouts", "Sharded", "Skip", "Suite", "Tolerance", "Training",
+    "assert_close", "assert_parity", "check", "load_replay", "normal", "padding_mask", "token_ids", "uniform",
 ]  # fmt: skip
 
 _HOMES = {
@@ -37,6 +38,7 @@ _HOMES = {
     "checks.local": ("Local",),
     "verdict.close": ("assert_close",),
     "common.errors": ("InvalidArgument", "ParityError", "ReplayError", "Skip"),
+    "logprobs.rollouts": ("Rollouts",),
     "results.result": ("ParityFailure", "Result"),
     "search.direct": ("assert_parity", "check"),
     "search.replay": ("load_replay",),

@@ -14,16 +14,20 @@ from parity.common.errors import InvalidArgument
 from parity.recipes.options import READERS, Recipe
 
 _CANDIDATE = {
-    "candidate": ("OTHER_MODEL", "a converted checkpoint, an .onnx or .gguf file, or a dump as .safetensors or .npz"),
+    "candidate": (
+        "OTHER",
+        "a converted checkpoint, an .onnx or .gguf file, a dump, rollouts as .jsonl, or a server's address",
+    ),
     "backend": ("NAME", "where it runs (default: local); `parity backends` lists them"),
     "world_size": ("N", "how many ranks or servers"),
-    "dtype": ("DTYPE", "dtypes to check beside float32, such as bf16"),
+    "dtype": ("DTYPE", "dtypes to check beside float32, such as bf16, or the one that a file or a server computes in"),
     "device": ("DEVICE", "a torch device, such as cuda"),
     "attn": ("NAME", "an attention implementation, such as sdpa or flash_attention_2"),
     "experts": ("NAME", "an implementation of the experts, such as batched_mm"),
     "compile": (None, "run it through torch.compile"),
     "noise": ("NAME=VALUE", "rounding that it does by design, as in arithmetic=float16; may be repeated"),
     "python": ("PATH", "run it in this interpreter, with the torch and transformers that it has"),
+    "tokens": ("N", f"how many tokens a server is to generate (default: {Recipe.tokens})"),
     "llama_cpp": ("PREFIX", "the llama.cpp that runs a .gguf file (default: the one on PATH)"),
 }
 _BOTH = {

@@ -16,6 +16,7 @@ from parity.recipes.files import FileItem, is_file, write_inputs
 from parity.recipes.model_item import ModelItem
 from parity.recipes.models import model_suite
 from parity.recipes.options import Recipe
+from parity.recipes.samplers import is_sampler
 from parity.reports.autosave import Autosave
 from parity.reports.files import environment, require_writable, write_report
 from parity.reports.terminal import summary
@@ -36,7 +37,9 @@ def check(recipe: Recipe, arguments: argparse.Namespace) -> int:
         written = write_inputs(recipe, arguments.write_inputs.expanduser(), arguments.seed)
         print(f"Wrote {', '.join(written)} to {arguments.write_inputs}. Save your engine's tensors beside that.")
         return PASSED
-    if not is_file(recipe.candidate):
+    if is_sampler(recipe.candidate) and arguments.replay is not None:
+        raise InvalidArgument("--replay does not apply to rollouts, which are judged as they are. Leave it out.")
+    if not (is_file(recipe.candidate) or is_sampler(recipe.candidate)):
         # Faults of a few percent hide in half precision's rounding.
         recipe = dataclasses.replace(recipe, dtype=tuple(dict.fromkeys(["float32", *recipe.dtype])))
     suite, folder = model_suite(recipe), arguments.report.expanduser()
@@ -98,9 +101,9 @@ def check(recipe: Recipe, arguments: argparse.Namespace) -> int:
 def _prepare_alone(item: Item) -> None:
     """With one model, a refusal ends the command before anything runs. With several, it is that model's result."""
     _say(item, "loading")
-    assert isinstance(item, ModelItem | FileItem)
-    with item_scope():
-        item.prepare()
+    if isinstance(item, ModelItem | FileItem):
+        with item_scope():
+            item.prepare()
 
 
 def _of_bundle(items: list[Item], bundle: Path) -> list[Item]:

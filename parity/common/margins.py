@@ -182,3 +182,22 @@ POISON, POISON_FLOAT16 = 1000.0, 100.0
 """The size of the values in rows that must be ignored, where the reference does not ignore NaN."""
 AMPLIFYING = 3.0
 """An input keeps its precision if the model makes this many times as much of its rounding. Most make about as much."""
+
+# Log-probabilities. Set by `benchmarks.logprobs`.
+
+LEAST_SCATTER = 0.5
+"""The logits of a token are taken to scatter by at least this share of the usual variance."""
+OTHER_ORDER = 8.0
+"""In float32, a kernel that adds up one by one errs this many times as much as torch's, which add up in blocks."""
+ANGLE_UNITS = 4.0
+"""A rotary angle errs by so many units of float32 for each position, which moves the logits by about as much."""
+ROUTER_REACH = 6.0
+"""Rounding can swap two experts whose scores differ by this many times the usual error of a score."""
+OVER_IN_ALL, OVER_IN_A_PART = 1.25, 1.75
+"""Sound samplers err by 0.6 to 0.9 of the estimated noise. The tokens of one rollout or position share some errors."""
+RARITY = 14.0
+"""Minus the log of the chance that independent errors of that size exceed their budget."""
+CLIPPED, ONE_TOKEN = 8.0, 12.0
+"""In a sum, an error counts for at most so many times its noise. A single one fails at the second factor."""
+TOKEN_SLOPE_SIGMAS, SHARED_BY_ALL, SHARED_IN_A_ROLLOUT = 5.0, 0.1, 0.6
+"""A slope must exceed so many standard errors, and this share of one token's, for the errors that tokens share."""

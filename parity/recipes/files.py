@@ -35,7 +35,7 @@ from parity.suite.case import Case
 from parity.trace.scope import item_scope
 
 # These say how transformers is to run a candidate, which a file has no use for.
-_NOT_FOR_FILES = ("attn", "experts", "compile", "tiny", "python", "world_size")
+_NOT_FOR_FILES = ("attn", "experts", "compile", "tiny", "python", "world_size", "tokens")
 
 
 def is_file(candidate: str | None) -> bool:
@@ -97,9 +97,7 @@ class FileSuite(Suite):
 def file_suite(recipe: Recipe, title: str) -> Suite:
     """`recipe.dtype` is empty where none was asked for."""
     file, usual = Path(str(recipe.candidate)).expanduser(), Recipe(model=())
-    for name in _NOT_FOR_FILES:
-        if getattr(recipe, name) != getattr(usual, name):
-            raise InvalidArgument(f"--{name.replace('_', '-')} does not apply to a file such as {file}. Leave it out.")
+    recipe.require_only(vars(usual).keys() - _NOT_FOR_FILES, f"a file such as {file}")
     # A graph's weights may lie beside it, under a longer name.
     require_no_pointer(file, *sorted(file.parent.glob(f"{glob.escape(file.name)}[._]data*")))
     kind = backend_for(file)

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from importlib import metadata
 from typing import Any
@@ -42,6 +42,7 @@ class Recipe(Placement):
     checks: tuple[str, ...] | None = None
     seq: int = 24
     max_examples: int = 2
+    tokens: int = 1024
     known_fault: str | None = None
     max_floor: float | None = None
     layers: bool | None = None
@@ -52,6 +53,12 @@ class Recipe(Placement):
     ignore: tuple[str, ...] = ()
     noise: Mapping[str, Any] = field(default_factory=dict)
     """The arguments of a `Noise`."""
+
+    def require_only(self, names: Collection[str], candidate: str) -> None:
+        """Refuse any other option, which this kind of `candidate` could only ignore."""
+        for name, usual in vars(Recipe(model=())).items():
+            if name not in names and getattr(self, name) != usual:
+                raise InvalidArgument(f"{_flag(name)} does not apply to {candidate}. Leave it out.")
 
     @property
     def wanted_checks(self) -> tuple[str, ...]:
@@ -65,11 +72,15 @@ class Recipe(Placement):
         return self.backend == ("local",) and (self.device or "cpu") == "cpu" and not (self.python or self.compile)
 
 
+def _flag(name: str) -> str:
+    return "--examples" if name == "max_examples" else f"--{name.replace('_', '-')}"
+
+
 def command_of(recipe: Recipe) -> str:
     """The command that runs `recipe`, as far as it has options for that."""
     words, usual = ["parity", "check", *recipe.model], Recipe(model=())
     for name in (option.name for option in dataclasses.fields(Recipe) if option.name not in ("model", "known_fault")):
-        value, flag = getattr(recipe, name), "--examples" if name == "max_examples" else f"--{name.replace('_', '-')}"
+        value, flag = getattr(recipe, name), _flag(name)
         if value == getattr(usual, name):
             continue
         if isinstance(value, bool):
@@ -132,6 +143,7 @@ READERS: dict[str, Callable[[Any], Any]] = {
     "checks": several(one_of("check", lambda: MODEL_CHECKS)),
     "seq": lambda value: count(value, least=2),
     "max_examples": count,
+    "tokens": lambda value: count(value, least=1),
     "known_fault": text,
     "max_floor": share,
     "layers": switch,

@@ -11,10 +11,12 @@ from typing import Any
 
 from parity.common.errors import InvalidArgument, suggest
 from parity.common.readers import count, text
+from parity.logprobs.connection import is_address
 from parity.recipes import factories
 from parity.recipes.files import is_file
 from parity.recipes.models import model_suite
 from parity.recipes.options import READERS, Recipe
+from parity.recipes.samplers import is_sampler
 from parity.search.suite import Suite
 
 VERSION = 1
@@ -140,7 +142,8 @@ def _model_suite(values: dict[str, Any], folder: Path) -> Suite:
     def located(name: str) -> str:
         """Paths are relative to the file, so that it does not matter where pytest is run."""
         path = folder / Path(name.replace("\\", "/")).expanduser()
-        return str(path) if path.exists() or name.startswith((".", "~")) or is_file(name) else name
+        is_path = path.exists() or name.startswith((".", "~")) or is_file(name) or is_sampler(name)
+        return str(path) if is_path and not is_address(name) else name
 
     values.setdefault("dtype", ())
     recipe = Recipe(**{key: value for key, value in values.items() if key != "name"})

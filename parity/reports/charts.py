@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from parity.results.parts import OFF_SCALE, Comparison, HeatMap, Profile
+from parity.results.parts import OFF_SCALE, Comparison, HeatMap, LogprobGaps, Profile
 from parity.results.result import Result
 from parity.results.text import ranks_text, title
 
@@ -148,3 +148,38 @@ def expert_loads(stored: object) -> list[list[int]]:
     """Return the token counts of each router call. A backend's details may hold anything, so the rest is ignored."""
     calls = stored if isinstance(stored, list) else []
     return [c for c in calls if isinstance(c, list) and c and all(type(count) is int and count >= 0 for count in c)]
+
+
+class PairedBar(NamedTuple):
+    """The heights of a sampler's value and of rounding's, as percentages of the chart."""
+
+    height: float
+    rounding: float
+    words: str
+
+
+def _paired(rows: Sequence[tuple[float, float, str]]) -> list[PairedBar]:
+    top = max((value for row in rows for value in row[:2]), default=0.0) or 1.0
+    return [PairedBar(round(100 * own / top, 1), round(100 * other / top, 1), words) for own, other, words in rows]
+
+
+def ratio_reach(gaps: LogprobGaps) -> float:
+    """The ratio at the right end of the histogram."""
+    return math.exp(min(gaps.bin_width * (len(gaps.counts) // 2), 100))
+
+
+def ratio_bars(gaps: LogprobGaps) -> list[PairedBar]:
+    pairs = enumerate(zip(gaps.counts, gaps.rounding_counts, strict=False), -(len(gaps.counts) // 2))
+    return _paired(
+        [
+            (a**0.5, b**0.5, f"log-ratio {n * gaps.bin_width:.2g}: {a:,} tokens, {b:,} by rounding")
+            for n, (a, b) in pairs
+        ]
+    )
+
+
+def position_bars(gaps: LogprobGaps) -> list[PairedBar]:
+    spans = gaps.by_position
+    return _paired(
+        [(s.gap, s.rounding, f"{s.first} to {s.last}: {s.gap:.2g}, {s.rounding:.2g} by rounding") for s in spans]
+    )

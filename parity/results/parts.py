@@ -103,6 +103,52 @@ class Profile:
         return cls(kind=kind, points=points, pooled=pooled, **fields)
 
 
+@dataclass(frozen=True)
+class PositionGap:
+    """The mean gap of the tokens at these positions, and that of the reference's rounded run, in nats."""
+
+    first: int
+    last: int
+    gap: float
+    rounding: float
+
+
+@dataclass(frozen=True)
+class WorstToken:
+    rollout: str
+    position: int
+    before: str
+    text: str
+    truth: float
+    reported: float | None = None
+
+
+@dataclass(kw_only=True)
+class LogprobGaps:
+    """How far a sampler's log-probabilities are from the model's. A ratio is the model's probability over its own."""
+
+    tokens: int
+    rollouts: int
+    mean_gap: float
+    rounding_gap: float
+    k1: float
+    k3: float
+    mean_factor: float
+    """The mean of each ratio or its inverse, whichever is larger."""
+    lowest_ratio: float
+    highest_ratio: float
+    ratio_tail: dict[str, float]
+    """For some factors, the share of the tokens that are off by more."""
+    sequence_gap: float
+    """The largest size of the sum of one rollout's log-ratios."""
+    bin_width: float
+    counts: list[int]
+    """A histogram of the log-ratios, centred on zero. The bins at its ends take all that lie beyond."""
+    rounding_counts: list[int]
+    by_position: list[PositionGap]
+    worst: list[WorstToken]
+
+
 @dataclass(kw_only=True)
 class Failure:
     example: dict[str, int] = field(default_factory=dict)

@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 from parity.common import margins
 from parity.common.current_test import PYTEST
 from parity.common.errors import is_plumbing, without_secrets
-from parity.results.parts import Comparison, Failure, Profile
+from parity.results.parts import Comparison, Failure, LogprobGaps, Profile
 from parity.results.plain import from_plain, to_plain
 from parity.results.text import example_text, listing, percent, title
 
@@ -60,6 +60,7 @@ class Result:
     """How many `modules` ran, how many of them were `paired`, and the `spans` that were judged as one."""
     quantization: dict[str, Any] = field(default_factory=dict)
     """What a quantized candidate loses against the original weights."""
+    logprobs: LogprobGaps | None = None
     budget_used: float | None = None
     tensors: list[Comparison] = field(default_factory=list)
     profiles: list[Profile] = field(default_factory=list)
@@ -187,7 +188,8 @@ def _opening(result: Result) -> list[str]:
     lines = [f"{result.status.replace('_', ' ').upper()}: {result.case} [{where}]", *filter(None, [result.reason])]
     if not result.passed:
         return lines
-    checked = f"Checked {', '.join(result.checks)} on {result.examples} example{'s' * (result.examples != 1)}."
+    examples = f"{result.examples} {'rollout' if result.logprobs else 'example'}{'s' * (result.examples != 1)}"
+    checked = f"Checked {', '.join(result.checks)} on {examples}."
     if not result.examples:
         lines.append(f"Checked {', '.join(result.checks)}. No example was run.")
     elif not result.detection_floor:
@@ -201,7 +203,7 @@ def _opening(result: Result) -> list[str]:
             f"Detection floor: {percent(result.detection_floor)}{place}. A clearly larger error would have failed.",
         ]
     if result.is_blind:
-        advice = " Test float32 as well." if result.dtype.endswith("16") else ""
+        advice = " Test float32 as well." if result.dtype.endswith("16") and not result.logprobs else ""
         lines.append(f"Warning: this is a weak pass, since a large error could have gone unnoticed.{advice}")
     return lines + ([f"These could have been all zeros: {listing(result.unseen)}."] if result.unseen else [])
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import os
 import shutil
 from collections.abc import Callable, Mapping, Sequence
@@ -26,6 +27,7 @@ from parity.common.progress import on_stderr
 from parity.common.scratch import replay_folder
 from parity.examples.example import Example, Space
 from parity.examples.inputs import has_specs
+from parity.logprobs.rollouts import Rollouts, is_rollouts_file
 from parity.reference.cache import OracleCache
 from parity.reports.files import write_bundle
 from parity.reports.page import DisplayedResult
@@ -34,6 +36,7 @@ from parity.results.watched import Looks, watched
 from parity.search.item import Item, Settings, print_if_slow
 from parity.search.replay import load_replay
 from parity.search.run import run_item
+from parity.search.sampling import SamplerItem, sampler_item
 from parity.search.suite import Suite
 from parity.suite.budgets import Noise
 from parity.suite.case import VARIED, Case, Tolerances, WeightMapping
@@ -48,7 +51,7 @@ _KEPT_REPLAYS = 20
 
 def check(
     reference: Callable[..., Any],
-    candidate: Callable[..., Any] | Dump | str | os.PathLike[str],
+    candidate: Callable[..., Any] | Dump | Rollouts | str | os.PathLike[str],
     args: Sequence[Any] | torch.Tensor | Spec = (),
     kwargs: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
     dtype: torch.dtype | str | None = None,
@@ -80,7 +83,7 @@ def check(
 ) -> Result:
     """Compare two modules or functions, forward and backward, with the weights that they have. Neither is modified.
 
-    The candidate may also be a `Dump`, or whatever its `backend` runs, such as an ONNX file or a JAX function.
+    The candidate may also be a `Dump`, `Rollouts`, or whatever its `backend` runs, such as an ONNX file.
 
     `dtype` casts parameters and floating inputs on both sides. This raises only for invalid arguments: look at
     `passed`, or print the result. The keyword options are those of `Case`. With `training`, `args` may be a list of
@@ -90,6 +93,7 @@ def check(
     test, the result goes into pytest's report under `name`, and `seed` and `timeout` default to pytest's options.
     Elsewhere they are 0 and 120 seconds.
     """
+    given = dict(locals())
     __tracebackhide__ = True
     if not (backend is None or isinstance(backend, Backend)):
         raise InvalidArgument(f"backend={backend!r} must be a Backend instance, such as parity.Local('cpu').")
@@ -99,6 +103,12 @@ def check(
     seed = (test.seed % 2**32 if test else 0) if seed is None else seed
     timeout = (test.timeout if test else 120.0) if timeout is None else timeout
     title = name or " vs ".join(map(_name_of, (reference, candidate)))
+    if isinstance(candidate, str | os.PathLike) and is_rollouts_file(candidate):
+        candidate = Rollouts.from_file(candidate)
+    if isinstance(candidate, Rollouts):
+        _require_only(given, ("reference", "candidate", "dtype", "noise", "max_floor", "name"), "rollouts")
+        sampled = sampler_item(test.id_of_a_call(name) if test else title, title, reference, candidate, given)
+        return _run(sampled, None, Settings(timeout=timeout, can_replay=False), test)
     if isinstance(candidate, str | os.PathLike) and backend is None:
         kind = backend_for(candidate)
         backend = backend_class(kind)() if kind else None
@@ -182,6 +192,13 @@ def check(
     return _run(item, suite, Settings(timeout=timeout, seed=seed, can_replay=is_drawn), test)
 
 
+def _require_only(given: Mapping[str, Any], names: Sequence[str], candidate: str) -> None:
+    __tracebackhide__ = True
+    for name, parameter in inspect.signature(check).parameters.items():
+        if name not in names and given[name] is not parameter.default:
+            raise InvalidArgument(f"{name}= does not apply to {candidate}. Leave it out.")
+
+
 def _run(item: Item, suite: Suite | None, settings: Settings, test: RunningTest | None) -> Result:
     """With a `suite` the examples are drawn, and otherwise there is the one that was given."""
     bundles: list[tuple[str, dict[str, bytes]]] = []
@@ -204,7 +221,9 @@ def _run(item: Item, suite: Suite | None, settings: Settings, test: RunningTest 
     if test is not None:
         settings = replace(settings, command=test.command, max_floor=test.max_floor, examples=test.examples)
     try:
-        if suite is not None:
+        if isinstance(item, SamplerItem):
+            result = item.run(settings)
+        elif suite is not None:
             result = suite.run(item, replace(settings, replay=_replay_for(item, suite, test)))
         else:
             settings = replace(settings, shared=OracleCache(keeping=True))

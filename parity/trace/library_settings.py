@@ -27,6 +27,13 @@ def library_settings(model: Model, job: Job, side: Side) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def full_precision() -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        _multiply_in_full_precision(undo)
+        yield
+
+
 def _set(undo: contextlib.ExitStack, owner: Any, name: str, value: object) -> None:
     undo.callback(setattr, owner, name, getattr(owner, name))
     setattr(owner, name, value)
