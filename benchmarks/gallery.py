@@ -118,7 +118,12 @@ kernels = parity.Suite(
     [
         parity.Case("ring_cache", running_sum, running_sum, TOKENS, checks=["decode"], step=window_of_eight),
         plain("softmax", lambda x: x.softmax(-1), lambda x: x.log_softmax(-1).exp()),
-        plain("interpreted", nn.functional.silu, lambda x: x * x.sigmoid(), emulated=True),
+        plain(
+            "interpreted",
+            nn.functional.silu,
+            lambda x: x * x.sigmoid(),
+            emulated="Plain torch stands in for the kernel",
+        ),
         plain("argsort", lambda x: x.argsort(stable=True), lambda x: x.argsort(stable=True)),
         plain("zeros", torch.zeros_like, torch.zeros_like),
         plain("reshape", torch.sin, lambda x: x.view(7, -1).sin().view_as(x)),

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from parity.logprobs.rollouts import Rollouts
     from parity.results.result import ParityFailure, Result
     from parity.search.direct import assert_parity, check
+    from parity.search.recorded import record
     from parity.search.replay import load_replay
     from parity.search.suite import Suite
     from parity.suite.budgets import Noise, Tolerance
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Backend", "Case", "Dim", "Dump", "InvalidArgument", "Local", "Noise", "ParityError", "ParityFailure", "Partial",
     "ReplayError", "Replicated", "Result", "Rollouts", "Sharded", "Skip", "Suite", "Tolerance", "Training",
-    "assert_close", "assert_parity", "check", "load_replay", "normal", "padding_mask", "token_ids", "uniform",
+    "assert_close", "assert_parity", "check", "load_replay", "normal", "padding_mask", "record", "token_ids", "uniform",
 ]  # fmt: skip
 
 _HOMES = {
@@ -41,6 +42,7 @@ _HOMES = {
     "logprobs.rollouts": ("Rollouts",),
     "results.result": ("ParityFailure", "Result"),
     "search.direct": ("assert_parity", "check"),
+    "search.recorded": ("record",),
     "search.replay": ("load_replay",),
     "suite.budgets": ("Noise", "Tolerance"),
     "suite.case": ("Case",),

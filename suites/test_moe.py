@@ -97,7 +97,15 @@ PAIR = ({"x": TOKENS, "y": TOKENS},)
 EXTREMES: dict[str, Any] = {"dims": DIMS | {"experts": 4}, "grid": {"top_k": [1, 2, 4]}, "examples": PINNED}
 
 triton = parity.Suite(
-    [parity.Case("grouped_linear", DenseMoE, with_triton, PAIR, emulated=ON_THE_CPU)],
+    [
+        parity.Case(
+            "grouped_linear",
+            DenseMoE,
+            with_triton,
+            PAIR,
+            emulated=ON_THE_CPU and "Triton's interpreter stands in for the GPU",
+        )
+    ],
     backends=[MoE()],
     dtypes=DTYPES,
     max_examples=4,

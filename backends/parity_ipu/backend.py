@@ -69,7 +69,8 @@ class IPU(Backend):
             raise InvalidArgument(f"partials={partials!r} must be 'float' or 'half'.")
         if not (isinstance(attach_timeout, int | float) and 0 < attach_timeout < math.inf):
             raise InvalidArgument(f"attach_timeout={attach_timeout!r} must be a positive number of seconds.")
-        self.shards, self.device, self.emulated = shards, device, device == "emulator"
+        self.shards, self.device = shards, device
+        self.emulated = device == "emulator" and "An emulator in NumPy stands in for PopXL and the IPU"
         self.sizes = {"shards": shards, "world_size": shards}
         self._python, self._partials, self._attach_timeout = python, partials, attach_timeout
         self._workers: Workers | None = None
@@ -89,12 +90,14 @@ class IPU(Backend):
         return os.fspath(self._python or sdk or sys.executable)
 
     def _worker(self) -> Workers:
-        self._workers = _warm[self._interpreter(), self.emulated, self._layer.root if self._layer else None]
+        self._workers = _warm[self._interpreter(), bool(self.emulated), self._layer.root if self._layer else None]
         return self._workers
 
     def _start(self) -> str | None:
         """Have the worker import PopXL, and return why it cannot, if so."""
-        facts, problem = self._call(self._worker(), "start", self.emulated, timeout=start_seconds(), doing="importing")
+        facts, problem = self._call(
+            self._worker(), "start", bool(self.emulated), timeout=start_seconds(), doing="importing"
+        )
         self._facts |= facts
         return problem and (
             f"{self._interpreter()} cannot import popxl ({problem}). Enable the Poplar SDK and name its interpreter "

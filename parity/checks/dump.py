@@ -22,42 +22,50 @@ from parity.trace.job import Job
 from parity.trace.loading import require_options_for_file
 from parity.trace.observation import Observation
 
+_OF_ANY_DUMP = re.compile(r"\S+(: output)?")
 _BYTES = (torch.int8, torch.uint8)
 
 
 class Dump:
     """The inputs, outputs and intermediate values of one run of any engine, from a .safetensors or .npz file.
 
-    Give it to `parity.check` as the candidate. docs/dumps.md describes the format.
+    Give it to `parity.check` as the candidate, or one that `parity.record` wrote as the reference.
+    docs/dumps.md describes the format.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         __tracebackhide__ = True
         self.path = Path(path).expanduser()
-        tensors = dump_files.read(self.path)
+        tensors, index = dump_files.read(self.path), dump_files.recording_in(self.path)
+        self.recorded = (tensors, index) if index else None
+        """For a recording, all its tensors and the JSON that says what each is."""
+        self.how_to_update = "record it again with update=True"
+        if index:
+            # As a candidate it has the outputs of its modules' first calls, without its budgets.
+            tensors = {n.removesuffix(": output"): t for n, t in tensors.items() if _OF_ANY_DUMP.fullmatch(n)}
         inputs = {name: t for name, t in tensors.items() if re.fullmatch(r"input(\[\d+\]|\.[A-Za-z_]\w*)?", name)}
-        self._outputs = {name: t for name, t in tensors.items() if re.fullmatch(r"output([.\[].*)?", name)}
-        self._gradients = {name[5:-1]: t for name, t in tensors.items() if re.fullmatch(r"grad\(.*\)", name)}
-        others = tensors.keys() - inputs.keys() - self._outputs.keys() - {*map(grad_of, self._gradients)}
-        self._layers = {name: t for name, t in tensors.items() if name in others}
+        self.outputs = {name: t for name, t in tensors.items() if re.fullmatch(r"output([.\[].*)?", name)}
+        self.gradients = {name[5:-1]: t for name, t in tensors.items() if re.fullmatch(r"grad\(.*\)", name)}
+        others = tensors.keys() - inputs.keys() - self.outputs.keys() - {*map(grad_of, self.gradients)}
+        self.layers = {name: t for name, t in tensors.items() if name in others}
         held = f"It holds {listing(list(tensors), 8)}." if tensors else "It is empty."
-        if not inputs:
+        if not (inputs or index):
             raise InvalidArgument(
                 f"The dump {self.path} has no inputs, so the reference cannot be run on them. Name them input, "
                 f"input[1] or input.<keyword>. {held}"
             )
-        if not self._outputs:
+        if not (self.outputs or index):
             raise InvalidArgument(
                 f"The dump {self.path} has no outputs, so there is nothing to judge. Name them output, output[0] or "
                 f"output.<name>. {held}"
             )
-        self._inputs = self._arguments(inputs)
-        self.dtype: torch.dtype = _dtype_of(self._outputs.values(), self._layers.values(), inputs.values())
+        self.inputs = self._arguments(inputs, is_whole=not index)
+        self.dtype: torch.dtype = _dtype_of(self.outputs.values(), self.layers.values(), inputs.values())
 
     def __repr__(self) -> str:
         return f"Dump({str(self.path)!r})"
 
-    def _arguments(self, tensors: dict[str, torch.Tensor]) -> Inputs:
+    def _arguments(self, tensors: dict[str, torch.Tensor], is_whole: bool) -> Inputs:
         # Engines keep indices in whatever integers they like, and torch insists on int64 for some.
         narrow = (torch.int16, torch.int32, torch.uint16, torch.uint32, torch.uint64)
         tensors = {
@@ -66,7 +74,7 @@ class Dump:
         }
         keywords = {name.removeprefix("input."): tensor for name, tensor in tensors.items() if "." in name}
         given = sorted((int(name[6:-1] or 0), name) for name in tensors if "." not in name)
-        if [position for position, _ in given] != list(range(len(given))):
+        if is_whole and [position for position, _ in given] != list(range(len(given))):
             raise InvalidArgument(
                 f"The dump {self.path} has {listing([name for _, name in given])}. Number its positional inputs from "
                 "input[0] on, with none left out or given twice."
@@ -83,8 +91,8 @@ class Recorded(Backend):
     builds_once = lists_layers = True
 
     def __init__(self, dump: Dump) -> None:
-        self.inputs, self._outputs, self._layers, self._path = dump._inputs, dump._outputs, dump._layers, dump.path
-        self._gradients, self._reference_ran = dump._gradients, False
+        self.inputs, self._outputs, self._layers, self._path = dump.inputs, dump.outputs, dump.layers, dump.path
+        self._gradients, self._reference_ran = dump.gradients, False
         self.checks = ("forward", "backward") if self._gradients else ("forward",)
         self._trial: Trial | None = None
 

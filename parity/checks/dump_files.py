@@ -1,6 +1,8 @@
 """The files that an engine's inputs, outputs and intermediate values are kept in. Nothing in one is executed."""
 
+import contextlib
 import math
+import os
 import zipfile
 import zlib
 from collections.abc import Mapping
@@ -16,7 +18,7 @@ from parity.common.limits import require_memory
 from parity.common.readers import require_no_pointer
 
 SUFFIXES = (".safetensors", ".npz")
-VERSION, VERSION_KEY = 1, "parity_dump_version"
+VERSION, VERSION_KEY, _RECORDING_KEY = 2, "parity_dump_version", "parity_recording"
 _PICKLES = (".pt", ".pth", ".bin", ".pkl", ".pickle", ".ckpt")
 _NO_PICKLES = "Loading a pickle can run any code, so save the tensors with safetensors or numpy.savez."
 
@@ -49,6 +51,14 @@ def read(file: Path) -> dict[str, torch.Tensor]:
             f"{file} is a dump of version {version}, and this pytest-parity reads up to {VERSION}. Upgrade it."
         )
     return tensors
+
+
+def recording_in(file: Path) -> str | None:
+    """The JSON that makes a dump a recording. Only those have the version 2."""
+    if file.suffix.lower() == ".npz":
+        return None
+    with safetensors.safe_open(file, "pt") as opened:
+        return (opened.metadata() or {}).get(_RECORDING_KEY)
 
 
 def _require_room(file: Path, size: int) -> None:
@@ -93,15 +103,23 @@ def _read_npz(file: Path) -> tuple[dict[str, torch.Tensor], int]:
     return tensors, int(tensors.pop(VERSION_KEY, 1))
 
 
-def write(file: Path, tensors: Mapping[str, torch.Tensor]) -> None:
+def write(file: Path, tensors: Mapping[str, torch.Tensor], recording: str | None = None, replace: bool = False) -> None:
+    """A file is replaced only if it is a recording, and only once the new one is whole."""
     if file.suffix.lower() not in SUFFIXES:
         raise InvalidArgument(f"{file} must end in .safetensors or .npz.")
+    if replace and file.exists():
+        with contextlib.suppress(OSError, safetensors.SafetensorError):
+            if not recording_in(file):
+                raise InvalidArgument(f"{file} is no recording, and would be lost. Choose another name, or remove it.")
+    draft = file.with_name(f".{file.name}.{os.getpid()}") if replace else file
     try:
-        with file.open("xb") as opened:
+        with draft.open("wb" if replace else "xb") as opened:
             if file.suffix.lower() == ".npz":
-                arrays = {name: tensor.numpy() for name, tensor in tensors.items()} | {VERSION_KEY: np.array(VERSION)}
+                arrays = {name: tensor.numpy() for name, tensor in tensors.items()} | {VERSION_KEY: np.array(1)}
                 np.savez(opened, **arrays)  # type: ignore[arg-type]
             else:
-                opened.write(safetensors.torch.save(dict(tensors), {VERSION_KEY: str(VERSION)}))
+                facts = {VERSION_KEY: str(VERSION), _RECORDING_KEY: recording} if recording else {VERSION_KEY: "1"}
+                opened.write(safetensors.torch.save(dict(tensors), facts))
+        draft.replace(file)
     except OSError as error:
         raise InvalidArgument(f"{file} cannot be written: {error.strerror}. Choose another name.") from None

@@ -1,6 +1,6 @@
 """The backend that runs a candidate in this process, or in one worker."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -26,7 +26,7 @@ class Local(Backend):
     """
 
     name = "local"
-    checks = ("forward", "backward", "decode", "generate", "batch", "training", "resume")
+    checks: Sequence[str] = ("forward", "backward", "decode", "generate", "batch", "training", "resume")
     execution: Callable[..., Execution] = Execution
 
     def __init__(self, device: torch.device | str | None = None, *, isolated: bool = False) -> None:
@@ -50,9 +50,12 @@ class Local(Backend):
     def details(self) -> dict[str, Any]:
         return {} if self.device is None else {"device": str(self.device)}
 
+    def worker(self) -> Workers:
+        return isolated.worker()
+
     def load_candidate(self, job: Job) -> Any:
         if self.isolated:
-            workers = self._workers = isolated.worker()
+            workers = self._workers = self.worker()
             arguments = job, self.execution, self.device, torch.get_num_threads()
             workers.call(isolated.load, *arguments, timeout=job.timeout, doing="building the candidate")
             return workers

@@ -36,7 +36,8 @@ class Runtime(ABC):
     """The short name in reports and in `--parity-backend`."""
     checks: Sequence[str] = ("forward", "backward")
     dtypes: Sequence[torch.dtype] = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-    emulated: bool = False
+    emulated: bool | str = False
+    """Text says what is emulated, as in "NumPy stands in for the IPU"."""
     runs_modules: bool = True
     """Candidate factories return ordinary torch modules here, so `parity check` can use this backend."""
     offers: Sequence[str] = ()

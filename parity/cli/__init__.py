@@ -14,6 +14,7 @@ PASSED, FAILED, NO_VERDICT = 0, 1, 2
 # torch before `run`, so that help and mistakes in the arguments come at once.
 _COMMANDS = {
     "check": "check a transformers, diffusers or timm model against its eager form",
+    "kernel": "check kernels in KernelBench's format against their problems",
     "backends": "say which backends can run here, and what the others lack",
     "report": "merge reports into one page, with a Markdown summary and what changed since a baseline",
 }

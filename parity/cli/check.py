@@ -1,15 +1,10 @@
 """`parity check`: its arguments. `checking` does the work, and is imported only once those are sound."""
 
 import argparse
-import os
-import sys
-import tempfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
-from parity.common import readers
+from parity.cli.arguments import add_run_options, run_environment
 from parity.common.errors import InvalidArgument
 from parity.recipes.options import READERS, Recipe
 
@@ -40,6 +35,7 @@ _BOTH = {
     "ignore": ("PATTERN", "a tensor or a setting to leave out, such as output.extra or tokenizer; may be repeated"),
     "reference_device": ("DEVICE", "where the reference and its float64 twin run (default: cpu)"),
     "max_floor": ("SHARE", "make a pass inconclusive if its detection floor is higher than this, as in 5%%"),
+    "recording": ("FILE", "hold the model to this recording of it, which --update writes"),
     "seq": ("N", f"the longest sequence (default: {Recipe.seq})"),
 }
 _REPEATABLE = ("backend", "world_size", "dtype", "checks", "set", "noise", "inputs", "ignore")
@@ -61,36 +57,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--layers", action=argparse.BooleanOptionalAction, help=text)
     text = "always, or never, hold only one block of the model in memory (default: where it would not fit whole)"
     group.add_argument("--stream", action=argparse.BooleanOptionalAction, help=text)
-    group = parser.add_argument_group("the run")
-    group.add_argument("-v", "--verbose", action="store_true", help="print every finding, mismatch, note and log")
-
-    def add(name: str, metavar: str, read: Callable[[str], Any], default: Any, text: str) -> None:
-        # Results tell of these by their names in pytest.
-        flags = f"--{name}", f"--parity-{name}"
-        group.add_argument(*flags, metavar=metavar, type=_explaining(read), default=default, help=text)
-
-    add("report", "DIR", Path, Path("parity-report"), "where to write the report (default: %(default)s)")
-    add(
-        "examples",
-        "N",
-        readers.count,
-        Recipe.max_examples,
-        "how many to draw, beside two fixed ones (default: %(default)s)",
-    )
-    add("seed", "SEED", readers.seed, 0, "a whole number, or 'random' (default: 0)")
-    add("timeout", "SECONDS", readers.seconds, 900.0, "the limit for each phase of the candidate (default: 900)")
-    add("write-inputs", "FILE", Path, None, "only write inputs for an engine to read, as .safetensors or .npz")
-    add("replay", "EXAMPLE", readers.example, None, "run only this example: a bundle, or sizes as in batch=1,seed=7")
-
-
-def _explaining(read: Callable[[str], Any]) -> Callable[[str], Any]:
-    def convert(text: str) -> Any:
-        try:
-            return read(text)
-        except InvalidArgument as error:
-            raise argparse.ArgumentTypeError(f"{text!r} will not do. {error}") from None
-
-    return convert
+    text = "write the recording anew, in place of comparing with it"
+    group.add_argument("--update", "--parity-update", action="store_true", help=text)
+    text = "only write inputs for an engine to read, as .safetensors or .npz"
+    group.add_argument("--write-inputs", metavar="FILE", type=Path, help=text)
+    add_run_options(parser, examples=Recipe.max_examples, timeout=900.0)
 
 
 def recipe_of(arguments: argparse.Namespace) -> Recipe:
@@ -109,13 +80,7 @@ def recipe_of(arguments: argparse.Namespace) -> Recipe:
 
 def run(arguments: argparse.Namespace) -> int:
     recipe = recipe_of(arguments)
-    # Huge pages spare large tensors most of their page faults. torch reads this as it starts.
-    huge_pages = {"THP_MEM_ALLOC_ENABLE": "1"} if sys.platform == "linux" else {}
-    # Hypothesis would leave a cache in the current folder.
-    with (
-        tempfile.TemporaryDirectory() as cache,
-        mock.patch.dict(os.environ, {**huge_pages, **os.environ, "HYPOTHESIS_STORAGE_DIRECTORY": cache}),
-    ):
+    with run_environment():
         from parity.cli.checking import check
 
         return check(recipe, arguments)

@@ -19,7 +19,7 @@ from parity.suite.inputs import Spec
 
 # (std, mean in units of std), taken in turn. Small inputs show a wrong norm epsilon, large ones a missing soft-cap or
 # an unstable softmax, and an offset shows a lost mean.
-_REGIMES = ((1.0, 0.0), (0.02, 0.0), (1.0, 1.0), (4.0, 0.0), (0.25, -0.5))
+REGIMES = ((1.0, 0.0), (0.02, 0.0), (1.0, 1.0), (4.0, 0.0), (0.25, -0.5))
 
 
 def draw_inputs(
@@ -105,7 +105,7 @@ def _draw(spec: Spec, dims: Mapping[str, Any], seed: int, path: str) -> torch.Te
     if spec.kind == "normal":
         std, mean = settings["std"], settings["mean"]
         if std is None and mean is None:
-            std, offset = _REGIMES[seed % len(_REGIMES)]
+            std, offset = REGIMES[seed % len(REGIMES)]
             mean = offset * std
         values = torch.randn(shape, generator=stream, dtype=torch.float64)
         return values.mul_(1.0 if std is None else std).add_(mean or 0.0)

@@ -1,7 +1,7 @@
 """Names the usual cause of a gap, if one accounts for it. Each guess predicts the log-probabilities anew."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -162,7 +162,7 @@ class _Sample:
                 yield _Guess(Finding("truncation", text), truth - mass.log())
 
     def other_first_tokens(self, bos: int | None) -> Iterator[_Guess]:
-        starts = {
+        starts: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
             "lost the first token of each prompt": lambda ids: ids[1:],
             "doubled the first token of each prompt": lambda ids: torch.cat([ids[:1], ids]),
         }
@@ -181,7 +181,8 @@ class _Sample:
 
 def _temperature(found: float, declared: float) -> Finding:
     fix = "Give the temperature that the sampler divided its logits by."
-    if abs(found - 1) < 0.005:
+    if abs(found - 1) < min(0.02, abs(declared - 1) / 4):
+        found = 1.0
         fix = "Many servers report them from before the temperature. Have them reported from after it, or give 1."
     text = f"The log-probabilities are those at the temperature {found:#.3g}, and not at {declared:.3g}. {fix}"
     return Finding("temperature", text)

@@ -52,9 +52,10 @@ class Connection:
         if not (self._key.isascii() and self._key.isprintable()):
             raise InvalidArgument(f"{KEY_VARIABLE} holds a character that no API key has. Copy the key again.")
         headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {self._key}"} if self._key else {})
+        data = None if body is None else json.dumps(body)
         try:
             with contextlib.closing(self._kind(*self._place, timeout=self._timeout)) as connection:
-                connection.request("POST" if body else "GET", self._root + path, body and json.dumps(body), headers)
+                connection.request("POST" if body else "GET", self._root + path, data, headers)
                 reply = connection.getresponse()
                 text = reply.read(_MOST_BYTES).decode(errors="replace")
         except TimeoutError:

@@ -8,6 +8,7 @@ from parity.plugin.calls import Calls
 from parity.plugin.collection import Collection
 from parity.plugin.options import OPTIONS, add_options, read_options
 from parity.plugin.session import REPORTER, Reporter
+from parity.plugin.snapshots import parity_snapshot as parity_snapshot
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

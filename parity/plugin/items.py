@@ -113,6 +113,7 @@ class SuiteItem(pytest.Item):
             examples=options.examples,
             max_floor=options.max_floor,
             replay=options.replay,
+            update=options.update,
             command=command_for(self, "timeout", "device"),
             shared=self.shared,
             on_step=progress_of(self).step,

@@ -31,6 +31,7 @@ class Options:
     max_floor: float | None = None
     device: str | None = None
     torchrun: bool = False
+    update: bool = False
 
 
 OPTIONS = pytest.StashKey[Options]()
@@ -63,6 +64,8 @@ def add_options(parser: pytest.Parser) -> None:
     text = "spread ranks over the hosts on which torchrun started pytest; they listen on that network, so trust it"
     group.addoption("--parity-torchrun", action="store_true", help=text)
     parser.addini("parity_torchrun", help=text, type="bool", default=False)
+    # This has no twin, since a project that always wrote its recordings would check nothing.
+    group.addoption("--parity-update", action="store_true", help="write the recordings of the selected tests anew")
 
 
 class _Ini:
@@ -131,7 +134,7 @@ def read_options(config: pytest.Config) -> Options:
         limits.limit("ranks")
     except ValueError as error:
         raise pytest.UsageError(str(error)) from None
-    return Options(**values, torchrun=_under_torchrun(config))
+    return Options(**values, torchrun=_under_torchrun(config), update=config.getoption("parity_update"))
 
 
 def _device(text: str) -> str:

@@ -18,7 +18,7 @@ from parity.common.errors import InvalidArgument, RunError, Skip
 from parity.common.paths import Inputs
 from parity.common.readers import require_no_pointer
 from parity.examples.inputs import require_room_for_inputs
-from parity.hf.checkpoint import EAGER, Checkpoint
+from parity.hf.checkpoint import EAGER
 from parity.hf.exported import Exported
 from parity.hf.extent import extent_of
 from parity.hf.loading import quietly
@@ -27,6 +27,7 @@ from parity.recipes.backends import backends_of
 from parity.recipes.factories import noise_of
 from parity.recipes.memory import must_stream, require_room_beside_file
 from parity.recipes.options import Recipe
+from parity.recipes.single import checkpoint_of
 from parity.recipes.sizes import drawn_sizes
 from parity.results.result import Result
 from parity.search.item import Item, Settings
@@ -118,7 +119,7 @@ def file_suite(recipe: Recipe, title: str) -> Suite:
             raise InvalidArgument(f"The backend {backend.name} runs no files. Write a suite for it.")
         return found
 
-    exported = Exported(_checkpoint(recipe), signature, recipe.inputs)
+    exported = Exported(checkpoint_of(recipe), signature, recipe.inputs)
     case = FileCase(
         f"{title} vs {file.name}",
         exported.reference,
@@ -142,10 +143,6 @@ def file_suite(recipe: Recipe, title: str) -> Suite:
     return FileSuite([case], **sizes, backends=[backend], dtypes=recipe.dtype or usual.dtype)
 
 
-def _checkpoint(recipe: Recipe) -> Checkpoint:
-    return Checkpoint(recipe.model[0], False, recipe.set, recipe.trust_remote_code, model_class=recipe.model_class)
-
-
 def _as_batch(inputs: Inputs) -> Inputs:
     """An engine that runs one sequence at a time has no axis for the batch."""
 
@@ -157,7 +154,7 @@ def _as_batch(inputs: Inputs) -> Inputs:
 
 def write_inputs(recipe: Recipe, file: Path, seed: int) -> dict[str, torch.Tensor]:
     """Write one row of inputs for an engine to read, under the names that its dump is to keep."""
-    inputs = Samples(_checkpoint(recipe), recipe.inputs)(seed, seq=recipe.seq)
+    inputs = Samples(checkpoint_of(recipe), recipe.inputs)(seed, seq=recipe.seq)
     # An engine that knows nothing of masks and token types can leave them out only if they are the defaults.
     needed = {
         name: t for name, t in inputs.items() if name != "token_type_ids" and not (name.endswith("mask") and t.all())

@@ -20,6 +20,7 @@ from parity.recipes.files import file_suite, is_file
 from parity.recipes.interpreter import OtherInterpreter
 from parity.recipes.model_item import ModelCase, ModelItem
 from parity.recipes.options import MODEL_CHECKS, Recipe
+from parity.recipes.recorded import recording_suite
 from parity.recipes.samplers import is_sampler, sampler_suite
 from parity.recipes.sizes import drawn_sizes
 from parity.results.result import Result
@@ -47,6 +48,8 @@ def model_suite(recipe: Recipe) -> Suite:
         raise InvalidArgument("--tiny draws its own weights, so it would not look at those of --candidate. Drop one.")
     if recipe.candidate and len(recipe.model) > 1:
         raise InvalidArgument("A candidate is the conversion of one model. Give each pair a case of its own.")
+    if recipe.recording:
+        return recording_suite(recipe, _title(recipe.model[0]))
     if is_sampler(recipe.candidate):
         return sampler_suite(recipe, _title(recipe.model[0]))
     if is_file(recipe.candidate):

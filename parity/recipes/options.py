@@ -33,6 +33,7 @@ class Recipe(Placement):
 
     model: tuple[str, ...]
     candidate: str | None = None
+    recording: str | None = None
     attn: str | None = None
     experts: str | None = None
     compile: bool = False
@@ -127,6 +128,7 @@ def _overrides(given: object, example: str = "sliding_window=8") -> dict[str, An
 READERS: dict[str, Callable[[Any], Any]] = {
     "model": several(text, split=False),
     "candidate": text,
+    "recording": text,
     "backend": several(one_of("backend", backend_names)),
     "world_size": several(lambda value: count(value, least=1)),
     "device": lambda value: text(value).lower(),

@@ -1,6 +1,5 @@
 """From a recipe whose candidate is a file of rollouts or a running server to a suite."""
 
-import dataclasses
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -14,7 +13,6 @@ from parity.common import dtypes
 from parity.common.errors import InvalidArgument, Skip
 from parity.common.limits import require_memory
 from parity.hf.checkpoint import EAGER, Checkpoint
-from parity.hf.loading import quietly
 from parity.hf.samples import Samples
 from parity.hf.sides import Reference
 from parity.logprobs.connection import Connection, is_address
@@ -22,13 +20,12 @@ from parity.logprobs.rollouts import Rollout, Rollouts, is_rollouts_file
 from parity.logprobs.server import Server
 from parity.recipes.factories import noise_of
 from parity.recipes.options import Recipe
+from parity.recipes.single import RecipeCase, SingleSuite, checkpoint_of
 from parity.results.result import Result
-from parity.search.item import Item, Settings
+from parity.search.item import Settings
 from parity.search.sampling import Sampler, SamplerItem
 from parity.search.suite import Suite
-from parity.suite.case import Case
 from parity.trace.devices import unavailable_device
-from parity.trace.scope import item_scope
 
 _OF_ANY = {"model", "candidate", "dtype", "noise", "set", "trust_remote_code", "model_class", "known_fault"}
 _OF_ANY |= {"max_floor", "reference_device"}
@@ -42,18 +39,12 @@ def is_sampler(candidate: str | None) -> bool:
     return candidate is not None and (is_address(candidate) or is_rollouts_file(candidate))
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Case(Case):
-    recipe: Recipe = dataclasses.field(kw_only=True)
-
-
 class NamedSamplerItem(SamplerItem):
-    case: _Case
+    case: RecipeCase
 
     @cached_property
     def _checkpoint(self) -> Checkpoint:
-        recipe = self.case.recipe
-        return Checkpoint(recipe.model[0], False, recipe.set, recipe.trust_remote_code, model_class=recipe.model_class)
+        return checkpoint_of(self.case.recipe)
 
     def model(self) -> torch.nn.Module:
         checkpoint, device = self._checkpoint, torch.device(self.case.reference_device or "cpu")
@@ -123,18 +114,8 @@ class NamedSamplerItem(SamplerItem):
         return prompts
 
 
-class SamplerSuite(Suite):
+class SamplerSuite(SingleSuite):
     _item_class = NamedSamplerItem
-
-    @item_scope()
-    def run(self, item: Item, settings: Settings) -> Result:
-        assert isinstance(item, SamplerItem)
-        try:
-            with quietly():
-                return item.run(settings)
-        except (Skip, InvalidArgument) as error:
-            status: Any = "skipped" if isinstance(error, Skip) else "error"
-            return replace(item.blank_result(), status=status, reason=getattr(error, "reason", str(error)))
 
 
 def sampler_suite(recipe: Recipe, title: str) -> Suite:
@@ -143,17 +124,6 @@ def sampler_suite(recipe: Recipe, title: str) -> Suite:
     name = Connection(candidate).name if is_server else Rollouts.from_file(candidate).name
     allowed = _OF_ANY | _OF_SERVERS if is_server else _OF_ANY
     recipe.require_only(allowed, "a server" if is_server else "a file of rollouts")
-    case = _Case(
-        f"{title} vs {name}",
-        lambda: recipe.model[0],
-        lambda: candidate,
-        (),
-        checks=["forward"],
-        noise=noise_of(recipe.noise),
-        known_fault=recipe.known_fault,
-        max_floor=recipe.max_floor,
-        reference_device=recipe.reference_device,
-        recipe=recipe,
-    )
+    case = RecipeCase.of(f"{title} vs {name}", recipe, checks=["forward"], noise=noise_of(recipe.noise))
     backend = Sampler("server" if is_server else "rollouts")
     return SamplerSuite([case], backends=[backend], dtypes=recipe.dtype or Recipe.dtype)

@@ -147,6 +147,8 @@ def _model_suite(values: dict[str, Any], folder: Path) -> Suite:
 
     values.setdefault("dtype", ())
     recipe = Recipe(**{key: value for key, value in values.items() if key != "name"})
-    paths: dict[str, Any] = {key: located(values[key]) for key in ("candidate", "python", "llama_cpp") if key in values}
+    paths: dict[str, Any] = {
+        key: located(values[key]) for key in ("candidate", "recording", "python", "llama_cpp") if key in values
+    }
     paths["inputs"] = tuple(str(folder / Path(name.replace("\\", "/")).expanduser()) for name in recipe.inputs)
     return model_suite(dataclasses.replace(recipe, model=tuple(map(located, recipe.model)), **paths))

@@ -32,6 +32,8 @@ class Result:
     dtype: str
     device: str
     emulated: bool = False
+    emulation: str = ""
+    """A sentence on what stands in for what."""
     status: Status = "error"
     reason: str = ""
     expected: bool = False
@@ -188,6 +190,7 @@ def _opening(result: Result) -> list[str]:
     lines = [f"{result.status.replace('_', ' ').upper()}: {result.case} [{where}]", *filter(None, [result.reason])]
     if not result.passed:
         return lines
+    lines += [f"Emulated: {result.emulation}."] if result.emulation else []
     examples = f"{result.examples} {'rollout' if result.logprobs else 'example'}{'s' * (result.examples != 1)}"
     checked = f"Checked {', '.join(result.checks)} on {examples}."
     if not result.examples:

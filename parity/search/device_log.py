@@ -47,7 +47,8 @@ class Devices:
         result.details = details | ({"kernels": sorted(self._kernels)} if self._kernels else {})
         if self._reference - {"cpu"}:
             result.details["reference_device"] = ", ".join(sorted(self._reference))
-        result.emulated |= any("cuda" in name for name in (result.device, *self._reference)) and cuda_is_emulated()
+        if any("cuda" in name for name in (result.device, *self._reference)) and cuda_is_emulated():
+            result.emulated, result.emulation = True, result.emulation or "The CPU stands in for CUDA"
         if self._dead_before and result.status == "error" and _OF_CUDA.search(result.reason):
             result.status, result.failure = "inconclusive", None
             result.reason = (

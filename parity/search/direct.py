@@ -33,10 +33,11 @@ from parity.reports.files import write_bundle
 from parity.reports.page import DisplayedResult
 from parity.results.result import ParityFailure, Result
 from parity.results.watched import Looks, watched
-from parity.search.item import Item, Settings, print_if_slow
+from parity.search.item import Item, Settings, SingleItem, print_if_slow
+from parity.search.recorded import recording_item
 from parity.search.replay import load_replay
 from parity.search.run import run_item
-from parity.search.sampling import SamplerItem, sampler_item
+from parity.search.sampling import sampler_item
 from parity.search.suite import Suite
 from parity.suite.budgets import Noise
 from parity.suite.case import VARIED, Case, Tolerances, WeightMapping
@@ -47,10 +48,17 @@ from parity.trace.loading import Prebuilt
 from parity.trace.model import Model
 
 _KEPT_REPLAYS = 20
+_Single = tuple[Callable[..., SingleItem], tuple[str, ...], str]
+_OF_ROLLOUTS: _Single = sampler_item, ("noise",), "rollouts"
+_OF_RECORDINGS: _Single = (
+    recording_item,
+    ("args", "kwargs", "checks", "call", "train", "ignore", "tolerance", "weights", "layers"),
+    "a recording",
+)
 
 
 def check(
-    reference: Callable[..., Any],
+    reference: Callable[..., Any] | Dump,
     candidate: Callable[..., Any] | Dump | Rollouts | str | os.PathLike[str],
     args: Sequence[Any] | torch.Tensor | Spec = (),
     kwargs: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
@@ -84,6 +92,7 @@ def check(
     """Compare two modules or functions, forward and backward, with the weights that they have. Neither is modified.
 
     The candidate may also be a `Dump`, `Rollouts`, or whatever its `backend` runs, such as an ONNX file.
+    The reference may be a `Dump` that `record` wrote.
 
     `dtype` casts parameters and floating inputs on both sides. This raises only for invalid arguments: look at
     `passed`, or print the result. The keyword options are those of `Case`. With `training`, `args` may be a list of
@@ -105,10 +114,11 @@ def check(
     title = name or " vs ".join(map(_name_of, (reference, candidate)))
     if isinstance(candidate, str | os.PathLike) and is_rollouts_file(candidate):
         candidate = Rollouts.from_file(candidate)
-    if isinstance(candidate, Rollouts):
-        _require_only(given, ("reference", "candidate", "dtype", "noise", "max_floor", "name"), "rollouts")
-        sampled = sampler_item(test.id_of_a_call(name) if test else title, title, reference, candidate, given)
-        return _run(sampled, None, Settings(timeout=timeout, can_replay=False), test)
+    if isinstance(reference, Dump) or isinstance(candidate, Rollouts):
+        kind_of_item, options, what = _OF_RECORDINGS if isinstance(reference, Dump) else _OF_ROLLOUTS
+        _require_only(given, ("reference", "candidate", "name", "dtype", "max_floor", *options), what)
+        single = kind_of_item(test.id_of_a_call(name) if test else title, title, reference, candidate, given)
+        return _run(single, None, Settings(timeout=timeout, can_replay=False), test)
     if isinstance(candidate, str | os.PathLike) and backend is None:
         kind = backend_for(candidate)
         backend = backend_class(kind)() if kind else None
@@ -221,7 +231,7 @@ def _run(item: Item, suite: Suite | None, settings: Settings, test: RunningTest 
     if test is not None:
         settings = replace(settings, command=test.command, max_floor=test.max_floor, examples=test.examples)
     try:
-        if isinstance(item, SamplerItem):
+        if isinstance(item, SingleItem):
             result = item.run(settings)
         elif suite is not None:
             result = suite.run(item, replace(settings, replay=_replay_for(item, suite, test)))
@@ -294,7 +304,7 @@ def _batches(args: Any, kwargs: Any) -> list[Inputs]:
     ]
 
 
-def assert_parity(reference: Callable[..., Any], candidate: Any, *args: Any, **kwargs: Any) -> Result:
+def assert_parity(reference: Callable[..., Any] | Dump, candidate: Any, *args: Any, **kwargs: Any) -> Result:
     """`check`, raising `ParityFailure` (an AssertionError) unless the result is a pass."""
     __tracebackhide__ = True
     result = check(reference, candidate, *args, **kwargs)

@@ -68,6 +68,8 @@ class Settings:
     max_floor: float | None = None
     replay: Mapping[str, int] | Path | None = None
     """Run only this example, or the one in this bundle."""
+    update: bool = False
+    """Write recordings anew."""
     replay_folder: Path | None = None
     save_bundle: Callable[[Path, dict[str, bytes]], None] = write_bundle
     command: str | None = None
@@ -138,7 +140,7 @@ class Item:
 
     def blank_result(self) -> Result:
         backend = self.backend
-        details = dict(backend.details())
+        details, emulated = dict(backend.details()), backend.emulated or self.case.emulated
         return Result(
             id=self.id,
             suite=self.suite_name,
@@ -147,7 +149,8 @@ class Item:
             backend_label=backend.label,
             dtype=name_of(self.dtype or self.native_dtype),
             device=details.pop("device", "cpu"),
-            emulated=backend.emulated or self.case.emulated,
+            emulated=bool(emulated),
+            emulation=emulated if isinstance(emulated, str) else "",
             options={name: option_text(value) for name, value in self.point.items()},
             details=details,
         )
@@ -273,6 +276,13 @@ class Item:
             )
 
         return rounded_inputs(inputs.map(cast_if_drawn) if specs else inputs, self.dtype, self._kept), specs
+
+
+class SingleItem(Item):
+    """It draws no examples, and judges what it was given by itself."""
+
+    def run(self, settings: Settings) -> Result:
+        raise NotImplementedError
 
 
 def option_text(value: object) -> str:

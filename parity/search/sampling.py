@@ -19,7 +19,7 @@ from parity.logprobs.runs import Runs
 from parity.results.parts import Failure
 from parity.results.result import Result
 from parity.search.failure import apply_known_fault
-from parity.search.item import Item, Settings
+from parity.search.item import Settings, SingleItem
 from parity.suite.budgets import Noise
 from parity.suite.case import Case
 
@@ -36,7 +36,7 @@ class Sampler(Local):
 
 
 @dataclass
-class SamplerItem(Item):
+class SamplerItem(SingleItem):
     """The case's factories take no arguments. The candidate's gives `Rollouts`."""
 
     def rollouts(self, settings: Settings, result: Result) -> Iterable[Rollout]:

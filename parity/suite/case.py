@@ -49,7 +49,7 @@ class Case:
     ignore: Sequence[str] = ()
     missing_grads: Literal["fail", "zero"] = "fail"
     modules: Mapping[str, str] = field(default_factory=dict)
-    emulated: bool = False
+    emulated: bool | str = False
     known_fault: str | None = None
     marks: Sequence[Any] = ()
     overwrites: Sequence[str] = ()
@@ -109,9 +109,11 @@ class Case:
                 raise InvalidArgument(f"There is no check {check!r}. {suggest(check, CHECK_NAMES)}")
         if not isinstance(self.noise, Noise):
             raise InvalidArgument(f"noise={self.noise!r} must be a parity.Noise, such as parity.Noise(tf32=True).")
-        for name in ("train", "emulated", "redraw", "layers"):
+        for name in ("train", "redraw", "layers"):
             if getattr(self, name) not in (True, False, *([None] if name in ("redraw", "layers") else [])):
                 raise InvalidArgument(f"{name}={getattr(self, name)!r} must be True or False.")
+        if not isinstance(self.emulated, bool | str):
+            raise InvalidArgument(f"emulated={self.emulated!r} must be True or False, or say what stands in for what.")
         if self.dequantize is not None and not (callable(self.dequantize) and self.noise.weights):
             raise InvalidArgument(
                 "dequantize must be a function from the candidate to its weights, and needs their format too, as in "
