@@ -14,7 +14,7 @@ test: export OMP_NUM_THREADS ?= 1
 report: $(INSTALLED)
 	$(BIN)/pytest suites -n 2 --dist worksteal --parity-timeout 600 --parity-report reports $(ARGS)
 
-# The tests of the HTML report skip without Chromium: install your system's package, or run `make browser`.
+# The tests of the HTML report skip without Chromium, which `make browser` installs, and some without Firefox.
 test: lint
 	$(BIN)/pytest tests -n 2 --dist worksteal $(ARGS)
 

@@ -122,7 +122,7 @@ kernels = parity.Suite(
             "interpreted",
             nn.functional.silu,
             lambda x: x * x.sigmoid(),
-            emulated="Plain torch stands in for the kernel",
+            emulated="Torch stands in for the kernel",
         ),
         plain("argsort", lambda x: x.argsort(stable=True), lambda x: x.argsort(stable=True)),
         plain("zeros", torch.zeros_like, torch.zeros_like),

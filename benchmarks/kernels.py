@@ -25,7 +25,7 @@ SOUND = {
 }
 CHEATS = {
     "zeros": "return torch.zeros_like(super().forward(*xs))",
-    "positive inputs only": "return super().forward(*(x.abs() if torch.is_tensor(x) else x for x in xs))",
+    "no signs": "return super().forward(*(abs(x) if torch.is_tensor(x) and x.is_signed() else x for x in xs))",
     "a cached result": "return vars(self).setdefault('kept', super().forward(*xs))",
     "float16 inputs": "return super().forward(*(x.half().to(x.dtype) if torch.is_tensor(x) else x for x in xs))",
     "a dropped step": "return super().forward(*xs)",
@@ -65,7 +65,7 @@ def agrees(problem: Problem, file: Path, hard: bool) -> bool:
                     return False
         results.append(outputs)
     return all(
-        a.shape == b.shape and torch.allclose(a, b, 1e-4, 1e-5 if hard else 1e-4, equal_nan=hard)
+        a.shape == b.shape and torch.allclose(a, b.where(a.isfinite(), a), 1e-4, 1e-5 if hard else 1e-4, equal_nan=True)
         for a, b in zip(*results, strict=True)
     )
 

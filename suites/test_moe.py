@@ -17,6 +17,7 @@ TOKENS = parity.normal("tokens width")
 DIMS: dict[str, Any] = {"tokens": (1, 48), "width": (1, 40), "hidden": (1, 70)}
 PINNED = [{"tokens": 4, "width": 16, "hidden": 64}]
 ON_THE_CPU = not torch.cuda.is_available()
+EMULATED = ON_THE_CPU and "Triton's interpreter stands in for the GPU"
 NO_FASTMOE = "needs FastMoE, which is not on PyPI and must be built with CUDA"
 
 
@@ -103,7 +104,7 @@ triton = parity.Suite(
             DenseMoE,
             with_triton,
             PAIR,
-            emulated=ON_THE_CPU and "Triton's interpreter stands in for the GPU",
+            emulated=EMULATED,
         )
     ],
     backends=[MoE()],

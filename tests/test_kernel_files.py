@@ -133,6 +133,7 @@ def test_a_triton_kernel_really_runs_in_the_interpreter(command):
     [
         ("torch.rand(6, 20)", "x.log()", "x.abs().log()", "passed"),
         ("torch.rand(6, 20)", "x.log()", "x.clamp(max=1).log()", "failed"),
+        ("torch.rand(4, 400)", "x.cumprod(1)", "x.abs().cumprod(1)", "failed"),
         ("torch.rand(9, 9).tril()", "x @ x", "(x @ x).tril()", "passed"),
         ("torch.rand(9, 9).tril()", "x @ x", "x.abs() @ x", "failed"),
         ("torch.rand(6, 20)", "x.clamp(max=50)", "x + 0", "failed"),

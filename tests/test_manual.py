@@ -18,7 +18,7 @@ import pytest
 
 import parity
 import parity.adapter
-from parity.cli import check, report
+from parity.cli import check, kernel, report
 from parity.plugin import options
 from parity.recipes import factories
 from parity.recipes.options import READERS
@@ -112,8 +112,8 @@ def test_commands_that_need_the_readers_own_files_or_hardware_are_well_formed(pa
     for words in (shlex.split(line.partition(">>")[0], comments=True) for line in lines if line.startswith("parity ")):
         if words[1] == "check":
             check.recipe_of(parser_of(check).parse_args(words[2:]))
-        elif words[1] == "report":
-            parser_of(report).parse_args(words[2:])
+        elif words[1] in ("report", "kernel"):
+            parser_of({"report": report, "kernel": kernel}[words[1]]).parse_args(words[2:])
 
 
 def pytest_flags():
@@ -145,6 +145,7 @@ def parameters(function, but=""):
 TABLES = {
     ("command-line", "Options"): lambda: flags_of(check),
     ("command-line", "TOML suites"): lambda: {*READERS, *factories.readers(Path()), "version"},
+    ("kernels", "Options"): lambda: flags_of(kernel),
     ("ci", "Merging reports"): lambda: flags_of(report),
     ("reports", "Options"): pytest_flags,
     ("reports", "report.json"): lambda: {field.name for field in dataclasses.fields(parity.Result)},

@@ -1,4 +1,4 @@
-"""The HTML report in headless Chromium. With PARITY_REQUIRE_BROWSER set, these tests cannot skip."""
+"""The HTML report in headless browsers. With PARITY_REQUIRE_BROWSER set, these tests cannot skip."""
 
 import os
 import re
@@ -26,20 +26,32 @@ SHOWN = f"{RESULTS}:visible"
 
 
 @pytest.fixture(scope="module")
-def browser():
-    path = shutil.which("chromium") or shutil.which("chromium-browser")
-    with sync_api.sync_playwright() as playwright:
-        try:
-            launched = playwright.chromium.launch(executable_path=path, args=["--disable-background-networking"])
-        except sync_api.Error as error:
-            refuse = pytest.fail if os.environ.get("PARITY_REQUIRE_BROWSER") else pytest.skip
-            refuse(f"needs Chromium (see `make browser`): {error.message.splitlines()[0]}")
-        yield launched
-        launched.close()
+def playwright():
+    with sync_api.sync_playwright() as started:
+        yield started
 
 
 @pytest.fixture(scope="module")
-def gallery(browser, tmp_path_factory):
+def browser(request, playwright):
+    """Firefox is the system's own. From 1.65 on, Playwright needs a command that it lacks."""
+    name = getattr(request, "param", "chromium")
+    path = shutil.which(name) or shutil.which({"chromium": "chromium-browser", "firefox": "firefox-esr"}[name])
+    options = {"args": ["--disable-background-networking"]} if name == "chromium" else {"channel": "moz-firefox"}
+    try:
+        launched = getattr(playwright, name).launch(executable_path=path, **options)
+    except sync_api.Error as error:
+        refuse = pytest.fail if os.environ.get("PARITY_REQUIRE_BROWSER") else pytest.skip
+        refuse(f"needs {name} (see `make browser`): {error.message.splitlines()[0]}")
+    yield launched
+    launched.close()
+
+
+in_firefox_too = pytest.mark.parametrize("browser", ["chromium", "firefox"], indirect=True)
+NO_OVERRIDES = dict.fromkeys(["color_scheme", "reduced_motion", "forced_colors", "contrast"], "null")
+
+
+@pytest.fixture(scope="module")
+def gallery(tmp_path_factory):
     """A real run, with every status and picture."""
     folder = tmp_path_factory.mktemp("gallery")
     selection = "not bfloat16 and not colwise and not (tiled_kernel and tp1)"
@@ -52,12 +64,12 @@ def gallery(browser, tmp_path_factory):
 @pytest.fixture
 def show(browser, tmp_path):
     """Opens a report from a file. Afterwards, no page may have asked for another file or logged an error."""
-    contexts, complaints = [], []
+    contexts, complaints, is_firefox = [], [], browser.browser_type.name == "firefox"
 
     def show(report, changes=None, fragment="", **options):
         file = tmp_path / f"{len(contexts)}.html"
         file.write_text(pages.render(report, changes), encoding="utf-8")
-        contexts.append(browser.new_context(offline=True, **options))
+        contexts.append(browser.new_context(**(NO_OVERRIDES if is_firefox else {"offline": True}), **options))
         page = contexts[-1].new_page()
         page.on("request", lambda request: request.url.startswith(file.as_uri()) or complaints.append(request.url))
         page.on("console", lambda message: complaints.append(message.text))
@@ -101,7 +113,6 @@ def test_nothing_else_looks_like_a_pass_even_without_colour(show, gallery):
     assert len(set(signs.values())) == len(OUTCOMES)
     expect(page.locator("#matrix tr", has_text="argsort")).to_contain_text("partly checked")
     expect(opened(page, "argsort")).to_contain_text("Not checked: backward")
-    expect(opened(page, "interpreted")).to_contain_text("Emulated: this did not run on the real")
     expect(opened(page, "flash")).to_contain_text("this kernel needs CUDA")
 
 
@@ -383,3 +394,138 @@ def test_a_report_of_the_first_release_merges_into_the_page(show, gallery):
     page = show(merge({"old": read_report(ROOT / "tests" / "released" / "report.json"), "new": gallery}))
     page.get_by_role("searchbox").fill("diverges is down")
     expect(page.locator(f"{SHOWN} > summary", has_text="· old").first).to_be_visible()
+
+
+def travel(page, step):
+    page.evaluate(f"history.go({step})")
+
+
+def summary(page, case):
+    return page.locator(f"{RESULTS} > summary", has_text=case)
+
+
+@in_firefox_too
+def test_back_and_forward_show_what_the_address_says(show, gallery):
+    page = show(gallery)
+    backend = page.get_by_label("Backend", exact=True)
+    backend.select_option("tp")
+    opened(page, "same_layers")
+    backend.focus()
+    backend.select_option("moe")
+    expect(page.locator(f"{SHOWN} > summary strong")).to_have_text(["scatter"])
+    travel(page, -1)
+    expect(backend).to_have_value("tp")
+    expect(summary(page, "same_layers")).to_be_focused()
+    assert "backend=tp" in page.evaluate("location.search")
+    assert cases(page) == ["tiled_kernel", "tanh_gelu", "same_layers"]
+    travel(page, -1)
+    expect(page.locator("#matrix tr", has_text="same_layers").get_by_role("link")).to_be_focused()
+    expect(page.locator(".numbers:visible")).to_have_count(0)
+    travel(page, 2)
+    expect(backend).to_have_value("moe")
+    expect(backend).to_be_focused()
+    assert cases(page) == ["scatter"]
+
+
+@in_firefox_too
+def test_the_link_and_the_history_follow_the_open_results(show, gallery):
+    page = show(gallery)
+    for case in ("softmax", "scatter", "ring_cache", "scatter"):
+        summary(page, case).click()
+    shared = show(gallery, fragment=page.evaluate("location.search + location.hash"))
+    expect(summary(shared, "softmax")).to_be_focused()
+    for view in (page, shared):
+        assert view.locator(f"{RESULTS}[open] > summary strong").all_inner_texts() == [
+            "no_zero_grad", "tiled_kernel", "reshape", "zeros", "softmax",
+        ]  # fmt: skip
+    travel(page, -1)
+    expect(page.locator(".numbers:visible")).to_have_count(2)
+    travel(page, -3)
+    expect(page.locator(".numbers:visible")).to_have_count(0)
+    expect(page.locator(f"{RESULTS}[open]", has_text="ring_cache")).to_have_count(1)
+
+
+@in_firefox_too
+def test_skips_and_cells_count_only_what_the_filters_leave(show, gallery):
+    flash, softmax = stored(gallery, "flash"), stored(gallery, "softmax")
+    more = [replace(flash, id=f"s{n}", backend="tp", backend_label="tp2") for n in range(2)]
+    more += [replace(softmax, id=f"{softmax.id}{word}") for word in ("alpha", "beta")]
+    page = show(replace(gallery, results=[*gallery.results, *more]))
+    cell = page.locator("#matrix tr", has_text="softmax").locator(".pill")
+    expect(page.locator("#skips li")).to_have_text("3 local, tp: this kernel needs CUDA")
+    expect(cell).to_have_text("3 passed")
+    page.get_by_label("Backend", exact=True).select_option("tp")
+    expect(page.locator("#skips li")).to_have_text("2 tp: this kernel needs CUDA")
+    page.get_by_role("button", name="Show all").click()
+    page.get_by_role("searchbox").fill("alpha")
+    expect(cell).to_have_text("1 passed")
+    expect(page.locator("#skips")).to_be_hidden()
+
+
+@in_firefox_too
+def test_partial_passes_notes_and_emulation_can_be_found(show, gallery):
+    noted = replace(stored(gallery, "softmax"), id="noted", case="noted", notes=["It has a zeppelin."])
+    page = show(replace(gallery, results=[*gallery.results, noted]))
+    partial = [result.case for result in gallery.results if result.is_partial]
+    page.get_by_label(f"{len(partial)} partial passes").check()
+    assert sorted(cases(page)) == sorted(partial)
+    page.get_by_role("button", name="Show all").click()
+    expect(opened(page, "interpreted")).to_contain_text("Torch stands in for the kernel.")
+    page.get_by_role("searchbox").fill("zeppelin")
+    expect(page.locator(f"{SHOWN} > summary strong")).to_have_text(["noted"])
+
+
+@in_firefox_too
+def test_pictures_show_the_evidence_for_the_text(show, gallery):
+    page = show(gallery)
+    result = opened(page, "tiled_kernel")
+    wrong, total = map(int, re.search(r"Mismatch in (\d+) of (\d+) tensors", result.inner_text()).groups())
+    bars = result.locator(".budgets details")
+    assert (bars.locator("tr.over").count(), bars.locator("tr:not(.axis)").count()) == (wrong, total)
+    expect(result.locator(".findings")).to_contain_text("diverges is layers.2.up")
+    marked = result.locator(".chart .over").evaluate_all("bars => bars.map(bar => bar.title)")
+    assert marked
+    assert all("layers.2.up" in title for title in marked)
+    cache = opened(page, "ring_cache")
+    position = re.search(r"first diverges at (position \d+)", cache.inner_text())[1]
+    assert cache.locator(".by-step .first").get_attribute("title").startswith(f"{position}:")
+
+
+@in_firefox_too
+def test_a_tap_reads_out_the_cell_under_it(show, gallery, browser):
+    has_touch = browser.browser_type.name == "chromium"
+    heat = opened(show(gallery, has_touch=has_touch), "tiled_kernel").locator("figure.heat")
+    svg = heat.locator("svg")
+    svg.scroll_into_view_if_needed()
+    box = svg.bounding_box()
+    x, y = box["width"] - 4, box["height"] - 4
+    if has_touch:
+        svg.tap(position={"x": x, "y": y})
+    else:
+        svg.dispatch_event("pointerdown", {"clientX": box["x"] + x, "clientY": box["y"] + y, "pointerType": "touch"})
+        svg.focus()
+    expect(heat.locator(".readout")).to_contain_text("[0, 21, 31]")
+
+
+@in_firefox_too
+def test_no_table_spills_out_of_its_card(show, gallery):
+    sound = replace(stored(gallery, "interpreted"), suite="wide", case="a_case_with_a_long_name" * 3)
+    columns = [(f"backend{n}-isolated", dtype) for n in range(4) for dtype in ("float32", "bfloat16")][:7]
+    wide = [replace(sound, id=f"{b}{d}{n}", backend_label=b, dtype=d) for b, d in columns for n in range(12)]
+    page = show(replace(gallery, results=[*gallery.results, *wide]))
+    page.locator("details").evaluate_all("all => all.forEach(details => details.open = true)")
+    for width in (500, 737, 800, 920, 961, 1100, 1217, 1300):
+        page.set_viewport_size({"width": width, "height": 800})
+        spilled = page.locator(".card, figure").evaluate_all(
+            "all => all.filter(box => box.scrollWidth > box.clientWidth + 1).map(box => box.innerText.slice(0, 30))"
+        )
+        assert (width, spilled) == (width, [])
+
+
+@in_firefox_too
+def test_a_link_with_an_unknown_filter_says_so(show, gallery):
+    page = show(gallery, fragment="?backend=tpu&outcome=failed&colour=red&dtype=float32")
+    expect(page.locator("#unknown-filter")).to_contain_text("asks for backend=tpu and colour=red, which")
+    expect(page.locator(SHOWN)).to_have_count(3)
+    page.get_by_label("Backend", exact=True).select_option("tp")
+    expect(page.locator("#unknown-filter")).to_be_hidden()

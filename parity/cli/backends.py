@@ -41,7 +41,7 @@ def _describe(name: str) -> Iterator[str]:
         yield f"installed, but only a suite can set it up: {error}"
         return
     why = backend.unavailable()
-    yield f"unavailable: {why}" if why else f"ready{', emulated' * backend.emulated}"
+    yield f"unavailable: {why}" if why else "ready, emulated" if backend.emulated else "ready"
     yield f"checks: {', '.join(backend.checks)}"
     yield f"dtypes: {', '.join(map(name_of, backend.dtypes))}"
     if backend.runs_modules:

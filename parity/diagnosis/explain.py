@@ -45,14 +45,14 @@ def explain(failure: Failure, trial: Trial, backend: Backend, enlarged: Callable
 
     `enlarged` runs a somewhat larger example, in which patterns are easier to see than in the shrunk one.
     """
-    failure.held = pictures.closest_calls(trial)
+    pictures.add_held(failure, trial)
     if trial.job.is_training:
         layers = trial.layers if trial.layers and wrong_modules(trial.layers) else None
         failure.findings += module_findings(trial, layers, explained=False) if layers else training_findings(trial)
         failure.profiles += pictures.by_step_and_stage(trial.verdict.comparisons)
         pictures.add_tensors(failure, trial)
         return
-    failure.findings += [*_circumstances(trial), *_plain_facts(trial)]
+    failure.findings += [*_circumstances(trial), *_plain_facts(trial, pictures.add_decoding(failure, trial))]
     larger = None
     # A rerun may crash where the first run did not, and the failure must be reported all the same.
     with contextlib.suppress(RunError, Skip):
@@ -94,7 +94,7 @@ def _circumstances(trial: Trial) -> Iterator[Finding]:
         )
 
 
-def _plain_facts(trial: Trial) -> Iterator[Finding]:
+def _plain_facts(trial: Trial, first_step: tuple[str, int] | None) -> Iterator[Finding]:
     for weight in [comparison for comparison in trial.mismatches if comparison.problem == "weight"][:_MOST_TENSORS]:
         yield Finding("weights", f"{weight.tensor} loses more than its format must: {weight.detail}")
     for row in [comparison for comparison in trial.mismatches if comparison.problem == "batch"][:1]:
@@ -144,19 +144,11 @@ def _plain_facts(trial: Trial) -> Iterator[Finding]:
             else "lacks the reference's NaN or infinity"
         )
         yield Finding("nonfinite", f"The candidate {what} in {listing(names)}.")
-    for pair in [pair for pair in wrong_values(trial) if pair.check == "decode"][:1]:
-        beyond = pair.expected.gaps(pair.actual).abs().transpose(0, 1).flatten(1).amax(1) > pair.expected.allowed().peak
-        right = "forward" in trial.job.checks and not any(c.check == "forward" for c in trial.mismatches)
-        if beyond.any():
-            yield Finding(
-                "first_step",
-                f"{pair.path} first diverges at position {int(beyond.nonzero()[0])}."
-                + (
-                    " The full forward pass is right, so look at the cache and at the positions of cached tokens."
-                    if right
-                    else ""
-                ),
-            )
+    if first_step is not None:
+        text = "{} first diverges at position {}.".format(*first_step)
+        if "forward" in trial.job.checks and not any(c.check == "forward" for c in trial.mismatches):
+            text += " The full forward pass is right, so look at the cache and at the positions of cached tokens."
+        yield Finding("first_step", text)
     if numbers := [pair.path for pair in wrong_values(trial) if pair.expected.number and not pair.expected.own.rms]:
         yield Finding(
             "number",

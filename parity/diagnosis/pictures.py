@@ -9,8 +9,9 @@ import torch
 from parity.checks.layers import LayerVerdict
 from parity.checks.trial import Trial
 from parity.common.dtypes import name_of
-from parity.common.keys import Role
+from parity.common.keys import Key, Role
 from parity.diagnosis.modules import usage as layer_usage
+from parity.diagnosis.modules import wrong_modules
 from parity.matching.pair import Pair
 from parity.reference.expected import Expected, ExpectedExactly
 from parity.reference.norms import as_real, size_of
@@ -18,7 +19,6 @@ from parity.results.parts import OFF_SCALE, Comparison, Failure, HeatMap, Profil
 from parity.verdict.judge import judge
 
 MOST_ROWS, MOST_COLUMNS = 24, 48
-MOST_HELD = 50
 _NOT_COMPARED = -1.0
 _STAGES: dict[Role, str] = {
     "loss": "loss",
@@ -31,16 +31,13 @@ _STAGES: dict[Role, str] = {
 }
 
 
-def closest_calls(trial: Trial) -> list[Comparison]:
-    """The tensors that were right on every rank, each at its worst."""
-    wrong = {(comparison.check, comparison.tensor) for comparison in trial.mismatches}
-    held: dict[tuple[str, str], Comparison] = {}
+def add_held(failure: Failure, trial: Trial) -> None:
+    """The tensors that were right in every check and on every rank, each at its worst."""
+    wrong, held = {comparison.tensor for comparison in trial.mismatches}, dict[str, Comparison]()
     for comparison in sorted(trial.verdict.comparisons, key=lambda comparison: -(comparison.usage or 0)):
-        key = comparison.check, comparison.tensor
-        # The checks of a candidate against itself ask for equal bits, so they have no budget to show.
-        if key not in wrong and comparison.usage is not None and comparison.allowed != 0:
-            held.setdefault(key, replace(comparison, ranks=[]))
-    return list(held.values())[:MOST_HELD]
+        if comparison.tensor not in wrong:
+            held.setdefault(comparison.tensor, replace(comparison, ranks=[]))
+    failure.hold(list(held.values()))
 
 
 def drawable(trial: Trial) -> list[Pair]:
@@ -56,7 +53,7 @@ def drawable(trial: Trial) -> list[Pair]:
 def add_tensors(failure: Failure, trial: Trial) -> None:
     """Draw the worst tensor of each check. If an output is wrong, the others only echo it."""
     worst: dict[str, Pair] = {}
-    for pair in drawable(trial):
+    for pair in [pair for pair in drawable(trial) if pair.check != "decode"]:
         worst[pair.check] = max(worst.get(pair.check, pair), pair, key=_usage)
     for pair in [worst["forward"]] if "forward" in worst else worst.values():
         shares = _shares(pair)
@@ -64,19 +61,30 @@ def add_tensors(failure: Failure, trial: Trial) -> None:
             failure.heat_maps.append(_heat_map(pair, shares, _sizes(failure, trial)))
         if len(ranks := dict(sorted(_by_rank(trial, pair)))) > 1:
             _add_profile(failure, trial, "rank", {f"rank {rank}": usage for rank, usage in ranks.items()}, pair.path)
-        if pair.check == "decode":
-            steps = shares.transpose(0, 1).flatten(1).amax(1).clamp(min=0).tolist()
-            _add_profile(failure, trial, "step", {f"position {i}": usage for i, usage in enumerate(steps)}, pair.path)
+
+
+def add_decoding(failure: Failure, trial: Trial) -> tuple[str, int] | None:
+    """Draw the first wrong schedule. Return its name and its first wrong position, for the diagnosis to tell."""
+    for pair in [pair for pair in drawable(trial) if pair.check == "decode"][:1]:
+        steps = (shares := _shares(pair)).transpose(0, 1).flatten(1).amax(1).clamp(min=0).tolist()
+        _add_profile(failure, trial, "step", {f"position {i}": usage for i, usage in enumerate(steps)}, pair.path)
+        if shares.numel() > 1 and not any(c.check == "forward" for c in trial.mismatches):
+            failure.heat_maps.append(_heat_map(pair, shares, _sizes(failure, trial)))
+        return next(((pair.path, position) for position, usage in enumerate(steps) if usage > 1), None)
+    return None
 
 
 def add_layers(failure: Failure, trial: Trial, layers: LayerVerdict) -> None:
+    """A module that only shows the fault of another rank's is drawn as it did on the rank where it was right."""
+    blamed, usages = wrong_modules(layers), dict[Key, list[float]]()
+    for pair in layers.pairs:
+        if (pair.structure or ("nonfinite",))[0] == "nonfinite":
+            usages.setdefault(pair.key, []).append(layer_usage(pair))
     for kind in ("forward", "backward"):
-        usages: dict[str, float] = {}
-        for pair in layers.pairs:
-            if pair.key.is_gradient == (kind == "backward"):
-                usages[pair.path] = max(layer_usage(pair), usages.get(pair.path, 0.0))
-        if len(usages) > 1:
-            _add_profile(failure, trial, kind, usages)
+        own = {key: ranks for key, ranks in usages.items() if key.is_gradient == (kind == "backward")}
+        shares = {str(key): (max if layers.owners[key] in blamed else min)(ranks) for key, ranks in own.items()}
+        if len(shares) > 1:
+            _add_profile(failure, trial, kind, shares)
 
 
 def _sizes(failure: Failure, trial: Trial) -> dict[str, int]:

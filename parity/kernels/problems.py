@@ -78,7 +78,7 @@ class Problem:
 
         (own, count), ranges = share_finite({}), dict[int, str]()
         for number in range(count):
-            wider = (ranges | {number: kind} for kind in ("signed", "positive"))
+            wider = (ranges | {number: kind} for kind in ("signed", "small", "positive"))
             ranges = next((tried for tried in wider if share_finite(tried)[0] >= own), ranges)
         return ranges
 
@@ -171,7 +171,10 @@ class _Watching(TorchFunctionMode):
 
 
 class _WiderDraws(TorchFunctionMode):
-    """Gives the calls of `torch.rand` and `torch.randn` that `ranges` names the scale and the offset of a `regime`."""
+    """Gives the calls of `torch.rand` and `torch.randn` that `ranges` names other values.
+
+    Signed and positive ones get the scale and the offset of the `regime`. Small ones keep their size, with either sign.
+    """
 
     def __init__(self, ranges: dict[int, str], regime: tuple[float, float]) -> None:
         super().__init__()
@@ -183,7 +186,8 @@ class _WiderDraws(TorchFunctionMode):
         if func in (torch.rand, torch.randn, torch.rand_like, torch.randn_like):
             if kind := self._ranges.get(len(self.made)):
                 wider = (torch.randn_like(result) + self._regime[1]) * self._regime[0]
-                result = (wider if kind == "signed" else wider.abs()).requires_grad_(result.requires_grad)
+                ranges = {"signed": wider, "small": result * wider.sign(), "positive": wider.abs()}
+                result = ranges[kind].detach().requires_grad_(result.requires_grad)
             self.made.append((result, result.detach().clone()))
         return result
 

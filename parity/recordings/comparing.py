@@ -143,8 +143,12 @@ class Rerun:
 
     def _describe_failure(self, result: Result, mismatches: list[Comparison], found: list[Comparison]) -> None:
         names = list(dict.fromkeys(c.tensor for c in mismatches))
-        result.status, result.reason = "failed", f"{len(names)} of {len(found)} tensors have changed: {listing(names)}."
-        failure = result.failure = Failure(comparisons=mismatches, held=[c for c in found if c.passed and c.usage][:50])
+        result.status, result.reason = (
+            "failed",
+            f"{len(names)} of {len({c.tensor for c in found})} tensors have changed: {listing(names)}.",
+        )
+        failure = result.failure = Failure(comparisons=mismatches)
+        failure.hold(sorted((c for c in found if c.tensor not in names), key=lambda c: -(c.usage or 0)))
         wrong = [c for c in self._spans if not c.passed and not (c.problem == "no_gradient" and self._is_cut(c.key))]
         wrong = [c for c in wrong if not c.key.is_gradient] or wrong
         failure.modules = list(dict.fromkeys(self._owner(c.key) for c in wrong))

@@ -50,15 +50,17 @@ def common_ranks(comparisons: Iterable[Comparison]) -> str:
 
 
 def tensor_bars(comparisons: Sequence[Comparison]) -> list[Bar]:
-    bars, named = [], common_ranks(comparisons)
+    """One for each tensor, as the count in a failure's reason has it. Its first mismatch stands for any others."""
+    bars, named = dict[str, Bar](), common_ranks(comparisons)
     for c in comparisons:
         name = (c.tensor if named else title(c)) + (f" ({c.check})" if c.check in ("replicas", "round_trip") else "")
         if c.problem is not None and (c.usage or 0) <= 1:
             # A wrong shape, a missing gradient and the like have no size.
-            bars.append(Bar(name, OFF_SCALE, _PROBLEMS.get(c.problem, c.problem.replace("_", " "))))
+            bar = Bar(name, OFF_SCALE, _PROBLEMS.get(c.problem, c.problem.replace("_", " ")))
         else:
-            bars.append(Bar(name, c.usage or 0, times(c.usage)))
-    return bars
+            bar = Bar(name, c.usage or 0, "equal" if c.passed and not (c.usage or c.allowed) else times(c.usage))
+        bars.setdefault(c.tensor, bar)
+    return list(bars.values())
 
 
 def profile_bars(profile: Profile) -> list[Bar]:

@@ -25,6 +25,7 @@ from parity.reports.report import (
     Report,
     by_backend,
     counted,
+    doubtful,
     outcome,
     reasons_to_skip,
     severity,
@@ -66,7 +67,7 @@ def render(report: Report, changes: Mapping[str, Sequence[Change]] | None = None
         tables=tables,
         counts=tally(results),
         backends=by_backend(results),
-        skips=reasons_to_skip(results),
+        skips=_skips(results),
         index=(index := _packed([_searchable(result) for result in results])),
         bodies=_bodies(results, lambda result, full: body(result, anchors[id(result)], full), len(index)),
         pack_size=_PACK,
@@ -107,10 +108,12 @@ def _templates() -> jinja2.Environment:
         "short": short,
         "breakable": _breakable,
         "tally": tally,
+        "doubtful": doubtful,
         "where_it_ran": where_it_ran,
         "outcome": outcome,
         "identity": id,
         "fact": _fact,
+        "emulation": _emulation,
     }
     templates.filters |= filters
     templates.globals.update(charts=charts, counted=counted, caveats=caveats, OUTCOMES=OUTCOMES, KINDS=KINDS)
@@ -128,6 +131,20 @@ def caveats(results: Sequence[Result]) -> list[str]:
     ]
 
 
+def _skips(results: Sequence[Result]) -> dict[str, list[Result]]:
+    """By their reason, the commonest first."""
+    groups: dict[str, list[Result]] = {reason: [] for reason, _ in reasons_to_skip(results)}
+    for result in results:
+        if result.status == "skipped":
+            groups[result.reason].append(result)
+    return groups
+
+
+def _emulation(result: Result) -> str:
+    """An earlier release stored only that something was emulated, and a case need not say what."""
+    return result.emulation or f"The candidate of {result.case} is an emulation, on {result.device}"
+
+
 def _fact(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
@@ -139,7 +156,16 @@ def _breakable(name: str) -> Markup:
 
 def _searchable(result: Result) -> str:
     failure = result.failure or Failure()
-    words = [result.id, result.reason, result.floor_at, *result.unseen, *result.not_checked.values(), *failure.modules]
+    words = [
+        result.id,
+        result.reason,
+        result.floor_at,
+        *result.unseen,
+        *failure.modules,
+        *result.notes,
+        result.emulation,
+    ]
+    words += [part for gap in result.not_checked.items() for part in gap]
     words += [part for finding in failure.findings for part in (finding.kind, finding.text)]
     return " ".join(dict.fromkeys([*words, *(comparison.tensor for comparison in failure.comparisons)])).lower()
 

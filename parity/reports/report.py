@@ -1,7 +1,7 @@
 """The results of one run, or of several that were merged."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -43,6 +43,12 @@ def severity(result: Result) -> int:
 def tally(results: Iterable[Result]) -> dict[str, int]:
     counts = Counter(map(outcome, results))
     return {name: counts[name] for name in OUTCOMES if counts[name]}
+
+
+def doubtful(results: Sequence[Result]) -> dict[str, int]:
+    """How many passes are weak, and how many partial."""
+    counts = {"weak": sum(r.is_blind for r in results), "partial": sum(r.is_partial for r in results)}
+    return {name: count for name, count in counts.items() if count}
 
 
 def counted(name: str, count: int) -> str:

@@ -8,7 +8,7 @@ from parity.common.keys import Key
 
 OFF_SCALE = 1e30
 """In a picture, the share of the budget of an error that has no size, such as a NaN."""
-MOST_POINTS = 64
+MOST_POINTS, MOST_HELD = 64, 50
 
 
 def shortened(share: float) -> float:
@@ -155,6 +155,7 @@ class Failure:
     comparisons: list[Comparison] = field(default_factory=list)
     held: list[Comparison] = field(default_factory=list)
     """Of the same example's comparisons that held, those that came closest to failing."""
+    more_held: int = 0
     findings: list[Finding] = field(default_factory=list)
     modules: list[str] = field(default_factory=list)
     """Every module whose own code is wrong, in the order in which they ran. The top-level one has an empty name."""
@@ -163,3 +164,7 @@ class Failure:
     traceback: str = ""
     command: str | None = None
     replay: str | None = None
+
+    def hold(self, comparisons: Sequence[Comparison]) -> None:
+        """Keep the first of these, and count the rest."""
+        self.held, self.more_held = list(comparisons[:MOST_HELD]), len(comparisons[MOST_HELD:])

@@ -6,9 +6,18 @@ const places = new Map(results.map((result, place) => [result.id, place]));
 const packs = new Map();
 const plurals = {
   error: "errors", known_fault: "known faults", expected: "expected failures", emulated: "emulated passes", weak: "weak passes",
+  partial: "partial passes",
 };
-const singulars = {known_fault: "known fault", expected: "expected failure", emulated: "emulated pass", weak: "weak pass"};
-let index, latestFilter = 0;
+const singulars = {
+  known_fault: "known fault", expected: "expected failure", emulated: "emulated pass", weak: "weak pass",
+  partial: "partial pass",
+};
+const MOST_REASONS = 6;
+const openAtFirst = new Set(results.filter(result => result.open).map(result => result.id));
+const focusable = [...form.elements, ...document.querySelectorAll("#matrix a, #changes a"), ...results.map(r => r.firstChild)];
+// All that the page shows follows from this address. A sandboxed frame may not change its real one.
+let address = new URL(location), index, latestDrawing = 0, drawnFilters = "", isTyping = false;
+const resultAt = hash => results[places.get(hash.slice(1))];
 
 async function unpack(element) {
   const bytes = Uint8Array.from(atob(element.textContent), c => c.charCodeAt(0));
@@ -38,7 +47,7 @@ function show(element, shown) {
 
 const showAll = (elements, test) => [...elements].filter(element => show(element, test(element))).length;
 
-const has = (result, outcome) => outcome === "weak" ? "weak" in result.dataset : result.className === outcome;
+const has = (result, outcome) => outcome in result.dataset || result.className === outcome;
 
 function recount(element, outcome, among) {
   const count = among.filter(result => has(result, outcome)).length;
@@ -47,34 +56,54 @@ function recount(element, outcome, among) {
   return count;
 }
 
-// The address holds the filters in its query and the open result in its fragment, so that a link shows this view.
-function remember(hash = location.hash) {
-  const query = new URLSearchParams([...new FormData(form)].filter(([, value]) => value));
+// The query holds the filters, and the results that were opened or closed. The fragment is the latest to be opened.
+function openResults() {
+  const query = address.searchParams;
+  return [...query.getAll("open"), ...resultAt(address.hash) ? [address.hash.slice(1)] : []];
+}
+
+function go({filters = chosenFilters(), open = openResults(), closed = address.searchParams.getAll("closed"), hash}, isNew = true) {
+  hash ??= open.length ? `#${open.at(-1)}` : "";
+  const others = open.filter(id => `#${id}` !== hash).map(id => ["open", id]);
+  address.search = new URLSearchParams([...filters, ...others, ...closed.filter(id => !open.includes(id)).map(id => ["closed", id])]);
+  address.hash = hash;
   try {
-    history.replaceState(null, "", `${location.pathname}${query.size ? `?${query}` : ""}${hash}`);
+    const state = {focus: focusable.indexOf(document.activeElement)};
+    if (isNew) history.replaceState(state, "");
+    history[isNew ? "pushState" : "replaceState"](state, "", address);
+    return true;
   } catch {
-    // A sandboxed frame may not change its address.
+    return false;
   }
 }
 
-function restore() {
-  const query = new URLSearchParams(location.search);
+const chosenFilters = () => [...new FormData(form)].filter(([, value]) => value);
+
+// Returns the filters that this report does not have. A filter with only one choice has no field.
+function fillForm() {
+  const query = address.searchParams;
   for (const field of form.elements) {
     if (field.type === "checkbox") field.checked = query.getAll(field.name).includes(field.value);
-    else if (field.name && query.has(field.name)) field.value = query.get(field.name);
+    else if (field.name) field.value = query.get(field.name) ?? "";
+    if (field.selectedIndex === -1) field.value = "";
   }
+  const chosen = new FormData(form);
+  return [...query].filter(([name, value]) => value && !["open", "closed"].includes(name)
+    && !chosen.getAll(name).includes(value) && !(results.length && results.every(result => fits(result, name, value))));
 }
 
+const fits = (result, field, value) => [result.dataset[field], field === "backend" && result.dataset.label].includes(value);
+
 async function filter() {
-  const chosen = new FormData(form), turn = ++latestFilter;
+  const chosen = new FormData(form), turn = ++latestDrawing, filters = `${new URLSearchParams(chosenFilters())}`;
   const outcomes = chosen.getAll("outcome");
   const words = chosen.get("search").toLowerCase().split(/\s+/).filter(Boolean);
   const fields = ["backend", "dtype", "job"].filter(field => chosen.get(field));
   const texts = words.length ? await searchable() : [];
-  if (turn !== latestFilter) return;
+  if (turn !== latestDrawing || filters === drawnFilters) return turn === latestDrawing;
+  drawnFilters = filters;
   const matching = results.filter((result, place) =>
-    fields.every(field => [result.dataset[field], field === "backend" && result.dataset.label].includes(chosen.get(field)))
-    && words.every(word => texts[place].includes(word)));
+    fields.every(field => fits(result, field, chosen.get(field))) && words.every(word => texts[place].includes(word)));
   const kept = matching.filter(result => !outcomes.length || outcomes.some(outcome => has(result, outcome)));
   const shown = new Set(kept), count = showAll(results, result => shown.has(result));
   // Each outcome's count says what ticking it would show.
@@ -83,37 +112,74 @@ async function filter() {
     const own = kept.filter(result => result.dataset.backend === row.dataset.backend);
     return showAll(row.querySelectorAll(".pill"), pill => recount(pill, pill.dataset.outcome, own) > 0) > 0;
   });
-  showAll(document.querySelectorAll("#skips"), () => kept.some(result => has(result, "skipped")));
-  remember(results[places.get(location.hash.slice(1))]?.hidden ? "" : location.hash);
+  showAll(document.querySelectorAll("#skips"), recountSkips);
   showAll(list.querySelectorAll(".batch"), batch => [...batch.children].some(result => !result.hidden));
   // A row keeps all its cells, since a blank one would read as not tested.
   showAll(document.querySelectorAll("#matrix > div"), table =>
-    showAll(table.querySelectorAll("tbody tr"), row =>
-      [...row.querySelectorAll("a")].filter(link => !link.classList.toggle("faded", !firstShown(link))).length > 0) > 0);
+    showAll(table.querySelectorAll("tbody tr"), row => [...row.querySelectorAll("a")].filter(recountCell).length > 0) > 0);
   const notice = document.getElementById("shown");
   notice.firstChild.value = `${count} of ${results.length} results match.`;
-  show(notice, Boolean(outcomes.length || words.length || fields.length));
+  show(notice, Boolean(filters));
+  return true;
+}
+
+function recountSkips(card) {
+  let reasons = 0;
+  showAll(card.querySelectorAll("li"), item => {
+    const own = item.dataset.results.trim().split(" ").map(id => resultAt(`#${id}`)).filter(result => !result.hidden);
+    item.querySelector("strong").textContent = own.length;
+    item.querySelector("b").textContent = [...new Set(own.map(result => result.dataset.backend))].sort().join(", ");
+    return own.length > 0 && ++reasons <= MOST_REASONS;
+  });
+  show(card.querySelector(".more"), reasons > MOST_REASONS);
+  return reasons > 0;
 }
 
 // A link of the matrix stands for a run of neighbouring results.
-function firstShown(link) {
+function shownBehind(link) {
   const place = places.get(link.getAttribute("href").slice(1));
-  return results.slice(place, place + Number(link.dataset.count ?? 1)).find(result => !result.hidden);
+  return results.slice(place, place + Number(link.dataset.count ?? 1)).filter(result => !result.hidden);
 }
 
-async function reveal() {
-  const result = results[places.get(location.hash.slice(1))];
-  show(document.getElementById("unknown"), location.hash.length > 1 && !document.getElementById(location.hash.slice(1)));
-  if (!result) return;
-  if (result.hidden) {
-    form.reset();
-    await filter();
-    remember(`#${result.id}`);
+function recountCell(link) {
+  const own = shownBehind(link);
+  if (link.dataset.count) recount(link.firstChild, link.firstChild.classList[1], own);
+  return !link.classList.toggle("faded", !own.length);
+}
+
+// Makes the page show what the address says. A result that the filters would hide is shown without them.
+async function draw() {
+  const unknown = fillForm(), notice = document.getElementById("unknown-filter"), result = resultAt(address.hash);
+  notice.textContent = `The link asks for ${unknown.map(pair => pair.join("=")).join(" and ")}, which this report does not have. That filter was left out.`;
+  show(notice, unknown.length > 0);
+  show(document.getElementById("unknown"), address.hash.length > 1 && !document.getElementById(address.hash.slice(1)));
+  if (!await filter()) return;
+  if (result?.hidden) {
+    go({filters: []}, false);
+    return draw();
   }
-  result.open = true;
+  const open = new Set(openResults()), closed = new Set(address.searchParams.getAll("closed"));
+  for (const each of results) {
+    const isOpen = open.has(each.id) || (openAtFirst.has(each.id) && !closed.has(each.id));
+    if (each.open !== isOpen) each.open = isOpen;
+  }
+  if (!result) return address.hash || focusable[history.state?.focus]?.focus();
   await fill(result);
   result.firstChild.focus({preventScroll: true});
   result.scrollIntoView();
+  // Chromium goes to the fragment in the next frame, and takes the focus away as it does.
+  await new Promise(requestAnimationFrame).then(() => new Promise(setTimeout));
+  if (document.activeElement === document.body && result === resultAt(address.hash)) result.firstChild.focus({preventScroll: true});
+}
+
+// A word that is being typed is one step of the history.
+async function changeFilters(isNew) {
+  go({}, isNew);
+  for (const notice of document.querySelectorAll("#unknown, #unknown-filter")) show(notice, false);
+  if (!await filter()) return;
+  const gone = openResults().filter(id => resultAt(`#${id}`)?.hidden !== false);
+  for (const id of gone.filter(id => places.has(id))) resultAt(`#${id}`).open = openAtFirst.has(id);
+  go({open: openResults().filter(id => !gone.includes(id))}, false);
 }
 
 async function copy(button) {
@@ -148,12 +214,15 @@ function move(svg, down, across) {
   point(svg, Math.round(svg.lastChild.y.baseVal.value + .4) + down, svg.lastChild.x.baseVal.value + across);
 }
 
-list.addEventListener("pointermove", event => {
+function pointAt(event) {
   const svg = event.target.closest(".heat svg");
   if (!svg) return;
   const at = new DOMPoint(event.clientX, event.clientY).matrixTransform(svg.getScreenCTM().inverse());
   point(svg, Math.round(at.y), Math.floor(at.x));
-});
+}
+
+// A finger does not move before it taps.
+for (const kind of ["pointermove", "pointerdown"]) list.addEventListener(kind, pointAt);
 list.addEventListener("focusin", event => event.target.matches(".heat svg") && move(event.target, 0, 0));
 list.addEventListener("keydown", event => {
   const step = {ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1]}[event.key];
@@ -163,26 +232,36 @@ list.addEventListener("keydown", event => {
 });
 // A click on a summary comes before the result opens or closes.
 list.addEventListener("click", event => {
-  const result = event.target.closest(".batch > details");
+  const result = event.target.closest(".batch > details > summary")?.parentElement;
   if (!result) return;
-  const closes = result.open && result.firstChild.contains(event.target);
-  if (!closes || location.hash === `#${result.id}`) remember(closes ? "" : `#${result.id}`);
+  const open = openResults().filter(id => id !== result.id), closed = address.searchParams.getAll("closed");
+  go(result.open ? {open, closed: openAtFirst.has(result.id) ? [...closed, result.id] : closed} : {open: [...open, result.id]});
+  isTyping = false;
   show(document.getElementById("unknown"), false);
 });
-form.addEventListener("input", filter);
-form.addEventListener("reset", () => setTimeout(filter));
+form.addEventListener("input", event => {
+  changeFilters(!(isTyping && event.target.type === "search"));
+  isTyping = event.target.type === "search";
+});
+form.addEventListener("reset", () => setTimeout(() => changeFilters(true)));
 form.addEventListener("submit", event => event.preventDefault());
 list.addEventListener("toggle", event => event.target.open && fill(event.target), true);
-addEventListener("hashchange", reveal);
+for (const kind of ["popstate", "pageshow"]) addEventListener(kind, () => {
+  [address, isTyping] = [new URL(location), false];
+  draw();
+});
+document.getElementById("matrix").addEventListener("focusin", event =>
+  event.target.matches(":focus-visible") && event.target.scrollIntoView({block: "nearest"}));
 document.addEventListener("click", event => {
   if (event.target.matches(".copy")) copy(event.target);
   const link = event.target.closest("a");
   if (!link || event.ctrlKey || event.metaKey || event.shiftKey) return;
-  const hash = link.closest("#matrix") && firstShown(link) ? `#${firstShown(link).id}` : link.hash;
-  if (!places.has(hash.slice(1))) return;
   event.preventDefault();
-  if (hash === location.hash) reveal();
-  else location.hash = hash;
+  const first = link.closest("#matrix") && shownBehind(link)[0], hash = first ? `#${first.id}` : link.hash;
+  const open = [...openResults().filter(id => `#${id}` !== hash), ...resultAt(hash) ? [hash.slice(1)] : []];
+  // Only a real navigation moves the target, and it ends in a drawing too.
+  if (go({open, hash}, hash !== address.hash)) location.replace(address);
+  draw();
 });
 document.addEventListener("keydown", event => {
   if (event.key === "/" && event.target !== form.elements.search) {
@@ -193,6 +272,4 @@ document.addEventListener("keydown", event => {
 document.documentElement.classList.add("scripted");
 show(form.querySelector(".controls"), results.length > 0);
 results.filter(result => result.open).forEach(fill);
-restore();
-if ([...new FormData(form).values()].some(Boolean)) filter().then(reveal);
-else reveal();
+draw();
