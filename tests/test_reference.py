@@ -273,3 +273,22 @@ def test_fused_attention_may_take_its_row_means_from_its_rounded_output(scale, s
         (q, k, v),
     )
     assert result.status == status, result
+
+
+@pytest.mark.parametrize("kind", ["batch", "group", "layer"])
+def test_a_norm_may_add_up_its_mean_one_by_one(kind):
+    norm = {
+        "batch": lambda x: torch.nn.functional.batch_norm(x, None, None, training=True),
+        "group": lambda x: torch.nn.functional.group_norm(x, 8),
+        "layer": lambda x: torch.nn.functional.layer_norm(x, x.shape[-1:]),
+    }[kind]
+
+    def in_order(x, count=4096):
+        centred = x - torch.from_numpy(x.numpy().cumsum(-1)[..., -1:]) / count
+        return (centred * (centred.square().mean(-1, True) + 1e-5).rsqrt())[..., :1024].mean(-1)
+
+    def check(candidate):
+        x = 1 + 0.02 * torch.randn(1, 8, 4096)
+        return parity.check(lambda x: norm(x)[..., :1024].mean(-1), candidate, x, checks=["forward"], vary=[]).status
+
+    assert (check(in_order), check(lambda x: in_order(x, 4097))) == ("passed", "failed")

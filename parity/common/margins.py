@@ -39,6 +39,8 @@ STEADY_SAMPLES, STEADY_EXCESS, UNSTEADY_EXCESS = 1.25, 1.5, 20
 """Samples that differ by less than the first factor cannot grow to cover the second. Others cannot cover the third."""
 TERMS_PER_ROUNDING = 8
 """A sum of n terms errs like n/2 roundings one by one, and like log n in a tree. This admits the worst order."""
+LONG_MEAN = 256
+"""A norm's mean over fewer terms errs too little to matter beside the rounding of its inputs."""
 KERNEL_UNITS = 6
 """A float32 or float64 kernel rounds several times, and approximates exp. One for half precision rounds only once."""
 REACH_AT_JUMPS = 3.0

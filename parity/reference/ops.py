@@ -67,6 +67,7 @@ _BATCH_NORMS = _names("native_batch_norm cudnn_batch_norm miopen_batch_norm")
 _CONTROLS = ("state_steps", "lr", "grad_scale", "inv_scale", "found_inf")
 _FUSED_OPTIMIZERS = _names("_fused_adam _fused_adamw _fused_sgd _fused_adagrad")
 # Ops with one of these words in their name multiply by a constant of their own.
+CENTRING = _BATCH_NORMS | _names("native_layer_norm native_group_norm")
 _WITH_A_FACTOR = ("attention", "norm", "mean", "avg_pool", "dropout", "leaky")
 CHOICES = _names("argmax argmin max min topk sort")
 

@@ -188,6 +188,8 @@ class Call:
             elif op.name == "_softmax_backward_data":
                 (grad, weights), kept = (given[id(t)] for t in floats), narrowest(results, kept_in or torch.float64)
                 found = [found[0] - weights * sample.of_row_mean(grad, weights, self.bound["dim"], kept)]
+            elif op.name in ops.CENTRING and len(found) == 3 and found[1].numel():
+                found[0] = found[0] + self._error_of_centre(sample, found, given)
             found = [
                 self._rounded(value, real, sample, terms) if rounded else value
                 for real, value, rounded in zip(results, found, rounds, strict=True)
@@ -204,6 +206,20 @@ class Call:
                     twin = given[id(statistic)]
                     twin.copy_(sample.round(twin, statistic.dtype, sample.unit(statistic.dtype)))
             yield [_within_one(value, mirrored=bool(index % 2)) for value in found] if op.bounded else found
+
+    def _error_of_centre(self, sample: RoundingSample, found: Twins, given: Operands) -> torch.Tensor | float:
+        """A norm's mean is a long sum. All its elements share that sum's error, so no later average removes it."""
+        (output, mean, inverse_std), weight = found, self.bound.get("weight")
+        if (terms := output.numel() // mean.numel()) < margins.LONG_MEAN:
+            return 0.0
+        kept = torch.promote_types(self.results[0].dtype, torch.float32)
+        error = (sample.round(mean, kept, sample.unit(kept, terms)) - mean) * inverse_std
+        gain = output.new_ones(()) if weight is None else given[id(weight)]
+        if self.op.name == "native_layer_norm":
+            return error * gain
+        if self.op.name == "native_group_norm":
+            error = error.repeat_interleave(output.shape[1] // error.shape[1], 1)
+        return (error * gain).view(-1, output.shape[1], *[1] * (output.ndim - 2))
 
     def _scale_of_terms(self, values: Operands, any_scale: bool) -> torch.Tensor | None:
         """How large the terms of a formula for this op are, wherever its result is small only by their difference.
