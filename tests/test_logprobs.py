@@ -91,6 +91,17 @@ def test_further_causes(check, model, lines):
     sampler = in_dtype(model)
     defaults = sample(sampler, prompts(), NEW, process=lambda z: truncated(z / 0.7, top_k=20, top_p=0.8))
     assert "top-k 20 and top-p 0.8 and the temperature 0.7" in check(defaults).gist
+    assert "top-k 1," in check(sample(sampler, prompts(), NEW, process=lambda z: truncated(z, top_k=1))).gist
+    made = sampler.generate(
+        prompts(), do_sample=True, top_k=0, repetition_penalty=1.2, max_new_tokens=NEW, eos_token_id=None,
+        output_scores=True, return_dict_in_generate=True,
+    )  # fmt: skip
+    penalized = parity.Rollouts(
+        made.sequences, sampler.compute_transition_scores(made.sequences, made.scores, None, True)
+    )
+    assert "repetition penalty of about 1.2" in parity.check(model, penalized, dtype="bf16").gist
+    long = sample(copy.deepcopy(model).bfloat16(), torch.randint(500, (4, 2000)), NEW)
+    assert "rotary frequencies were rounded" in check(long).gist
     with_bos = sample(sampler, prompts(), NEW, seen=lambda ids: torch.nn.functional.pad(ids, (1, 0)))
     assert "a first token, 0, that the prompts have lost" in check(with_bos).gist
     assert kinds(check([line | {"logprobs": [math.exp(v) for v in line["logprobs"]]} for line in lines])) == ["units"]
@@ -173,6 +184,9 @@ def test_a_router_that_tips_is_no_fault(check):
     for seed in range(4):
         result = check(sample(in_dtype(experts), prompts(16, seed), NEW), model=experts)
         assert result.passed, result
+    assert check(sample(experts, prompts(), NEW), "fp32", experts).passed
+    for fault in ("a doubled first token", "after top-p"):
+        assert check(faults(0)[fault][1](in_dtype(experts), prompts(), NEW), model=experts).status == "failed"
     (sampler := in_dtype(experts)).model.layers[0].mlp.experts.down_proj.data[3] = 0
     assert check(sample(sampler, prompts(), NEW), model=experts).status == "failed"
 

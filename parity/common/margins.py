@@ -195,6 +195,8 @@ ANGLE_UNITS = 4.0
 """A rotary angle errs by so many units of float32 for each position, which moves the logits by about as much."""
 ROUTER_REACH = 6.0
 """Rounding can swap two experts whose scores differ by this many times the usual error of a score."""
+TIPPING = 0.12
+"""About this share of those near-ties really tips, and so this share of their effect counts as noise."""
 OVER_IN_ALL, OVER_IN_A_PART = 1.25, 1.75
 """Sound samplers err by 0.6 to 0.9 of the estimated noise. The tokens of one rollout or position share some errors."""
 RARITY = 14.0

@@ -1,6 +1,8 @@
 """Names the usual cause of a gap, if one accounts for it. Each guess predicts the log-probabilities anew."""
 
+import contextlib
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -20,10 +22,12 @@ from parity.suite.budgets import Noise
 _MOST_TOKENS, _MOST_OF_ONE, _LIKELIEST = 256, 96, 1024
 # A guess must leave at most this share of the misfit that rounding does not account for.
 _LEFT_OVER, _MISFIT_CLIP = 0.25, 9.0
-_TOP_K = (0, *range(1, 11), 15, 16, 20, 25, 30, 32, 40, 50, 64, 100, 128, 200, 256, 500, 1000)
+_TOP_K = (0, *range(1, 11), *range(15, 101, 5), 16, 32, 64, 128, 150, 200, 250, 256, 300, 500, 1000)
+_PENALTIES = (1.01, 1.02, 1.03, 1.05, 1.08, 1.1, 1.15, 1.18, 1.2, 1.25, 1.3, 1.5)
 _TOP_P = (1.0, 0.5, 0.6, 0.7, 0.75, 0.8, 0.85, 0.9, 0.92, 0.95, 0.97, 0.98, 0.99)
 _MIN_P = (0.0, 0.01, 0.02, 0.05, 0.1, 0.2)
 _TEMPERATURES = (1.0, 0.6, 0.7, 0.8, 0.9)
+_ROUNDED_FREQUENCIES = "rotary frequencies were rounded by a call of .to(dtype). Load it with dtype= instead."
 
 
 class _Guess(NamedTuple):
@@ -49,6 +53,8 @@ def causes(tally: Tally, runs: Runs, bos: int | None) -> list[Finding]:
     cause = (
         sample.best_of(sample.other_readings())
         or sample.best_of(sample.truncations())
+        or sample.best_of(sample.penalties())
+        or sample.best_of(sample.rounded_frequencies())
         or _later_positions(worst)
         or _slight_temperature(tally, worst[0].rollout.temperature)
         or sample.best_of(sample.other_first_tokens(bos))
@@ -56,17 +62,20 @@ def causes(tally: Tally, runs: Runs, bos: int | None) -> list[Finding]:
     )
     text = (
         "No setting of the sampler accounts for the gap, so it computes with other weights or other code. Look for "
-        "weights that are stale or were not all loaded, a missing adapter, or quantization that was not declared."
+        "weights that are stale or were not all loaded, a missing adapter, or quantization that was not declared. "
+        "Also see that the rollouts have just the prompts which it saw."
     )
+    if (cause is None or cause.kind == "position") and any(table.element_size() == 2 for table in _frequencies(runs)):
+        findings.append(Finding("dtype", f"The fault may be the reference's, whose {_ROUNDED_FREQUENCIES}"))
     return [cause or Finding("weights", text), *findings]
 
 
 class _Sample:
-    """The first tokens of the worst rollouts, with their true logits."""
+    """Some tokens of the worst rollouts, with their true logits."""
 
     def __init__(self, worst: Sequence[Gaps], runs: Runs) -> None:
         counts = itertools.accumulate((min(len(gaps.truth), _MOST_OF_ONE) for gaps in worst), initial=0)
-        self._parts = [gaps.first(_MOST_OF_ONE) for gaps, before in zip(worst, counts) if before < _MOST_TOKENS]  # noqa: B905
+        self._parts = [gaps.ends(_MOST_OF_ONE) for gaps, before in zip(worst, counts) if before < _MOST_TOKENS]  # noqa: B905
         self._runs, self.rollouts = runs, [gaps.rollout for gaps in self._parts]
         self._tokens = torch.cat([r.ids[r.positions] for r in self.rollouts])[:, None]
         self._reported = torch.cat([r.logprobs for r in self.rollouts])
@@ -92,7 +101,7 @@ class _Sample:
         truth, rounding = (torch.cat([getattr(gaps, name) for gaps in self._parts]) for name in ("truth", "rounding"))
         own, now = self._misfit(rounding), self._misfit(self._reported - truth)
         fits = [(self._misfit((self._reported - guess.logprobs) / guess.noise), guess.finding) for guess in guesses]
-        least = min(misfit for misfit, _ in fits)
+        least = min((misfit for misfit, _ in fits), default=now)
         if least - own > _LEFT_OVER * (now - own) or (now - least) * len(truth) < _MISFIT_CLIP / 2:
             return None
         return next(finding for misfit, finding in fits if misfit <= 1.02 * least)
@@ -102,7 +111,8 @@ class _Sample:
         truth, fitted = self._own(every), self._fitted_temperature()
         if len({r.temperature for r in self.rollouts}) > 1:
             yield self._at(torch.ones_like(fitted))
-        yield self._at(fitted)
+        if (fitted > 0.1 * self._declared).all():  # Any lower, and it is only a way to say top-k 1.
+            yield self._at(fitted)
         for step, neighbour in ((1, "before"), (-1, "after")):
             # The token at one end of each rollout has no such neighbour here, and is taken to fit.
             inner = torch.cat([r.positions - r.positions.roll(step) == step for r in self.rollouts])
@@ -113,6 +123,7 @@ class _Sample:
             text += "Pair logits[t] with ids[t + 1]."
             yield _Guess(Finding("shift", text), self._own(every.roll(step, 0)).where(inner, self._reported))
         others = {"logits": self._own(self._logits), "probabilities": truth.exp(), "negated log-probabilities": -truth}
+        others |= {f"log-probabilities to base {base}": truth / math.log(base) for base in (2, 10)}
         for name, values in others.items():
             yield _Guess(
                 Finding("units", f"The numbers are the model's {name}. Give log-probabilities, in nats."), values
@@ -161,6 +172,25 @@ class _Sample:
                 )
                 yield _Guess(Finding("truncation", text), truth - mass.log())
 
+    def penalties(self) -> Iterator[_Guess]:
+        is_seen = torch.zeros_like(self._logits, dtype=torch.bool)
+        for row, before in enumerate(r.ids[:at] for r in self.rollouts for at in r.positions.tolist()):
+            is_seen[row, before] = True
+        for penalty in _PENALTIES:
+            lowered = (self._logits / penalty).minimum(self._logits * penalty).where(is_seen, self._logits)
+            text = f"The log-probabilities are those after a repetition penalty of about {penalty}. Turn that off."
+            yield _Guess(Finding("penalty", text), self._own(self._every(lowered)))
+
+    def rounded_frequencies(self) -> Iterator[_Guess]:
+        if self._runs.dtype.itemsize == 2 and (tables := _frequencies(self._runs)):
+            with contextlib.ExitStack() as undo:
+                for table in tables:
+                    undo.callback(setattr, table, "data", table.data)
+                    table.data = table.to(self._runs.dtype).to(table)
+                logits = self._logits_of(self.rollouts)
+            text = f"The gap grows with the position, as the sampler's {_ROUNDED_FREQUENCIES}"
+            yield _Guess(Finding("position", text), self._own(self._every(logits)))
+
     def other_first_tokens(self, bos: int | None) -> Iterator[_Guess]:
         starts: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
             "lost the first token of each prompt": lambda ids: ids[1:],
@@ -177,6 +207,10 @@ class _Sample:
             text = f"The sampler {what}. Look at which side adds the token that begins a sequence (BOS)."
             if max(int(r.positions[-1]) for r in changed) <= self._runs.most_positions:
                 yield _Guess(Finding("first_token", text), self._own(self._every(self._logits_of(changed))))
+
+
+def _frequencies(runs: Runs) -> list[torch.Tensor]:
+    return [table for name, table in runs.model.named_buffers() if name.endswith("inv_freq")]
 
 
 def _temperature(found: float, declared: float) -> Finding:

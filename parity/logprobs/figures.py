@@ -25,7 +25,13 @@ class Figures:
     def add(self, gaps: Gaps) -> None:
         log_ratio = -gaps.errors.nan_to_num(_FAR).clamp(-_FAR, _FAR)
         size = log_ratio.abs()
-        terms = [-log_ratio, log_ratio.expm1() - log_ratio, size.exp(), gaps.spread**-2, gaps.slack]
+        terms = [
+            -log_ratio,
+            log_ratio.expm1() - log_ratio,
+            size.exp(),
+            1 / gaps.noise.maximum(gaps.noise.median()) ** 2,
+            gaps.slack,
+        ]
         self._sums += torch.stack([*terms, *(size > math.log(factor) for factor in _TAIL)]).sum(1)
         sizes = torch.stack([torch.ones_like(size), size, gaps.rounding.abs()])
         self._by_position = added_at(self._by_position, gaps.rollout.positions, sizes)
@@ -45,7 +51,7 @@ class Figures:
 
     @property
     def noise(self) -> float:
-        """An error of this size in every token has an RMS of one spread."""
+        """An error of this size in every token is about as large as the noise."""
         return 1 / math.sqrt(self._means[3])
 
     @property

@@ -49,10 +49,13 @@ class Gaps:
         errors = errors.nan_to_num(1e9).clamp(-1e9, 1e9)
         return errors - errors.clamp(-self.slack, self.slack)
 
-    def first(self, count: int) -> "Gaps":
+    def ends(self, count: int) -> "Gaps":
+        """With at most so many tokens, from its beginning and its end."""
         rollout, *columns = vars(self).values()
-        rollout = replace(rollout, positions=rollout.positions[:count], logprobs=rollout.logprobs[:count])
-        return Gaps(rollout, *(column[:count] for column in columns))
+        places = torch.arange(len(self.truth))
+        kept = (places < count // 2) | (places >= len(places) - count // 2)
+        rollout = replace(rollout, positions=rollout.positions[kept], logprobs=rollout.logprobs[kept])
+        return Gaps(rollout, *(column[kept] for column in columns))
 
 
 def gaps_of(rollouts: Iterable[Rollout], runs: Runs) -> Iterator[Gaps]:
@@ -60,12 +63,12 @@ def gaps_of(rollouts: Iterable[Rollout], runs: Runs) -> Iterator[Gaps]:
         tokens = torch.cat([r.ids[r.positions] for r in batch])
         temperatures = torch.cat([torch.full_like(r.logprobs, r.temperature) for r in batch])
         columns, done = [], 0
-        for exact, rounded in runs.both(batch):
+        for logits in runs.all_logits(batch):
             # A few rows at a time stay in a CPU's cache.
-            size = _ROWS_AT_A_TIME if exact.is_cpu else len(exact)
-            for own in zip(exact.split(size), rounded.split(size), strict=True):
+            size = _ROWS_AT_A_TIME if logits[0].is_cpu else len(logits[0])
+            for own in zip(*(one.split(size) for one in logits), strict=True):
                 rows = slice(done, done := done + len(own[0]))
-                columns.append(_measured(*own, tokens[rows], temperatures[rows], runs.dtype).cpu().double())
+                columns.append(_measured(own, tokens[rows], temperatures[rows], runs.dtype).cpu().double())
         table = torch.cat(columns)
         if not table[:, 2:].isfinite().all():
             raise InvalidArgument(
@@ -75,12 +78,21 @@ def gaps_of(rollouts: Iterable[Rollout], runs: Runs) -> Iterator[Gaps]:
         # One run shows the scatter of a token's logits only roughly, so none is taken for far below the usual one.
         least = margins.LEAST_SCATTER * table[:, -1].median()
         for rollout, part in zip(batch, table.split([len(r.positions) for r in batch]), strict=True):
-            truth, rounding, lever, slack, normalizer, of_logits, weight, scatter = part.T
+            truth, rounding, lever, slack, normalizer, of_logits, weight, tipped, scatter = part.T
             # Rotary angles are computed in float32, in whatever way, and grow with the position.
-            scatter = scatter.clamp(min=least) + (margins.ANGLE_UNITS * _FLOAT32_UNIT * rollout.positions) ** 2
-            variance = of_logits + weight * scatter + _of_storage(rollout.logprobs, truth, normalizer, runs.dtype)
+            scatter = (
+                scatter.clamp(min=least).maximum(margins.TIPPING * tipped)
+                + (margins.ANGLE_UNITS * _FLOAT32_UNIT * rollout.positions) ** 2
+            )
+            variance = of_logits + weight * scatter + _of_storage(rollout.logprobs, truth, normalizer)
             yield Gaps(
-                rollout, truth, rounding.nan_to_num(0.0), variance.sqrt(), (variance + scatter).sqrt(), slack, lever
+                rollout,
+                truth,
+                rounding.nan_to_num(0.0),
+                variance.sqrt(),
+                (variance + scatter.maximum(tipped)).sqrt(),
+                slack,
+                lever,
             )
 
 
@@ -97,13 +109,14 @@ def _batches(rollouts: Iterable[Rollout]) -> Iterator[list[Rollout]]:
 
 
 def _measured(
-    exact: torch.Tensor, rounded: torch.Tensor, tokens: torch.Tensor, temperatures: torch.Tensor, dtype: torch.dtype
+    runs: Sequence[torch.Tensor], tokens: torch.Tensor, temperatures: torch.Tensor, dtype: torch.dtype
 ) -> torch.Tensor:
     """One row of the columns that `gaps_of` unpacks for each row of logits.
 
     To first order, a log-probability errs by the sum of the logits' errors, weighted by 1 - p for its own token and by
     -p for the others. The rounded run shows how the errors of the likeliest logits scatter.
     """
+    exact, rounded, _ = runs
     tokens, temperatures = tokens.to(exact.device)[:, None], temperatures.to(exact)[:, None]
     if int(tokens.max()) >= exact.shape[1]:
         raise InvalidArgument(f"The token id {int(tokens.max())} is beyond the model's {exact.shape[1]:,} tokens.")
@@ -118,11 +131,14 @@ def _measured(
     rivals = torch.cat([tokens, likeliest.indices], 1)
     weights = torch.cat([1 - truth.exp(), likeliest.values.where(likeliest.indices != tokens, 0)], 1).square()
     logits = exact.gather(1, rivals)
-    errors = ((rounded.gather(1, rivals) - logits) / temperatures).where(logits > -margins.FILL_SIZE, 0)
-    scatter = errors.var(1, keepdim=True) * (1 if dtype.itemsize == 2 else margins.OTHER_ORDER**2)
+    errors = [
+        ((run.gather(1, rivals) - logits) / temperatures).where(logits > -margins.FILL_SIZE, 0) for run in runs[1:]
+    ]
+    scatter, tipped = (one.var(1, keepdim=True) for one in errors)
+    scatter *= 1 if dtype.itemsize == 2 else margins.OTHER_ORDER**2
     of_logits = (weights * _variance_of_rounding(logits, dtype)).sum(1, keepdim=True) / temperatures**2
     normalizer = (logits[:, :1] / temperatures).clamp(min=-1e4) - truth
-    return torch.cat([truth, rounding, lever, slack, normalizer, of_logits, weights.sum(1, True), scatter], 1)
+    return torch.cat([truth, rounding, lever, slack, normalizer, of_logits, weights.sum(1, True), tipped, scatter], 1)
 
 
 def _variance_of_rounding(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -130,11 +146,9 @@ def _variance_of_rounding(values: torch.Tensor, dtype: torch.dtype) -> torch.Ten
     return step.square() / 12
 
 
-def _of_storage(
-    reported: torch.Tensor, truth: torch.Tensor, normalizer: torch.Tensor, dtype: torch.dtype
-) -> torch.Tensor:
+def _of_storage(reported: torch.Tensor, truth: torch.Tensor, normalizer: torch.Tensor) -> torch.Tensor:
     """The variance that comes after the logits. The digits of the `reported` values show how much that can be."""
-    dtypes: Sequence[torch.dtype] = (torch.bfloat16, torch.float16) if dtype.itemsize == 2 else ()
+    dtypes = torch.bfloat16, torch.float16
     kept = next((one for one in dtypes if torch.equal(reported.to(one).double(), reported)), torch.float32)
     variance = _variance_of_rounding(truth, kept) + rounding_unit(kept) ** 2
     # A logit less its row's logsumexp errs at the size of those. A logit that dwarfs the others gives exactly zero.

@@ -42,7 +42,7 @@ def judge_rollouts(
     result.checks, result.examples, result.budget_used = ["logprobs"], tally.rollouts, max(usages.values())
     gap = (
         f"The mean gap over {found.tokens:,} tokens is {found.mean_gap:.2g} nats, where rounding to {result.dtype} "
-        f"gives {found.rounding_gap:.2g}."
+        f"{'with quantization ' if runs.noise else ''}gives {found.rounding_gap:.2g}."
     )
     result.notes += _in_the_fields_units(found)
     if over := [f"{test} ({usage:.3g} times)" for test, usage in usages.items() if usage > 1]:
@@ -75,7 +75,7 @@ def _worst_token(found: LogprobGaps) -> Finding:
 
 def _state_floors(result: Result, tally: Tally, figures: Figures, max_floor: float | None) -> None:
     whole, (lasting, by_chance) = tally.whole, tally.allowed_slope
-    room = float(whole.limit(margins.OVER_IN_ALL) ** 2 - whole.squares / whole.tokens)
+    room = float(whole.limit(margins.OVER_IN_ALL) ** 2 - whole.own_squares / whole.tokens)
     nats = figures.noise * math.sqrt(room) + figures.slack
     # The slack is taken off each error, and so off the slope, in the same proportion as it stands to the noise.
     lasting += figures.slack / figures.noise * float(whole.tokens / whole.levers.clamp(min=1e-30)) ** 0.5
@@ -99,4 +99,7 @@ def _state_floors(result: Result, tally: Tally, figures: Figures, max_floor: flo
         why = f"these tokens show little: logits that are {percent(result.scale_floor)} off could have gone unnoticed"
     else:
         return
-    result.status, result.reason = "inconclusive", f"No mismatch was found, but {why}. Give more rollouts."
+    result.status, result.reason = (
+        "inconclusive",
+        f"No mismatch was found, but {why}. Give more rollouts, or raise --tokens.",
+    )

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import torch
 
 from parity.common.errors import InvalidArgument
@@ -70,7 +71,7 @@ class Rollouts:
                 f"logprobs has the shape {tuple(values.shape)}, so it cannot stand for the last columns of input_ids, "
                 f"which has {tuple(ids.shape)}. Give the prompts and the responses together in input_ids."
             )
-        temperatures = torch.as_tensor(temperature, dtype=torch.double).flatten().tolist()
+        temperatures = np.ravel(temperature.tolist() if isinstance(temperature, torch.Tensor) else temperature).tolist()
         if len(temperatures) not in (1, len(ids)) or not all(map(_is_temperature, temperatures)):
             raise InvalidArgument(f"temperature={temperature!r:.60} must be a number from 0 on, or one for each row.")
         self.name = "rollouts"
@@ -99,8 +100,9 @@ def _is_temperature(value: object) -> bool:
 
 def _table(name: str, value: object, like: tuple[str, torch.Tensor] | None = None) -> torch.Tensor:
     __tracebackhide__ = True
-    if not (isinstance(value, torch.Tensor) and value.ndim in (1, 2)):
-        raise InvalidArgument(f"{name} must be a tensor with one row for each rollout, and not {value!r:.60}.")
+    if not (isinstance(value, torch.Tensor) and value.ndim in (1, 2) and value.numel()):
+        given = f"one of shape {tuple(value.shape)}" if isinstance(value, torch.Tensor) else f"a {type(value).__name__}"
+        raise InvalidArgument(f"{name} must be a tensor with a row for each rollout, and not {given}.")
     table: torch.Tensor = torch.atleast_2d(value.detach().cpu())
     if like is not None and (table.shape != like[1].shape or not ((table == 0) | (table == 1)).all()):
         raise InvalidArgument(

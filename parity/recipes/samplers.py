@@ -126,4 +126,4 @@ def sampler_suite(recipe: Recipe, title: str) -> Suite:
     recipe.require_only(allowed, "a server" if is_server else "a file of rollouts")
     case = RecipeCase.of(f"{title} vs {name}", recipe, checks=["forward"], noise=noise_of(recipe.noise))
     backend = Sampler("server" if is_server else "rollouts")
-    return SamplerSuite([case], backends=[backend], dtypes=recipe.dtype or Recipe.dtype)
+    return SamplerSuite([case], backends=[backend], dtypes=recipe.dtype or ["bfloat16" if is_server else "float32"])
