@@ -113,8 +113,29 @@ def test_a_solution_that_folds_its_weights_is_judged_on_its_own(command):
     folded = SOLUTION.replace("self.beta, self", "self.half_w = self.w.detach() / 2\n        self.beta, self")
     folded = folded.replace("@ self.w", "@ self.half_w * 2")
     outcome = command(f"kernel {write('p.py', PROBLEM)} {write('s.py', folded)}")
-    assert (outcome.status, [*outcome.results[0]["not_checked"]]) == (0, ["other gains and biases"]), outcome.out
+    assert (outcome.status, [*outcome.results[0]["not_checked"]]) == (0, ["weights that are loaded later"]), outcome.out
     assert command(f"kernel p.py {write('s.py', folded.replace('* 2', '* 2.01'))}").status == 1
+    for left_out in (" * self.gamma", " + self.beta"):
+        assert command(f"kernel p.py {write('s.py', folded.replace(left_out, ''))}").status == 1
+
+
+def test_weights_that_begin_alike_are_told_apart_by_what_they_do(command):
+    problem = PROBLEM.replace(
+        "self.linear, self.norm =", "self.first = nn.LayerNorm(2 * width)\n        self.linear, self.norm ="
+    )
+    write("p.py", problem.replace("self.linear(x.relu())", "self.first(self.linear(x)).relu()"))
+    solution = """
+        class ModelNew(nn.Module):
+            def __init__(self, width):
+                super().__init__()
+                self.linear = nn.Linear(width, 2 * width)
+                self.a, self.b = nn.LayerNorm(2 * width), nn.LayerNorm(2 * width)
+
+            def forward(self, x):
+                return self.{}(self.{}(self.linear(x)).relu())
+    """
+    for order, status in (("ab", 0), ("ba", 0), ("aa", 1)):
+        assert command(f"kernel p.py {write('s.py', solution.format(*order))}").status == status
 
 
 def test_a_triton_kernel_really_runs_in_the_interpreter(command):
@@ -126,6 +147,20 @@ def test_a_triton_kernel_really_runs_in_the_interpreter(command):
     for old, new in ((" - tl.max(row, 0)", ""), ('"BLOCK": 32', '"BLOCK": 16')):
         write("s.py", TRITON.replace(old, new))
         assert command(f"kernel {files} --device cpu").status == 1
+
+
+def test_a_triton_kernel_must_be_what_gives_the_result(command):
+    pytest.importorskip("triton")
+    write("problems/p.py", function("x.softmax(1)"))
+    launch = "softmax[(len(x),)](x.cuda(), out, x.shape[1])"
+    swallows = TRITON.replace(launch, f"try: {launch}\n            except Exception: return x.softmax(1)")
+    write("solutions/p_swallows.py", swallows.replace("tl.exp", "tl.no_such"))
+    write("solutions/p_unused.py", TRITON.replace("if not x.is_cuda", "if x.is_cuda"))
+    with_libdevice = TRITON.replace("tl.exp", "libdevice.exp").replace("ModelNew", "Fast")
+    write("solutions/helper.py", f"from triton.language.extra import libdevice\n{with_libdevice}")
+    write("solutions/p_helped.py", "from helper import Fast as ModelNew")
+    outcome = command("kernel problems solutions --device cpu")
+    assert statuses(outcome) == {"p_swallows": "inconclusive", "p_unused": "inconclusive", "p_helped": "passed"}
 
 
 @pytest.mark.parametrize(

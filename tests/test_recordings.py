@@ -216,3 +216,14 @@ def test_the_command(command):
     assert (
         json.loads(before[8 : 8 + int.from_bytes(before[:8], "little")])["__metadata__"]["parity_dump_version"] == "2"
     )
+
+
+def test_a_recording_knows_how_it_was_made(file):
+    model, x = build()
+    model.append(nn.Dropout(0.1))
+    dump = parity.record(model, (x,), file, dtype="float64")
+    result = parity.check(dump, nn.Sequential(model), weights={"": "0."})
+    assert (result.status, result.dtype) == ("passed", "float64"), result
+    assert "Checked in eval mode" in str(result)
+    dump = parity.record(model, (x,), file, call=lambda model, x: model(x) * 2, update=True)
+    assert "Give the same call=" in parity.check(dump, model).reason

@@ -27,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("dtype", "DTYPE", "the dtypes to check (default: float32)"),
         ("noise", "NAME=VALUE", "rounding that a solution does by design, as in tf32=true; may be repeated"),
         ("ignore", "PATTERN", "a tensor to leave out; may be repeated"),
+        ("overwrites", "PATTERN", "an input that a solution may change in place; may be repeated"),
     ):
         parser.add_argument(f"--{name}", metavar=metavar, action="append", help=text)
     parser.add_argument("--device", help="where both sides run (default: cuda if there is one, and else cpu)")
@@ -49,6 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
             dtypes=READERS["dtype"](arguments.dtype or "float32"),
             noise=noise_of(arguments.noise or {}),
             ignore=arguments.ignore or (),
+            overwrites=arguments.overwrites or (),
             max_floor=arguments.max_floor,
             examples=arguments.examples,
         )

@@ -6,7 +6,12 @@ plain torch, and then pass without its kernel having run.
 
 import ast
 import contextlib
+import functools
+import importlib
 from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
 
 CUDA_STAND_IN = SimpleNamespace(
     is_available=lambda: True,
@@ -18,15 +23,24 @@ CUDA_STAND_IN = SimpleNamespace(
     **dict.fromkeys(["device", "device_of"], contextlib.nullcontext),
 )
 STAND_IN_NAME = "__parity_cuda__"
+_SAME_NAMES = """abs acos asin atan atan2 ceil cos cosh erf erfc erfinv exp exp2 expm1 floor fmod lgamma log log10 log1p
+log2 pow rsqrt sin sinh sqrt tan tanh trunc"""
+_OTHER_NAMES = {"rint": "round", "fast_expf": "exp", "fast_logf": "log", "fast_tanhf": "tanh", "fast_dividef": "div"}
+_LIBDEVICE = {name: name for name in _SAME_NAMES.split()} | _OTHER_NAMES
 
 
 def _texts(tree: ast.Module) -> list[str]:
     return [node.value for node in ast.walk(tree) if isinstance(node, ast.Constant) and isinstance(node.value, str)]
 
 
+def imported(tree: ast.Module) -> list[str]:
+    names = [alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names]
+    names += [node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and node.module]
+    return [name.partition(".")[0] for name in names]
+
+
 def imports_triton(tree: ast.Module) -> bool:
-    imports = [node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)]
-    return any(ast.unparse(node).split()[1].partition(".")[0] == "triton" for node in imports)
+    return "triton" in imported(tree)
 
 
 def has_cuda_source(tree: ast.Module) -> bool:
@@ -70,3 +84,21 @@ def choose_configurations(module: ModuleType, choice: int) -> None:
                 every = vars(kernel).setdefault("all_configs", kernel.configs)
                 kernel.configs = [every[choice % len(every)]]
             kernel = kernel.fn
+
+
+def provide_libdevice() -> None:
+    """The interpreter lacks CUDA's library of mathematical functions, so torch's stand in for the common ones."""
+    from triton.language import tensor
+    from triton.runtime.interpreter import TensorHandle
+
+    def compute(name: str, *args: Any) -> Any:
+        like = max((arg for arg in args if isinstance(arg, tensor)), key=lambda arg: arg.handle.data.size)
+        values = [
+            torch.tensor(arg.handle.data if isinstance(arg, tensor) else getattr(arg, "value", arg)) for arg in args
+        ]
+        result = getattr(torch, name)(*map(torch.tensor, values)).numpy().astype(like.handle.data.dtype)
+        return tensor(TensorHandle(result, like.handle.dtype), like.type)
+
+    for package in ("triton.language.extra", "triton.language.extra.cuda"):
+        functions = {name: functools.partial(compute, ours) for name, ours in _LIBDEVICE.items()}
+        vars(importlib.import_module(f"{package}.libdevice")).update(functions)

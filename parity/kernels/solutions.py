@@ -1,14 +1,14 @@
 """A solution's file, whose `ModelNew` is built only in a worker process and takes the reference's weights there."""
 
+import contextlib
+import copy
 import functools
 import itertools
 import os
 import sys
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 from unittest import mock
 
 import torch
@@ -17,13 +17,16 @@ from torch.nn.utils import parametrize
 
 from parity.checks.local import Local
 from parity.common.errors import InvalidArgument
+from parity.common.paths import leaves
 from parity.examples.seeds import seeded
-from parity.kernels import emulation, sources
+from parity.kernels import emulation, launches, sources, weights
 from parity.kernels.problems import Problem
+from parity.results.coverage import Gap
 from parity.trace.model import Model, under_first_names
 from parity.workers.supervisor import Workers
 
-_Arrange = Callable[[torch.Tensor], torch.Tensor]
+_MOST_EXCHANGES = 64
+_EXCHANGES: dict[Path, dict[str, str]] = {}
 
 
 @dataclass(frozen=True)
@@ -34,44 +37,83 @@ class Solution:
     problem: Problem
     emulated: bool
     backward: bool
-    takes_weights: bool = True
-    """Otherwise it keeps those that it makes from the reference's seed, as KernelBench has it."""
+    folds: bool = False
+    """Whether it computes from its weights as it is built. It must then make the reference's own, from its seed."""
 
     def __call__(self, reference: nn.Module, device: torch.device) -> nn.Module:
         seed = torch.initial_seed()
-        return self._paired(seed, Model(reference) if self.takes_weights else None)[0].to(device)
+        with seeded(0):
+            exchange = self._best_exchange(device)
+        return self._built(seed, Model(reference), exchange).to(device)
 
-    def unpaired(self) -> list[str]:
-        """Its tensors that are none of the reference's. They may have been computed from those, once and for all."""
-        return self._paired(0, None)[1]
+    def unpaired(self) -> tuple[list[str], list[str]]:
+        """Its tensors that may have been computed from the reference's, and constants that it may hold as numbers."""
+        own, fresh = self._fresh(0)
+        paired = {name: theirs for name, theirs, _ in weights.pairs(_tensors(own), _tensors(fresh))}
+        tensors = [name for name, t in _tensors(own).items() if name not in paired and t.is_floating_point()]
+        lost = {name: weight for name, weight in fresh.named_parameters() if name not in paired.values()}
+        return tensors, [name for name, weight in lost.items() if weights.constant_of(weight) not in (None, 0, 1)]
 
-    def _paired(self, seed: int, source: Model | None) -> tuple[nn.Module, list[str]]:
-        module = _module(self.file, tuple(self.problem.sizes.items()), self.emulated)
-        if self.emulated:
+    def _fresh(self, seed: int) -> tuple[nn.Module, nn.Module]:
+        """The solution and the reference, as the seed makes them."""
+        modules = _modules(self.file, tuple(self.problem.sizes.items()), self.emulated)
+        for module in modules if self.emulated else ():
             emulation.choose_configurations(module, seed)
         with seeded(seed):
-            fresh = Model(self.problem.build())
+            reference = self.problem.build()
         with seeded(seed):
-            model = self.problem.build(module.ModelNew)
-        own = under_first_names(Model(model).state())
-        for name, theirs, arrange in _pairs(own, under_first_names(fresh.state())):
-            target = own.pop(name)
-            if source is None:
-                continue
-            weight, layout = source.state()[theirs].detach(), _Layout(arrange, target.shape)
+            return self.problem.build(modules[-1].ModelNew), reference
+
+    def _best_exchange(self, device: torch.device) -> dict[str, str]:
+        """Where values and names leave open which weight is which, take the way that comes nearest."""
+        own, reference = self._fresh(0)
+        paired = {name: theirs for name, theirs, _ in weights.pairs(_tensors(own), _tensors(reference))}
+        ways = list(itertools.islice(weights.exchanges(paired, dict(reference.named_parameters())), _MOST_EXCHANGES))
+        if len(ways) == 1 or self.file in _EXCHANGES:
+            return _EXCHANGES.get(self.file, {})
+        for name in ways[0]:
+            reference.get_parameter(name).detach().uniform_(0.5, 1.5)
+        inputs = self.problem.own_inputs()
+
+        def outputs(model: nn.Module) -> torch.Tensor:
+            with seeded(0), torch.no_grad():
+                made = model.to(device)(*inputs.map(lambda _, t: t.to(device, copy=True)).args)
+            return torch.cat([t.flatten().double() for _, t in leaves(made, "") if torch.is_tensor(t)])
+
+        # The real run tells what is wrong with a solution that raises.
+        with contextlib.suppress(Exception):
+            expected, source = outputs(copy.deepcopy(reference)), Model(reference)
+            errors = [float((outputs(self._built(0, source, way)) - expected).abs().nansum()) for way in ways]
+            _EXCHANGES[self.file] = ways[errors.index(min(errors))]
+        return _EXCHANGES.get(self.file, {})
+
+    def _built(self, seed: int, source: Model, exchange: dict[str, str]) -> nn.Module:
+        model, fresh = self._fresh(seed)
+        pairs = list(weights.pairs(_tensors(model), _tensors(fresh)))
+        if self.folds:
+            with seeded(seed):
+                model = weights.with_other_gains(functools.partial(self.problem.build, type(model)))
+        own = _tensors(model)
+        for name, theirs, arrange in pairs:
+            target = own[name]
+            weight, layout = source.state()[exchange.get(theirs, theirs)].detach(), _Layout(arrange, target.shape)
             target.detach().copy_(layout(weight))
             if self.backward and isinstance(target, nn.Parameter) and not target.equal(weight.to(target)):
                 # Its gradient must come in the reference's layout.
                 owner, _, leaf = name.rpartition(".")
                 target.data = weight.to(target, copy=True)
                 parametrize.register_parametrization(model.get_submodule(owner), leaf, layout, unsafe=True)
-        return model, [name for name, tensor in own.items() if tensor.is_floating_point() and tensor.numel() > 1]
+        return model
+
+
+def _tensors(model: nn.Module) -> dict[str, torch.Tensor]:
+    return under_first_names(Model(model).state())
 
 
 class _Layout(nn.Module):
     """From a weight of the reference to the solution's form of it."""
 
-    def __init__(self, arrange: _Arrange, shape: torch.Size) -> None:
+    def __init__(self, arrange: weights.Arrange, shape: torch.Size) -> None:
         super().__init__()
         self._arrange, self._shape = arrange, shape
 
@@ -80,45 +122,18 @@ class _Layout(nn.Module):
 
 
 @functools.cache
-def _module(file: Path, sizes: tuple[tuple[str, int], ...], emulated: bool) -> ModuleType:
+def _modules(file: Path, sizes: tuple[tuple[str, int], ...], emulated: bool) -> list[ModuleType]:
+    """Its helpers, and then itself."""
     sys.path.insert(0, str(file.parent))
+    files = sources.with_helpers(file)
+    if any(emulation.imports_triton(sources.parse(one)) for one in files):
+        launches.watch(emulated)
+    helpers = [sys.modules.setdefault(one.stem, sources.run(one, dict(sizes), emulated)) for one in files[:-1]]
     module = sources.run(file, dict(sizes), emulated)
+    launches.expect([*helpers, module])
     if not callable(getattr(module, "ModelNew", None)):
         raise InvalidArgument(f"{file} is no solution, since it has no ModelNew. Give its class that name.")
-    return module
-
-
-def _pairs(own: dict[str, torch.Tensor], theirs: dict[str, torch.Tensor]) -> Iterator[tuple[str, str, _Arrange]]:
-    """Both sides were built from one seed, so a weight may be known by its values, whatever its name and layout."""
-    own, free = dict(own), dict(theirs)
-
-    def equal(a: torch.Tensor, b: torch.Tensor) -> bool:
-        return a.numel() == b.numel() and a.detach().cpu().flatten().equal(b.detach().cpu().to(a.dtype).flatten())
-
-    def words(name: str) -> set[str]:
-        return {*name.replace("gamma", "weight").replace("beta", "bias").replace("_", ".").split(".")}
-
-    def layouts(other: torch.Tensor) -> Iterator[_Arrange]:
-        for order in itertools.permutations(range(other.ndim)):
-            yield functools.partial(torch.permute, dims=order)
-
-    tests: list[Callable[[str, str], Any]] = [
-        lambda a, b: a == b and next((f for f in layouts(free[b]) if equal(own[a], f(free[b]))), None),
-        lambda a, b: next((f for f in layouts(free[b]) if equal(own[a], f(free[b]))), None),
-        # It may have drawn its initial values in another order, or in another way.
-        lambda a, b: a == b and own[a].shape == free[b].shape and torch.clone,
-        lambda a, b: isinstance(own[a], nn.Parameter) and own[a].shape == free[b].shape and torch.clone,
-    ]
-    for test in tests:
-        for name, other in sorted(itertools.product(own, free), key=lambda pair: -len(words(pair[0]) & words(pair[1]))):
-            if (
-                name in own
-                and other in free
-                and own[name].numel() == free[other].numel()
-                and (how := test(name, other))
-            ):
-                yield name, other, how
-                del own[name], free[other]
+    return [*helpers, module]
 
 
 class Isolated(Local):
@@ -135,6 +150,12 @@ class Isolated(Local):
             with mock.patch.dict(os.environ, {"TRITON_INTERPRET": "1"} if self._interprets else {}):
                 self._workers = Workers({"The solution": {}}, preload=[__name__] if self._interprets else [])
         return self._workers
+
+    def gaps(self) -> list[Gap]:
+        if self._workers is None or not self._workers.alive:
+            return []
+        (gaps,) = self._workers.call(launches.gaps, timeout=60, doing="listing its launches")
+        return list(gaps)
 
     def finish(self) -> None:
         if self._workers is not None:

@@ -25,6 +25,13 @@ def parse(file: Path) -> ast.Module:
         ) from None
 
 
+def with_helpers(file: Path, seen: tuple[Path, ...] = ()) -> list[Path]:
+    """The files beside it that it imports, each after those that it needs, and then itself."""
+    beside = [file.with_name(f"{name}.py") for name in emulation.imported(parse(file))]
+    helpers = [one for one in beside if one.is_file() and one not in (*seen, file)]
+    return [*dict.fromkeys(one for helper in helpers for one in with_helpers(helper, (*seen, file))), file]
+
+
 def _literals(tree: ast.Module) -> Iterator[tuple[list[str], int, ast.AST]]:
     """Each whole number that is assigned at the top level, with its names and the node that it is written in."""
 

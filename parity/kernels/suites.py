@@ -1,5 +1,6 @@
 """From the files of problems and solutions to a suite with one item for each solution."""
 
+import ast
 import functools
 import re
 from collections.abc import Iterator, Sequence
@@ -10,7 +11,7 @@ import torch
 
 from parity.common.errors import InvalidArgument, RunError, Skip, as_run_error
 from parity.common.limits import require_memory
-from parity.kernels import emulation, sources
+from parity.kernels import emulation, sources, weights
 from parity.kernels.problems import Problem
 from parity.kernels.solutions import Isolated, Solution
 from parity.kernels.sources import Sizes
@@ -37,6 +38,7 @@ class Options:
     dtypes: Sequence[str] = ("float32",)
     noise: Noise = field(default_factory=Noise)
     ignore: Sequence[str] = ()
+    overwrites: Sequence[str] = ()
     max_floor: float | None = None
     examples: int = 10
 
@@ -92,6 +94,7 @@ class KernelSuite(Suite):
             (),
             checks=["forward", "backward"] if options.backward else ["forward"],
             noise=options.noise,
+            overwrites=options.overwrites,
             max_floor=options.max_floor,
             reference_device=None if device == "cpu" else device,
             # A solution may count on the shapes and on the layout of the problem's inputs.
@@ -127,6 +130,8 @@ class KernelSuite(Suite):
             result.not_checked["wider inputs"] = "get_inputs draws none with torch.rand that the reference can take"
         if result.failure is not None and problem.sizes:
             result.reason += f"\n{notes.pop(0)}"
+        if not self._options.ignore:
+            result.notes = [note.replace("Ignored, as asked", "Left out, as in KernelBench") for note in result.notes]
         result.notes[:0] = notes
         return result
 
@@ -136,7 +141,8 @@ class KernelSuite(Suite):
             raise Skip("No solution is named after this problem.")
         if file is None:
             raise InvalidArgument(f"The name of {solved} fits no one problem. Begin it with the name of its problem.")
-        problem, tree = Problem(file.resolve()).resized(options.sizes), sources.parse(solved)
+        problem = Problem(file.resolve()).resized(options.sizes)
+        tree = ast.Module([node for one in sources.with_helpers(solved) for node in sources.parse(one).body], [])
         problem = problem.shrunk(options.shrink) if options.shrink else problem
         if problem.sizes:
             sizes = ", ".join(f"{name}={size}" for name, size in problem.sizes.items())
@@ -172,18 +178,21 @@ class KernelSuite(Suite):
         """A solution that has folded its weights cannot take others. Those that it makes vary with the seed, though."""
         assert isinstance(item.backend, Isolated)
         try:
-            (own,) = item.backend.worker().call(solution.unpaired, timeout=settings.timeout, doing="building it")
+            ((own, constants),) = item.backend.worker().call(
+                solution.unpaired, timeout=settings.timeout, doing="building it"
+            )
         except RunError:
             return failed
         finally:
             item.backend.finish()
-        if not own:
+        if not (own or constants):
             return failed
-        case = replace(item.case, candidate=replace(solution, takes_weights=False), redraw=False)
+        reference = functools.partial(weights.with_other_gains, solution.problem.build)
+        case = replace(item.case, reference=reference, candidate=replace(solution, folds=True), redraw=False)
         result = super().run(replace(item, case=case), settings)
-        why = f"the solution computes {listing(own)} from its weights when it is built, so only their seed was varied"
-        result.not_checked["other gains and biases"] = why
-        return result
+        why = f"the solution fixes {listing(own or constants)} as it is built, so only the seed and gains varied"
+        result.not_checked["weights that are loaded later"] = why
+        return result if own or result.passed else failed
 
 
 def kernel_suites(problems: Path, solutions: Path, options: Options) -> Iterator[KernelSuite]:

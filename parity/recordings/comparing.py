@@ -74,7 +74,8 @@ class Rerun:
 
     @cached_property
     def _renames(self) -> Mapping[str, str]:
-        return self.job.case.weights if isinstance(self.job.case.weights, Mapping) else {}
+        given = self.job.case.weights if isinstance(self.job.case.weights, Mapping) else {}
+        return {old.rstrip("."): new.rstrip(".") for old, new in given.items()}
 
     def _today(self, key: Key) -> Key:
         if key.is_boundary:
@@ -134,7 +135,7 @@ class Rerun:
         if key.is_boundary:
             callers = {(module, call): caller for module, call, caller in self._pinned.callers}
             return key.module if key.is_leaving else callers.get((key.module, key.call), "")
-        return key.path.rpartition(".")[0] if key.role == "grad" else ""
+        return key.path.rpartition(".")[0] if key.role in ("grad", "after_call") else ""
 
     @cached_property
     def _changed_weights(self) -> list[str]:
@@ -159,7 +160,9 @@ class Rerun:
             failure.findings.insert(int(any(not c.key.is_gradient for c in wrong)), Finding("gradient_missing", text))
         failure.findings += self._other_changes()
         if self.recording.environment and not self._changed_weights:
-            failure.findings.append(Finding("code", "All the weights are as recorded, so the change is in the code."))
+            failure.findings.append(
+                Finding("code", "The weights are as recorded, so the change is in the code or its settings.")
+            )
         for kind in ("forward", "backward"):
             own = [c for c in self._spans if c.key.is_gradient == (kind == "backward")]
             if len(shares := {c.tensor: c.usage or (0.0 if c.passed else OFF_SCALE) for c in own}) > 1:

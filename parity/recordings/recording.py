@@ -94,6 +94,9 @@ class Recording:
     """A sketch of each."""
     environment: dict[str, str] = field(default_factory=dict)
     dtype: str = "float32"
+    is_cast: bool = False
+    """Whether the model was cast to that dtype, as it will be again."""
+    has_call: bool = False
     seed: int = 0
     train: bool = False
     constants: list[str] = field(default_factory=list)
@@ -167,4 +170,4 @@ class Recording:
         )
 
 
-_FACTS = ("weights", "environment", "dtype", "seed", "train", "constants")
+_FACTS = ("weights", "environment", "dtype", "is_cast", "has_call", "seed", "train", "constants")

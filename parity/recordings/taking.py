@@ -40,6 +40,8 @@ def take(model: Model, job: Job) -> Recording:
         weights=sketches_of(model),
         environment=environment_of(model, device),
         dtype=name_of(job.dtype or next(floating, torch.float32)),
+        is_cast=job.dtype is not None,
+        has_call=job.case.call is not None,
         seed=job.seed,
         train=job.case.train,
         constants=list(job.constants),

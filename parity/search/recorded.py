@@ -20,10 +20,12 @@ from parity.recordings.comparing import Rerun
 from parity.recordings.recording import Recording
 from parity.recordings.taking import take
 from parity.results.coverage import Gap, account_for
+from parity.results.notes import worded
 from parity.results.parts import Failure
 from parity.results.result import Result
 from parity.search.failure import apply_known_fault
 from parity.search.item import Settings, SingleItem
+from parity.search.remarks import eval_mode_note
 from parity.suite.case import PASSES, Case
 from parity.suite.training import Call
 from parity.trace.job import Job
@@ -94,10 +96,12 @@ class RecordingItem(SingleItem):
         model, gaps = case.candidate.model, list[Gap]()
         try:
             recording = _recording_in(dump) or self._of_plain_dump(dump, model, gaps)
-            self._require_same_call(recording, dump.how_to_update)
-            result.dtype, case = recording.dtype, replace(case, train=recording.train)
+            dtype = self.dtype or (dtypes.resolve(recording.dtype) if recording.is_cast else None)
+            self._require_same_call(recording, dtype, dump.how_to_update)
+            result.dtype = dtypes.name_of(dtype) if dtype else recording.dtype
+            case = replace(case, train=recording.train)
             job = replace(
-                _job(case, recording.inputs, self.dtype, recording.seed),
+                _job(case, recording.inputs, dtype, recording.seed),
                 constants=tuple(recording.constants),
                 changed=tuple(recording.values.named("after_call")),
             )
@@ -114,6 +118,8 @@ class RecordingItem(SingleItem):
             )
         except RunError as error:
             result.status, result.reason, result.failure = "error", error.reason, Failure(traceback=error.detail)
+        if result.passed and not case.train:
+            result.notes += worded([eval_mode_note(model.modules.items())])
         account_for(result, gaps)
         if result.failure is not None:
             result.failure.command = settings.command
@@ -121,10 +127,12 @@ class RecordingItem(SingleItem):
         apply_known_fault(result, case.known_fault)
         return replace(result, seconds=time.monotonic() - started)
 
-    def _require_same_call(self, recording: Recording, how_to_update: str) -> None:
+    def _require_same_call(self, recording: Recording, dtype: torch.dtype | None, how_to_update: str) -> None:
         """Another machine may draw the same inputs differently in their last digit."""
+        if recording.has_call and self.case.call is None:
+            raise RunError("The recording was made with call=, which a file cannot hold. Give the same call= here.")
         given, recorded = (
-            dict(inputs.leaves()) for inputs in (rounded_inputs(self.case.inputs, self.dtype), recording.inputs)
+            dict(inputs.leaves()) for inputs in (rounded_inputs(self.case.inputs, dtype), recording.inputs)
         )
 
         def is_same(one: Any, other: Any) -> bool:

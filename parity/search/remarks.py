@@ -98,11 +98,15 @@ def _eval_mode(trial: Trial) -> Iterator[Note]:
     candidate, modules = trial.job.case.candidate, trial.reference.modules
     both = [*modules.items(), *(candidate.model.modules.items() if isinstance(candidate, Prebuilt) else ())]
     if trial.job.mode is False and not trial.runner.backend.inspects:
-        yield Note(
-            "Checked in eval mode, which leaves out the dropout or the batch statistics of {}. "
-            "In a suite or in parity.check, train=True checks training mode.",
-            tuple(name or "the top-level module" for name, module in both if _depends_on_mode(module)),
-        )
+        yield eval_mode_note(both)
+
+
+def eval_mode_note(modules: Iterable[tuple[str, nn.Module]]) -> Note:
+    return Note(
+        "Checked in eval mode, which leaves out the dropout or the batch statistics of {}. "
+        "In a suite or in parity.check, train=True checks training mode.",
+        tuple(name or "the top-level module" for name, module in modules if _depends_on_mode(module)),
+    )
 
 
 def _depends_on_mode(module: nn.Module) -> bool:

@@ -224,7 +224,8 @@ class Stream:
         for check in item.checks:
             if check not in (*PASSES, *ON_REQUEST) or (result.passed and check not in checks):
                 result.not_checked.setdefault(check, "it needs the whole reference in memory")
-        result.not_checked = {name: why for name, why in result.not_checked.items() if name not in result.checks}
+        no_gap = {*result.checks, *(check for check in PASSES if check not in (item.case.checks or PASSES))}
+        result.not_checked = {name: why for name, why in result.not_checked.items() if name not in no_gap}
         note = f"Streamed in {len(self._done)} stage(s). No hard values, strides or second calls were tried."
         result.notes[:0] = [note, *self._notes]
         result.details = {**result.details, "streamed": True}
