@@ -172,6 +172,7 @@ def test_a_triton_kernel_must_be_what_gives_the_result(command):
         ("torch.rand(9, 9).tril()", "x @ x", "(x @ x).tril()", "passed"),
         ("torch.rand(9, 9).tril()", "x @ x", "x.abs() @ x", "failed"),
         ("torch.rand(6, 20)", "x.clamp(max=50)", "x + 0", "failed"),
+        ("torch.empty(6, 20).uniform_()", "x.relu()", "x + 0", "failed"),
         ("torch.rand(6, 20)", "x - x", "0 * x", "inconclusive"),
         ("torch.rand(6, 20)", "nn.functional.dropout(x, 0.5, self.training).exp()", "x.exp()", "passed"),
     ],

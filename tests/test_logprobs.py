@@ -104,7 +104,7 @@ def test_further_causes(check, model, lines):
     for layer in sharp.model.layers:
         layer.self_attn.q_proj.weight.data *= 4
     long = sample(copy.deepcopy(sharp).bfloat16(), torch.randint(500, (4, 2000)), NEW)
-    assert "rotary frequencies were rounded" in parity.check(sharp, long, dtype="bf16").gist
+    assert "rotary frequencies were rounded" in check(long, model=sharp).gist
     with_bos = sample(sampler, prompts(), NEW, seen=lambda ids: torch.nn.functional.pad(ids, (1, 0)))
     assert "a first token, 0, that the prompts have lost" in check(with_bos).gist
     assert kinds(check([line | {"logprobs": [math.exp(v) for v in line["logprobs"]]} for line in lines])) == ["units"]

@@ -45,6 +45,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(without_secrets(f"parity: {error.reason if isinstance(error, RunError) else error}"), file=sys.stderr)
     except KeyboardInterrupt:
         print("parity: interrupted", file=sys.stderr)
+    except BrokenPipeError:
+        print("parity: stopped, since its output was closed", file=sys.stderr)
     except Exception:
         # Python would exit with 1, which a script takes for a verdict on the model.
         print(without_secrets(traceback.format_exc()), end="", file=sys.stderr)

@@ -102,12 +102,13 @@ def _message(result: Result, verbose: bool) -> str:
 
 
 def _report(results: Sequence[Result], folder: Path, arguments: argparse.Namespace, complete: bool) -> None:
-    if len(results) > 1:
-        for line in summary(results, shutil.get_terminal_size().columns, arguments.verbose):
-            print("".join(text for text, _ in line))
     try:
-        print(f"Report: {write_report(folder, results, environment(arguments.seed), complete=complete)}")
+        page = write_report(folder, results, environment(arguments.seed), complete=complete)
     except OSError as error:
         raise InvalidArgument(
             f"The report could not be written to {folder}: {error}. Free some space, or choose another with --report."
         ) from None
+    if len(results) > 1:
+        for line in summary(results, shutil.get_terminal_size().columns, arguments.verbose):
+            print("".join(text for text, _ in line))
+    print(f"Report: {page}")

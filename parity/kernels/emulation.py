@@ -96,7 +96,7 @@ def provide_libdevice() -> None:
         values = [
             torch.tensor(arg.handle.data if isinstance(arg, tensor) else getattr(arg, "value", arg)) for arg in args
         ]
-        result = getattr(torch, name)(*map(torch.tensor, values)).numpy().astype(like.handle.data.dtype)
+        result = getattr(torch, name)(*values).numpy().astype(like.handle.data.dtype)
         return tensor(TensorHandle(result, like.handle.dtype), like.type)
 
     for package in ("triton.language.extra", "triton.language.extra.cuda"):

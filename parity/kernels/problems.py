@@ -22,6 +22,7 @@ from parity.suite.inputs import normal
 # A size is halved only while it is above the first number. Where that is not enough, the others follow.
 _LEAST_SIZES = (32, 16, 8, 4)
 _MOST_GROUPS = 4
+_DRAWS = (torch.rand, torch.randn, torch.rand_like, torch.randn_like, torch.Tensor.uniform_, torch.Tensor.normal_)
 
 
 @dataclass(frozen=True)
@@ -171,7 +172,7 @@ class _Watching(TorchFunctionMode):
 
 
 class _WiderDraws(TorchFunctionMode):
-    """Gives the calls of `torch.rand` and `torch.randn` that `ranges` names other values.
+    """Gives other values to those calls for random numbers that `ranges` names.
 
     Signed and positive ones get the scale and the offset of the `regime`. Small ones keep their size, with either sign.
     """
@@ -183,11 +184,11 @@ class _WiderDraws(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func in (torch.rand, torch.randn, torch.rand_like, torch.randn_like):
+        if func in _DRAWS:
             if kind := self._ranges.get(len(self.made)):
                 wider = (torch.randn_like(result) + self._regime[1]) * self._regime[0]
                 ranges = {"signed": wider, "small": result * wider.sign(), "positive": wider.abs()}
-                result = ranges[kind].detach().requires_grad_(result.requires_grad)
+                result.detach().copy_(ranges[kind].detach())
             self.made.append((result, result.detach().clone()))
         return result
 

@@ -47,9 +47,8 @@ def pairs(own: dict[str, torch.Tensor], theirs: dict[str, torch.Tensor]) -> Iter
 
 
 def constant_of(weight: torch.Tensor) -> float | None:
-    return (
-        float(weight.detach().max()) if weight.is_floating_point() and weight.detach().unique().numel() == 1 else None
-    )
+    values = weight.detach().flatten()
+    return float(values[0]) if values.is_floating_point() and len(values) and values.eq(values[0]).all() else None
 
 
 def exchanges(paired: Mapping[str, str], weights: Mapping[str, torch.Tensor]) -> Iterator[dict[str, str]]:
