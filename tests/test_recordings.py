@@ -227,3 +227,31 @@ def test_a_recording_knows_how_it_was_made(file):
     assert "Checked in eval mode" in str(result)
     dump = parity.record(model, (x,), file, call=lambda model, x: model(x) * 2, update=True)
     assert "Give the same call=" in parity.check(dump, model).reason
+
+
+class Routed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.router, self.experts = nn.Linear(32, 8), nn.Parameter(torch.randn(8, 32))
+
+    def forward(self, x):
+        chosen = self.router(x).topk(2)
+        return x + (chosen.values.softmax(-1)[..., None] * self.experts[chosen.indices]).sum(-2)
+
+
+def test_a_router_may_tip_at_a_near_tie_and_nowhere_else(file):
+    torch.manual_seed(0)
+    model, x = nn.Sequential(Routed(), Routed()).bfloat16(), torch.randn(400, 32).bfloat16()
+    dump, router = parity.record(model, x, file), model[0].router
+    routes = router(x).topk(2).indices.sort().values
+    router.forward = lambda x: x[:, :16] @ router.weight[:, :16].T + x[:, 16:] @ router.weight[:, 16:].T + router.bias
+    assert not router(x).topk(2).indices.sort().values.equal(routes)
+    result = parity.check(dump, model)
+    assert result.passed, result
+    wrong = lambda graph, _: lambda *args: [1.2 * t if t.is_floating_point() else t for t in graph(*args)]  # noqa: E731
+    assert parity.check(dump, torch.compile(model, backend=wrong)).status == "failed"
+    model[1].experts.data *= 1.2
+    assert parity.check(dump, model).failure.modules[0] == "1"
+    model[1].experts.data /= 1.2
+    router.bias.data[3] += 0.3
+    assert parity.check(dump, model).status == "failed"

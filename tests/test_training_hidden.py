@@ -308,3 +308,36 @@ def test_an_average_in_one_vector_is_compared():
     assert trained(with_vector, reference=(with_vector, take_step)).passed
     slower = functools.partial(take_step, decay=0.99)
     assert "at the average" in diagnosis(trained(with_vector, slower, reference=(with_vector, take_step)))
+
+
+@pytest.mark.parametrize(
+    ("limit", "ours", "when", "status"),
+    [
+        (0.1, 0.1, "before", "passed"),
+        (50, 50, "before", "passed"),
+        (0.1, 0.2, "before", "failed"),
+        (50, 60, "before", "failed"),
+        (0.1, 0.1, "after", "failed"),
+        (0.1, 0.1, "never, and drops them", "failed"),
+    ],
+)
+def test_an_optimizer_may_clip_inside_its_step(limit, ours, when, status):
+    class Clipping(torch.optim.AdamW):
+        def step(self):
+            clip = functools.partial(torch.nn.utils.clip_grad_norm_, self.param_groups[0]["params"], ours)
+            if when == "before":
+                clip()
+            super().step()
+            if when == "after":
+                clip()
+            elif when != "before":
+                self.zero_grad()
+
+    def outside(model, optimizer, x, y):
+        (loss := F.mse_loss(model(x), y)).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), limit)
+        optimizer.step(), optimizer.zero_grad()
+        return loss
+
+    result = trained(lambda model: Clipping(model.parameters(), 1e-2), step, reference=(adamw, outside))
+    assert (result.status, result.not_checked) == (status, {}), result

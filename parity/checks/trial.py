@@ -64,9 +64,23 @@ class Trial:
         if self.mismatches and self._first.assumes_no_state:
             self._first = self._first.with_earlier_calls()
             self.verdict.comparisons = self._compare(self)
+        if self._wrong_gradients() and any(step.has_own_optimizer for own in self.observations for step in own.steps):
+            self._try_late_gradients()
         is_random = bool(self.runner.oracle.random and self.mismatches)
         self.may_be_chance = is_random and not (self._same_random_numbers() or self._same_draws())
         return self.verdict.comparisons
+
+    def _wrong_gradients(self) -> int:
+        return sum(comparison.key.role == "grad" for comparison in self.mismatches)
+
+    def _try_late_gradients(self) -> None:
+        """An optimizer may reduce or clip inside its step. The updates show whether it then used those gradients."""
+        late = Trial(self._first.with_job(late_gradients=True), self._compare)
+        late.observations = late._first.observe()
+        late.verdict.comparisons = late._compare(late)
+        has_all = all(mismatch.problem == "values" for mismatch in late.mismatches if mismatch.key.role == "grad")
+        if has_all and late._wrong_gradients() < self._wrong_gradients():
+            vars(self).update(vars(late))
 
     def run_checks(self) -> list[Comparison]:
         """What `Backend.compare` does by default."""

@@ -10,14 +10,15 @@ import torch
 
 from parity.common import margins
 from parity.common.arrays import same_values
-from parity.common.errors import as_run_error
+from parity.common.errors import RunError, as_run_error
 from parity.common.keys import BOUNDARIES, GRADIENTS, RESULTS, Key
 from parity.common.paths import lookup
 from parity.examples.weights import renamed
 from parity.matching.pair import Pair
 from parity.recordings.environment import changed_weights, environment_of, sketches_of
 from parity.recordings.recording import Budget, Recording
-from parity.recordings.taking import device_of
+from parity.recordings.taking import device_of, real_values
+from parity.reference.oracle import run_reference
 from parity.reference.run import ReferenceRun
 from parity.results.coverage import Gap, account_for
 from parity.results.parts import OFF_SCALE, Comparison, Failure, Finding, Profile
@@ -28,7 +29,7 @@ from parity.trace.execution import Execution
 from parity.trace.job import Job
 from parity.trace.model import Model
 from parity.trace.observation import Observation, Opaque, Replica
-from parity.trace.pins import Pins
+from parity.trace.pins import NO_PINS, Pins
 from parity.trace.trace import Trace
 from parity.verdict.judge import judge
 
@@ -51,8 +52,9 @@ class Rerun:
         remedy = "Have call= return what matters of it, or leave it out with ignore=."
         opaque = [key for key in keys if isinstance(recorded.get(key), Opaque) and not self.job.case.ignores(str(key))]
         gaps += [Gap.undecided(str(key), "it holds no tensor", remedy) for key in opaque]
-        found = [self._compared(key, seen.trace, self._budgets) for key in keys if not self.job.case.ignores(str(key))]
-        is_exact = all(_is_same(recorded.get(c.key), seen.trace.get(c.key)) for c in found)
+        wanted = [key for key in keys if not self.job.case.ignores(str(key))]
+        is_exact = all(_is_same(recorded.get(key), seen.trace.get(key)) for key in wanted)
+        found = self._held(wanted, seen.trace, self._budgets, NO_PINS)
         result.examples, result.checks = 1, list(dict.fromkeys(c.check for c in found if c.informative))
         result.device = ", ".join(seen.devices) or result.device
         result.details["recorded_with"] = self.recording.environment
@@ -100,7 +102,26 @@ class Rerun:
         written = [Key("after_call", name) for name in seen.overwritten]
         return [*(key for key, value in seen.trace.having(*RESULTS, *GRADIENTS).items() if value is not None), *written]
 
-    def _compared(self, key: Key, seen: Trace, budgets: Mapping[Key, Budget], check: str = "") -> Comparison:
+    def _held(self, keys: list[Key], seen: Trace, budgets: Mapping[Key, Budget], pins: Pins) -> list[Comparison]:
+        """The old code cannot follow the new at a near-tie, so after a mismatch the new follows the old."""
+        check = "layers" if pins.values else ""
+        found = [self._compared(key, seen, budgets, check) for key in keys]
+        if all(c.passed for c in found) or not self.recording.choices:
+            return found
+        job = replace(self.job, hooked=bool(pins.values), reference_device=str(device_of(self.model, self.job)))
+        with contextlib.suppress(RunError):
+            led = run_reference(self.model, job, Noise(), replace(pins, choices=self.recording.choices)).expected
+            if not led.choices.followed:
+                return found
+            # A compiled model runs other code when it is watched, and that must not answer for it.
+            watched = real_values(run_reference(self.model, job, Noise(), pins).expected.trace)
+            own = {key: budgets.get(key, Budget()).around(watched[key]) for key in keys if watched.get(key) is not None}
+            if all(judge(Pair(check, key, Replica(seen.get(key)), one, None)).passed for key, one in own.items()):
+                seen = Trace(seen | real_values(led.trace))
+                return [self._compared(key, seen, budgets, check) for key in keys]
+        return found
+
+    def _compared(self, key: Key, seen: Trace, budgets: Mapping[Key, Budget], check: str) -> Comparison:
         check, recorded = check or ("backward" if key.is_gradient else "forward"), self._recorded.get(key)
         if key not in self._recorded:
             return Comparison.of(check, key, problem="structure", detail="The recording has no such value.")
@@ -128,7 +149,8 @@ class Rerun:
         budgets = {self._today(key): budget for key, budget in self.recording.span_budgets.items()}
         keys = [key for key in seen if key in self._recorded and not self.job.case.ignores(str(key))]
         keys = [key for key in keys if not (key.is_boundary and self.job.case.ignores(key.module))]
-        return [self._compared(key, seen, budgets, "layers") for key in sorted(keys, key=lambda key: key.is_gradient)]
+        pins = Pins(values=self._recorded.having(*BOUNDARIES))
+        return self._held(sorted(keys, key=lambda key: key.is_gradient), seen, budgets, pins)
 
     def _owner(self, key: Key) -> str:
         """The module whose own code computed it."""

@@ -90,6 +90,8 @@ class Recording:
     """For a run from the inputs on."""
     span_budgets: dict[Key, Budget] = field(default_factory=dict)
     """For a run that goes on from the recorded value at each boundary."""
+    choices: list[torch.Tensor] = field(default_factory=list)
+    """What its calls of top-k and the like gave. A later run follows them at near-ties."""
     weights: dict[str, list[float]] = field(default_factory=dict)
     """A sketch of each."""
     environment: dict[str, str] = field(default_factory=dict)
@@ -128,6 +130,7 @@ class Recording:
             index = {
                 "inputs": stored("input", vars(self.inputs), is_shared=False),
                 "output_grads": {path: stored(grad_of(path), grad, False) for path, grad in self.output_grads.items()},
+                "choices": [stored(f"choice {number}", choice) for number, choice in enumerate(self.choices)],
                 "values": [
                     {
                         "key": asdict(key),
@@ -164,6 +167,7 @@ class Recording:
             inputs=Inputs(**value(index["inputs"])),
             output_grads={path: value(node) for path, node in index["output_grads"].items()},
             values=Trace({key: value(entry["value"]) for key, entry in entries.items()}),
+            choices=[value(node) for node in index["choices"]],
             budgets=budgets("budget"),
             span_budgets=budgets("span_budget"),
             **{name: index[name] for name in _FACTS},

@@ -27,16 +27,14 @@ def take(model: Model, job: Job) -> Recording:
     device = device_of(model, job)
     job = replace(job, reference_device=str(device))
     whole = _sampled(run_reference(model, job, Noise(), NO_PINS))
-    job, values = whole.job, Trace()
-    for key, one in whole.expected.compared.items():
-        is_tensor = isinstance(one, Expected | ExpectedExactly)
-        values[key] = float(one.real) if getattr(one, "number", False) else one.real if is_tensor else one
+    job, values = whole.job, real_values(whole.expected.compared)
     floating = (t.dtype for t in (*model.parameters.values(), *job.inputs.tensors().values()) if t.is_floating_point())
     recording = Recording(
         inputs=job.inputs,
         output_grads=job.output_grads,
         values=values,
         budgets=_budgets(whole),
+        choices=whole.plain_run(replace(job, probe=True)).observation.choices if whole.expected.choices.made else [],
         weights=sketches_of(model),
         environment=environment_of(model, device),
         dtype=name_of(job.dtype or next(floating, torch.float32)),
@@ -51,6 +49,14 @@ def take(model: Model, job: Job) -> Recording:
         spans = run_reference(model, replace(job, hooked=True), Noise(), Pins(values=boundaries))
         recording.values, recording.span_budgets = Trace(values | boundaries), _budgets(_sampled(spans))
     return recording
+
+
+def real_values(expected: Trace) -> Trace:
+    values = Trace()
+    for key, one in expected.items():
+        is_tensor = isinstance(one, Expected | ExpectedExactly)
+        values[key] = float(one.real) if getattr(one, "number", False) else one.real if is_tensor else one
+    return values
 
 
 def _sampled(oracle: Oracle) -> Oracle:

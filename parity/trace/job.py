@@ -94,6 +94,8 @@ class Job:
     """In training, a factor on the gradient of every loss, to take the gradients below or above a clipping limit."""
     loss_scale: float | None = None
     """The scale that a `GradScaler` is set to in each step, in place of one at which the gradients overflow."""
+    late_gradients: bool = False
+    """Take the candidate's gradients as its optimizer leaves them, for one that reduces or clips inside its step."""
     displaces_averages: bool = False
     """Before each step the averages of the weights are halved, so that even a slow one has far to move."""
     may_be_idle: bool = False

@@ -30,6 +30,8 @@ class Step:
     """In the first step after loading, the global random streams that the checkpoint did not restore."""
     stepped: bool = False
     """An optimizer took a step."""
+    has_own_optimizer: bool = False
+    """That was not one of torch's steps, so it may have worked on the gradients first."""
     nonfinite: list[str] = field(default_factory=list)
     """The weights that a backward pass left with a gradient that is not finite."""
     loss_scale: float | None = None

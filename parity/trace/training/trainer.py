@@ -64,6 +64,7 @@ class Trainer:
         self.step, self.trace, self._tracer = Step(0), trace, Tracer(visit)
         self.callers: dict[tuple[str, int], str] = {}
         self._open: list[tuple[Optimizer, list[Held]]] = []
+        self._looks_late = job.late_gradients and side == "candidate"
         self._had_gradient: set[str] = set()
         self._norms: dict[str, float] = {}
         self._groups: dict[str, dict[str, Any]] = {}
@@ -282,6 +283,9 @@ class Trainer:
         with without_dispatch_modes():
             held = [] if again else self._held_by(optimizer)
         self._open.append((optimizer, held))
+        self.step.has_own_optimizer |= not type(optimizer).step.__module__.startswith("torch.")
+        if self._looks_late:
+            return None
         if not callable(closure := kwargs.get("closure", args[1] if len(args) > 1 else None)):
             self._see_gradients(optimizer, held)
             return None
@@ -329,7 +333,10 @@ class Trainer:
     def _after_optimizer(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if not self._open or self._open[-1][0] is not optimizer:
             return
-        for name, tensor, _ in (held := self._open.pop()[1]):
+        held = self._open.pop()[1]
+        if self._looks_late:
+            self._see_gradients(optimizer, held)
+        for name, tensor, _ in held:
             for key, value in optimizer.state.get(tensor, {}).items():
                 if type(value) is int or (torch.is_tensor(value) and not value.ndim and key == "step"):
                     self._record("state", {name: int(value)}, part=f".{key}")
