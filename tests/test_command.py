@@ -161,7 +161,7 @@ def test_the_report_is_written_after_each_result(parity, monkeypatch):
         stored.append(json.loads(Path("parity-report/report.json").read_text()))
 
     stored = []
-    monkeypatch.setattr("parity.cli.checking._message", brief)
+    monkeypatch.setattr("parity.cli.running._message", brief)
     assert parity("check gpt2 --tiny --dtype bf16 --checks forward --replay batch=1,seq=2").status == 0
     assert (stored[0]["complete"], [result["status"] for result in stored[0]["results"]]) == (False, ["passed"])
 

@@ -164,7 +164,7 @@ BAD = {
     "has no inputs": lambda file: save_file({"output": ONE}, file),
     "has no outputs": lambda file: save_file({"input": ONE}, file),
     "none left out": lambda file: save_file({"input[1]": ONE, "output": ONE.clone()}, file),
-    "version 2": lambda file: save_file({"input": ONE}, file, {"parity_dump_version": "2"}),
+    "version 3": lambda file: save_file({"input": ONE}, file, {"parity_dump_version": "3"}),
     "cut short or damaged": lambda file: file.write_bytes(b"\x40" + bytes(7) + b'{"input'),
     "is a pickle": lambda file: file.write_bytes(pickle.dumps(Bomb())),
     "cannot be read": lambda file: None,
