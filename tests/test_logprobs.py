@@ -288,3 +288,11 @@ def test_a_toml_suite(project, pytester, folder, lines):
         ".parity.toml", rl=f'[[case]]\nmodel = "{folder}"\ncandidate = "rollouts.jsonl"\ndtype = "bf16, fp16"'
     )
     project().assert_outcomes(passed=1, failed=1)
+
+
+@pytest.mark.parametrize(("sound", "kind"), [(1, "weights"), (12, "position")])
+def test_a_few_small_errors_at_the_start_do_not_name_a_position(check, lines, sound, kind):
+    errors = 0.15 * torch.randn(10, NEW, generator=torch.Generator().manual_seed(0)) * (torch.arange(NEW) >= sound)
+    moved = [(torch.tensor(line["logprobs"]) - own).clamp(max=0) for line, own in zip(lines[:10], errors, strict=True)]
+    result = check([line | {"logprobs": own.tolist()} for line, own in zip(lines[:10], moved, strict=True)])
+    assert kinds(result)[0] == kind, result

@@ -250,7 +250,10 @@ def _later_positions(worst: Sequence[Gaps]) -> Finding | None:
         costs = before.tokens * early.log() + after.tokens * late.log()
         at = int(costs.where(before.tokens > 0, torch.inf).argmin())
         is_sound_before = before.tokens[at] >= 8 and early[at] <= margins.OVER_IN_A_PART**2
-        if is_sound_before and late[at] > 3 * early[at] and after.usage(margins.OVER_IN_A_PART)[at] > 1:
+        # A few tokens may have small errors by chance. This is Chernoff's bound on how rare that is.
+        share = early[at] / late[at]
+        is_step = share < 1 / 3 and before.tokens[at] * (share - 1 - share.log()) / 2 > margins.RARITY
+        if is_sound_before and is_step and after.usage(margins.OVER_IN_A_PART)[at] > 1:
             place = f"position {at + 1}" + (" of the sequence" if is_absolute else " of the response")
             found.append((float(costs[at]) - 8 * is_absolute, place, float(late[at] / early[at]) ** 0.5))
     if not found:
