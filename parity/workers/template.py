@@ -20,6 +20,7 @@ import socket
 import sys
 import time
 import traceback
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from parity.common.errors import as_run_error
@@ -53,8 +54,8 @@ def main(descriptor: str, folder: str, codec: str, *preload: str) -> None:
     gc.enable()
     try:
         while os.getppid() == parent:
-            for log in children.values():
-                _trim(log)
+            for child, log in children.items():
+                _trim(child, log)
             if not select.select([control], [], [], _POLL_SECONDS)[0]:
                 continue
             mark, descriptors = channel.receive_descriptors(control, 1)
@@ -88,15 +89,27 @@ def _has_started_jax() -> bool:
     return bridge is not None and bool(getattr(bridge, "backends_are_initialized", lambda: True)())
 
 
-def _trim(log: str) -> None:
+def _trim(child: int, log: str) -> None:
     """Keep only the end of a long log, so that a worker that floods its output cannot fill the disk."""
     with contextlib.suppress(OSError):
         if os.stat(log).st_size > _MOST_LOG_BYTES:
-            with open(log, "a+b", buffering=0) as file:
+            with _paused(child), open(log, "a+b", buffering=0) as file:
                 file.seek(-_KEPT_LOG_BYTES, os.SEEK_END)
                 end = file.read(_KEPT_LOG_BYTES)
                 file.truncate(0)
                 file.write(end)
+
+
+@contextlib.contextmanager
+def _paused(child: int) -> Iterator[None]:
+    """What a worker printed while its log is cut would be lost, and that may be its last words."""
+    os.kill(child, signal.SIGSTOP)
+    try:
+        if sys.platform == "linux":
+            os.waitid(os.P_PID, child, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+        yield
+    finally:
+        os.kill(child, signal.SIGCONT)
 
 
 def _end(child: int) -> int:
