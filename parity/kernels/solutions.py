@@ -42,9 +42,10 @@ class Solution:
 
     def __call__(self, reference: nn.Module, device: torch.device) -> nn.Module:
         seed = torch.initial_seed()
-        with seeded(0):
-            exchange = self._best_exchange(device)
-        return self._built(seed, Model(reference), exchange).to(device)
+        if self.file not in _EXCHANGES:
+            with seeded(0):
+                _EXCHANGES[self.file] = self._best_exchange(device)
+        return self._built(seed, Model(reference), _EXCHANGES[self.file]).to(device)
 
     def unpaired(self) -> tuple[list[str], list[str]]:
         """Its tensors that may have been computed from the reference's, and constants that it may hold as numbers."""
@@ -69,8 +70,8 @@ class Solution:
         own, reference = self._fresh(0)
         paired = {name: theirs for name, theirs, _ in weights.pairs(_tensors(own), _tensors(reference))}
         ways = list(itertools.islice(weights.exchanges(paired, dict(reference.named_parameters())), _MOST_EXCHANGES))
-        if len(ways) == 1 or self.file in _EXCHANGES:
-            return _EXCHANGES.get(self.file, {})
+        if len(ways) == 1:
+            return {}
         for name in ways[0]:
             reference.get_parameter(name).detach().uniform_(0.5, 1.5)
         inputs = self.problem.own_inputs()
@@ -84,8 +85,8 @@ class Solution:
         with contextlib.suppress(Exception):
             expected, source = outputs(copy.deepcopy(reference)), Model(reference)
             errors = [float((outputs(self._built(0, source, way)) - expected).abs().nansum()) for way in ways]
-            _EXCHANGES[self.file] = ways[errors.index(min(errors))]
-        return _EXCHANGES.get(self.file, {})
+            return ways[errors.index(min(errors))]
+        return {}
 
     def _built(self, seed: int, source: Model, exchange: dict[str, str]) -> nn.Module:
         model, fresh = self._fresh(seed)
